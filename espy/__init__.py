@@ -1,0 +1,1 @@
+"""An async agent engine that can branch."""

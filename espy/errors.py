@@ -1,0 +1,151 @@
+"""Every error that espy raises, apart from `TypeError` and `ValueError` for a wrong call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from espy.agent import Agent
+    from espy.messages import ToolCall
+    from espy.usage import Usage
+
+
+class EspyError(Exception):
+    """The base of espy's errors."""
+
+
+class ProviderError(EspyError):
+    """A model call failed.
+
+    Attributes:
+        status: The HTTP status, if a server refused the request.
+        request_id: The provider's id for the request.
+        code: The provider's name for the error, such as `insufficient_quota`.
+        retryable: Whether the same request may succeed later.
+        retry_after: The seconds that the server asked us to wait.
+        usage: What the failed call cost. `None` if it may have run and no count came.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        status: int | None = None,
+        request_id: str | None = None,
+        code: str | None = None,
+        retryable: bool | None = None,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        super().__init__(message)
+        if retryable is None:
+            retryable = isinstance(self, RateLimitError) or status in (408, 409, 429) or (status or 0) >= 500
+        self.status = status
+        self.request_id = request_id
+        self.code = code
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.usage = usage
+
+
+class AuthError(ProviderError):
+    """The key is missing or wrong, or may not do this."""
+
+
+class RateLimitError(ProviderError):
+    """The provider asks for fewer requests. An exhausted quota is a plain `ProviderError`."""
+
+
+class ContextOverflowError(ProviderError):
+    """The request is longer than the model's context."""
+
+
+class IncompleteReplyError(ProviderError):
+    """A reply ended early, or `max_tokens` cut off a tool call or a typed value."""
+
+
+class RefusalError(ProviderError):
+    """The model or its content filter declined to answer."""
+
+
+class InvalidOutputError(EspyError):
+    """The model's reply is not the value that was asked for, even after being told why."""
+
+
+class BudgetError(EspyError):
+    """A `Budget` has too little left for this call."""
+
+
+class StepLimitError(EspyError):
+    """A tool loop reached `max_steps` without a final answer."""
+
+
+class ActionTimeoutError(EspyError, TimeoutError):
+    """An action outlasted its `timeout`."""
+
+
+class ActionCancelledError(EspyError):
+    """An action's `Signal` was cancelled, or its stream was closed early."""
+
+
+class DeadlockError(EspyError):
+    """An action would wait for a turn that cannot come until it has itself ended."""
+
+
+class StorageError(EspyError, ValueError):
+    """A stored file is damaged, in use, of another kind or of a newer version. It is left unchanged."""
+
+
+class ReplayError(EspyError):
+    """A journal opened with `live=False` has no record of this call."""
+
+
+class MissingExtraError(EspyError, ImportError):
+    """A feature needs an extra that is not installed."""
+
+
+class Paused(EspyError):
+    """Tool calls await approval.
+
+    Attributes:
+        agent: The agent on which to call `approve` or `deny`.
+        calls: The calls that wait.
+    """
+
+    def __init__(self, agent: Agent, calls: Sequence[ToolCall]) -> None:
+        names = ", ".join(f"{call.name} ({call.id})" for call in calls)
+        super().__init__(
+            f"Waiting for approval of {names}. Call agent.approve(call_id) or agent.deny(call_id, reason), "
+            "then agent.do_action(react)."
+        )
+        self.agent = agent
+        self.calls = list(calls)
+
+
+class UnknownTriggerWarning(UserWarning):
+    """A trigger matched no listener."""
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turn a failed import inside the block into a `MissingExtraError` that gives the install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{feature} needs the '{extra}' extra ({error.name} is missing). In espy's folder, run: "
+            f'pip install ".[{extra}]" (or add --extra {extra} to uv run).'
+        ) from error
+
+
+def ungroup(error: BaseException) -> BaseException:
+    """The one error to raise in place of an `ExceptionGroup`; its other errors become notes on that one."""
+    if not isinstance(error, ExceptionGroup):
+        return error
+    errors = [ungroup(member) for member in error.exceptions]
+    first = next((each for each in errors if isinstance(each, Paused)), errors[0])
+    for other in dict.fromkeys(repr(each) for each in errors if repr(each) != repr(first)):
+        first.add_note(f"Also raised: {other}")
+    return first
