@@ -1,0 +1,15 @@
+from pathlib import Path
+
+import pytest
+
+pytest_plugins = ["tests.loopback"] if (Path(__file__).parent / "loopback.py").exists() else []
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public test data, which lies beside the repository."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip("needs the public test data in ../shared/data")
+    return SHARED
