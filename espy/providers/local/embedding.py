@@ -1,0 +1,92 @@
+"""Sentence embeddings from an ONNX model."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import anyio.to_thread
+
+from espy.errors import MissingExtraError, needs_extra
+from espy.providers.local import settings
+from espy.providers.local.source import load_error, locate
+
+_MODELS = ("onnx/model.onnx", "model.onnx")
+_POOLING = "1_Pooling/config.json"
+_MAX_TOKENS = 512
+_BATCH = 16  # Texts between two chances to cancel.
+_encoders: dict[str, _Encoder] = {}
+_loading = threading.Lock()
+
+
+async def embed(name: str, texts: Sequence[str]) -> tuple[list[list[float]], int]:
+    """A vector of length 1 for each text, and the number of tokens read: at most 512 of a text.
+
+    Raises:
+        ProviderError: The model could not be found, downloaded or loaded.
+        MissingExtraError: The `local` extra is not installed.
+    """
+    encoder = _encoders.get(name) or await anyio.to_thread.run_sync(_load, name, abandon_on_cancel=True)
+    results: list[tuple[list[float], int]] = []
+    for start in range(0, len(texts), _BATCH):
+        results += await anyio.to_thread.run_sync(encoder.encode_all, texts[start : start + _BATCH])
+    return [vector for vector, _ in results], sum(tokens for _, tokens in results)
+
+
+def _load(name: str) -> _Encoder:
+    threads = settings.threads()
+    with _loading:
+        if name not in _encoders:
+            try:
+                _encoders[name] = _Encoder(name, threads)
+            except MissingExtraError:
+                raise
+            except Exception as error:  # ONNX Runtime's errors share no narrower base.
+                raise load_error(name, error) from error
+        return _encoders[name]
+
+
+class _Encoder:
+    def __init__(self, name: str, threads: int) -> None:
+        with needs_extra("local", "A local embedding model"):
+            import huggingface_hub  # noqa: F401
+            import onnxruntime  # type: ignore[import-untyped]
+            import tokenizers
+
+        source, named = locate(name)
+        wanted = (named,) if named else _MODELS
+        for listing in (source.at_hand, source.listed):
+            files = listing()
+            if (
+                model := next((file for file in wanted if file in files), None)
+            ) and "tokenizer.json" in files:
+                break
+        else:
+            raise ValueError(f"An embedding model needs tokenizer.json and {' or '.join(wanted)}.")
+        pooling = json.loads(source.fetch(_POOLING).read_bytes()) if _POOLING in files else {}
+        self.first_token_only = bool(pooling.get("pooling_mode_cls_token"))
+        tokenizer = tokenizers.Tokenizer.from_file(source.fetch("tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=_MAX_TOKENS)
+        self.tokenizer = tokenizer.compile()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        onnxruntime.disable_telemetry_events()
+        self.session = onnxruntime.InferenceSession(source.fetch(model), options, ["CPUExecutionProvider"])
+        self.inputs = [each.name for each in self.session.get_inputs()]
+        self.encode("A model of another kind fails here, as it loads.")
+
+    def encode_all(self, texts: Sequence[str]) -> list[tuple[list[float], int]]:
+        # One text a run: no time goes on padding, and a vector never depends on its neighbours.
+        return [self.encode(text) for text in texts]
+
+    def encode(self, text: str) -> tuple[list[float], int]:
+        import numpy as np
+
+        ids = np.array([self.tokenizer.encode(text.encode(errors="replace").decode()).ids], dtype=np.int64)
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        states: Any = self.session.run(None, {name: feed[name] for name in self.inputs if name in feed})[0][0]
+        if states.ndim == 2:  # One row a token; some models pool them themselves.
+            states = states[0] if self.first_token_only else states.mean(axis=0)
+        return (states / np.linalg.norm(states)).tolist(), ids.size

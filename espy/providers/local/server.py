@@ -1,0 +1,116 @@
+"""One child process for each chat model, shared by every task, loop and thread."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from importlib.util import find_spec
+from typing import IO, cast
+
+import anyio
+
+from espy.errors import needs_extra
+from espy.providers.local import settings
+from espy.providers.local.source import load_error
+
+REPORT = "espy-report "
+_children: dict[str, _Child] = {}
+_lock = threading.Lock()
+
+
+async def serve(name: str) -> tuple[str, str]:
+    """The base URL and key of a server for this model, which is downloaded and started if need be.
+
+    Cancelling ends the wait only: the model goes on loading for the next caller.
+
+    Raises:
+        ProviderError: The model could not be found, downloaded or loaded. The next call tries again.
+        MissingExtraError: The `local` extra is not installed.
+    """
+    with _lock:
+        child = _children.get(name)
+        if child is None or child.is_gone():
+            if child:
+                child.stop()
+            child = _children[name] = _Child(name)
+    while child.report is None:
+        await anyio.sleep(0.05)  # Polled, since the waiters may be on different loops.
+    if "error" in child.report:
+        raise load_error(name, child.report["error"])
+    return child.report["url"], child.report["key"]
+
+
+class _Child:
+    def __init__(self, name: str) -> None:
+        with needs_extra("local", "A local model"):
+            for module in ("xllamacpp", "gguf", "huggingface_hub"):
+                if find_spec(module) is None:
+                    raise ModuleNotFoundError(name=module)
+        sizes = (settings.context(), settings.slots(), settings.threads())
+        self.report: dict[str, str] | None = None
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "espy.providers.local.child", name, *map(str, sizes)],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                # A Ctrl-C at the terminal is the parent's to handle.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        except (OSError, ValueError) as error:
+            raise load_error(name, f"Its process did not start: {error}") from error
+        self.lifeline = cast(IO[bytes], self.process.stdin)
+        self.listener = threading.Thread(target=self._listen, name="espy-local", daemon=True)
+        self.listener.start()
+
+    def is_gone(self) -> bool:
+        return self.process.poll() is not None or "error" in (self.report or ())
+
+    def stop(self) -> None:
+        self.lifeline.close()
+        self.process.kill()
+        self.process.wait()
+        self.listener.join()
+
+    def _listen(self) -> None:
+        """Read the child's output to its end, so that it never blocks on a full pipe."""
+        log: deque[str] = deque(maxlen=4)
+        failure = None
+        with cast(IO[bytes], self.process.stdout) as output:
+            for raw in output:
+                line = raw.decode(errors="replace").strip()
+                if not line.startswith(REPORT):
+                    log.extend([line[:300]] if line else [])
+                elif "error" in (report := json.loads(line.removeprefix(REPORT))):
+                    failure = report["error"]
+                else:
+                    self.report = report
+        failure = failure or f"Its process ended with status {self.process.wait()}."
+        self.report = {"error": "\n".join([failure, *log])}
+
+
+@atexit.register
+def _stop_all() -> None:
+    while _children:
+        _children.popitem()[1].stop()
+
+
+def _disown_all() -> None:
+    """In a forked process: its copies of the pipes would keep the children alive after their parent."""
+    global _lock
+    _lock = threading.Lock()
+    while _children:
+        child = _children.popitem()[1]
+        child.lifeline.close()
+        child.process.returncode = 0  # Not this process's to wait for, or to warn about.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
