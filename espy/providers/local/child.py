@@ -44,7 +44,7 @@ def _report(**fields: str) -> None:
 
 
 def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
-    import xllamacpp
+    import xllamacpp  # type: ignore[import-untyped]
 
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
@@ -57,7 +57,10 @@ def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
     params.cache_ram_mib = 512  # Prompts kept for the forks that take turns in a slot.
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     params.prefill_assistant = False  # A conversation that ends on a reply gets a new one, as elsewhere.
-    return xllamacpp.Server(params)
+    try:
+        return xllamacpp.Server(params)
+    except RuntimeError as error:
+        raise ValueError(f"llama.cpp could not start on {path}. Its log says:") from error
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +51,7 @@ def _load(name: str) -> _Encoder:
 
 class _Encoder:
     def __init__(self, name: str, threads: int) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports to its makers.
         with needs_extra("local", "A local embedding model"):
             import huggingface_hub  # noqa: F401
             import onnxruntime  # type: ignore[import-untyped]
@@ -72,7 +74,6 @@ class _Encoder:
         self.tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        onnxruntime.disable_telemetry_events()
         self.session = onnxruntime.InferenceSession(source.fetch(model), options, ["CPUExecutionProvider"])
         self.inputs = [each.name for each in self.session.get_inputs()]
         self.encode("A model of another kind fails here, as it loads.")

@@ -34,7 +34,7 @@ def convert(config: dict[str, Any], folder: Path, weights: list[Path], target: P
     _add_vocabulary(writer, folder, config["vocab_size"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE, config["num_hidden_layers"])
     tensors = [item for path in weights for item in SafetensorsLocal(path).tensors.items()]
-    for stored_name, tensor in tqdm(tensors, desc="Converting", unit="tensor", disable=None):
+    for stored_name, tensor in tqdm(tensors, "Converting", disable=None):  # type: ignore[no-untyped-call]
         for name, values in _rearrange(stored_name, _read(tensor), config):
             if (known := names.get_name(name, try_suffixes=(".weight",))) is None:
                 raise ValueError(f"Its tensor {name} is not part of a Granite model.")

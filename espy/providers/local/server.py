@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import threading
-from collections import deque
 from importlib.util import find_spec
 from typing import IO, cast
 
@@ -81,13 +80,13 @@ class _Child:
 
     def _listen(self) -> None:
         """Read the child's output to its end, so that it never blocks on a full pipe."""
-        log: deque[str] = deque(maxlen=4)
+        log: list[str] = []  # Its first lines, which give the cause.
         failure = None
         with cast(IO[bytes], self.process.stdout) as output:
             for raw in output:
                 line = raw.decode(errors="replace").strip()
                 if not line.startswith(REPORT):
-                    log.extend([line[:300]] if line else [])
+                    log += [line[:300]] if line and len(log) < 4 else []
                 elif "error" in (report := json.loads(line.removeprefix(REPORT))):
                     failure = report["error"]
                 else:

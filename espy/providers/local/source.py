@@ -71,10 +71,11 @@ class Repo:
 
     def fetch(self, file: str) -> Path:
         """The path of a file, downloaded with a progress bar if need be."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        with suppress(errors.LocalEntryNotFoundError):
-            return Path(hf_hub_download(self.id, file, revision=self.revision, local_files_only=True))
+        # Even with local_files_only, hf_hub_download may call the hub to build its user agent.
+        if isinstance(cached := try_to_load_from_cache(self.id, file, revision=self.revision), str):
+            return Path(cached)
         with self._asking():
             return Path(hf_hub_download(self.id, file, revision=self.revision))
 
@@ -85,8 +86,8 @@ class Repo:
         except Exception as error:  # The client raises its own, httpx's and the system's errors.
             reason = " ".join(str(error).split())
             raise OSError(
-                f"It is not on disk, and downloading from the Hugging Face repository {self.id} failed. Check "
-                f"the name and the connection, and set HF_TOKEN if the model is gated. ({reason:.400})"
+                f"It is not on disk, and downloading from the Hugging Face repository {self.id} failed. "
+                f"Check the name and the connection, and set HF_TOKEN if the model is gated. ({reason:.400})"
             ) from error
 
 

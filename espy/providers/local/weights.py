@@ -84,7 +84,12 @@ def _convert(name: str, source: Folder | Repo, files: list[str], target: Path) -
             source.fetch(file)
     paths = [source.fetch(file) for file in weights]
     partial = target.with_suffix(".partial")
-    granite.convert(config, config_path.parent, paths, partial)
+    try:
+        granite.convert(config, config_path.parent, paths, partial)
+    except (ValueError, LookupError) as error:
+        raise ValueError(
+            f"A file in {config_path.parent} is damaged or of another kind: {error!r}"
+        ) from error
     with partial.open("rb+") as written:
         os.fsync(written.fileno())
     partial.replace(target)
