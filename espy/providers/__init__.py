@@ -1,1 +1,1 @@
-"""One module a wire: the only code that imports an SDK, and only on first use."""
+"""The providers' wires. This is the only code that imports an SDK, and only on first use."""

@@ -1,0 +1,249 @@
+"""Connections: one pool for each event loop and server, shared by every model."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import socket
+import ssl
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, suppress
+from functools import cache
+from typing import Any, NamedTuple
+from urllib.request import getproxies, proxy_bypass
+
+import anyio
+import httpx2
+import sniffio
+
+MAX_CONNECTIONS = 1000
+MAX_ERROR_BYTES = 2**20
+IDLE_SECONDS = 30.0
+_SWEEP_SECONDS = 1.0
+_ONE = httpx2.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
+# A reply can take minutes to begin, and routers drop a connection that is silent for that long.
+_KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), 60)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")
+    if hasattr(socket, name)
+]
+_pools: dict[tuple[Any, str], Pool] = {}
+
+
+@cache
+def _ssl_context(secure: bool) -> ssl.SSLContext:
+    # Loading certificates takes tens of milliseconds. Plain http gets a context that trusts nobody.
+    return httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _connection_limit() -> int:
+    if sys.platform == "win32":
+        return MAX_CONNECTIONS
+    import resource
+
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_CONNECTIONS if files < 0 else max(1, min(MAX_CONNECTIONS, files // 4))
+
+
+def _proxy(url: httpx2.URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _loop() -> Any:
+    if sniffio.current_async_library() == "asyncio":
+        return asyncio.get_running_loop()
+    import trio
+
+    return trio.lowlevel.current_trio_token()
+
+
+class _Idle(NamedTuple):
+    connection: httpx2.AsyncHTTPTransport
+    since: float
+    user: weakref.ref[Transport]
+
+
+class Pool:
+    """A stack of one-connection transports, because httpcore rescans its whole pool on every request."""
+
+    def __init__(self, loop: Any, origin: str) -> None:
+        url = httpx2.URL(origin)
+        self._loop, self._origin = loop, origin
+        self._secure, self._proxy = url.scheme == "https", _proxy(url)
+        self._limit = _connection_limit()
+        self._slots = anyio.Semaphore(self._limit, fast_acquire=True)
+        self._releases = 0
+        self._open: set[httpx2.AsyncHTTPTransport] = set()
+        self._idle: deque[_Idle] = deque()
+        self._sweeper: object = None
+        self._life = self._live()
+
+    @staticmethod
+    async def of(origin: str) -> Pool:
+        """The running loop's pool for a server."""
+        loop = _loop()
+        pool = _pools.get((loop, origin))
+        if pool is None:
+            for key in _pools.copy():
+                if isinstance(key[0], asyncio.AbstractEventLoop) and key[0].is_closed():
+                    _pools.pop(key, None)
+            pool = _pools[loop, origin] = Pool(loop, origin)
+            await anext(pool._life)
+        return pool
+
+    async def _live(self) -> AsyncGenerator[None, None]:
+        # Both asyncio and trio close unfinished generators as they shut down; they offer no other hook.
+        try:
+            yield
+        finally:
+            _pools.pop((self._loop, self._origin), None)
+            self._idle.clear()
+            if isinstance(self._sweeper, asyncio.TimerHandle):
+                self._sweeper.cancel()
+            for connection in list(self._open):
+                await self._close(connection)
+
+    async def reserve(self, patience: float | None) -> None:
+        """Wait for room for one more request, for as long as the queue moves. Pair with `release`."""
+        if self._slots.value:
+            return self._slots.acquire_nowait()
+        releases = -1
+        while releases != self._releases:
+            releases = self._releases
+            with anyio.move_on_after(patience):
+                return await self._slots.acquire()
+        raise httpx2.PoolTimeout(
+            f"all {self._limit} connections stayed busy; close streams that nobody reads"
+        )
+
+    def release(self) -> None:
+        self._releases += 1
+        self._slots.release()
+
+    async def send(self, request: httpx2.Request, user: Transport) -> httpx2.Response:
+        if self._idle:
+            connection = self._idle.pop().connection
+        else:
+            connection = httpx2.AsyncHTTPTransport(
+                verify=_ssl_context(self._secure),
+                limits=_ONE,
+                proxy=self._proxy,
+                socket_options=_KEEPALIVE if self._secure else None,
+            )
+            self._open.add(connection)
+        try:
+            response = await connection.handle_async_request(request)
+        except BaseException:
+            await self._close(connection)
+            raise
+        lease = _Lease if response.is_success else _ErrorLease
+        response.stream = lease(response.stream, self, connection, user)
+        return response
+
+    async def _close(self, connection: httpx2.AsyncHTTPTransport) -> None:
+        with anyio.CancelScope(shield=True), suppress(httpx2.TransportError):
+            await connection.aclose()
+        self._open.discard(connection)
+
+    async def close_idle(self, unwanted: Callable[[_Idle], bool]) -> None:
+        """Close the idle connections that `unwanted` picks."""
+        idle, self._idle = self._idle, deque()
+        closing: list[_Idle] = []
+        for each in idle:
+            (closing if unwanted(each) else self._idle).append(each)
+        for each in closing:
+            await self._close(each.connection)
+
+    def _keep(self, connection: httpx2.AsyncHTTPTransport, user: Transport) -> None:
+        self._idle.append(_Idle(connection, time.monotonic(), weakref.ref(user)))
+        if self._sweeper is None:
+            self._sweep_later()
+
+    def _sweep_later(self) -> None:
+        # A fresh context, or the timer would keep the caller's agent alive.
+        if isinstance(self._loop, asyncio.AbstractEventLoop):
+            self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._wake, context=contextvars.Context())
+        else:
+            import trio
+
+            self._sweeper = trio.lowlevel.spawn_system_task(self._sweep, _SWEEP_SECONDS)
+
+    def _wake(self) -> None:
+        if any(map(_is_stale, self._idle)):
+            self._sweeper = self._loop.create_task(self._sweep(0))
+        else:
+            self._rest()
+
+    async def _sweep(self, delay: float) -> None:
+        await anyio.sleep(delay)
+        await self.close_idle(_is_stale)
+        self._rest()
+
+    def _rest(self) -> None:
+        self._sweeper = None
+        if self._idle:
+            self._sweep_later()
+
+
+def _is_stale(idle: _Idle) -> bool:
+    return idle.user() is None or time.monotonic() - idle.since > IDLE_SECONDS
+
+
+class _Lease(httpx2.AsyncByteStream):
+    """A response body that hands its connection back when closed."""
+
+    def __init__(self, body: Any, pool: Pool, connection: httpx2.AsyncHTTPTransport, user: Transport) -> None:
+        self._body, self._pool, self._connection = body, pool, connection
+        self._user: Transport | None = user
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._body.__aiter__()  # type: ignore[no-any-return]
+
+    async def aclose(self) -> None:
+        user, self._user = self._user, None
+        if user is None:
+            return
+        try:
+            await self._body.aclose()
+        except BaseException:
+            await self._pool._close(self._connection)
+            raise
+        self._pool._keep(self._connection, user)
+
+
+class _ErrorLease(_Lease):
+    """The SDKs read an error's whole body, so it is cut here. If it breaks off, the status still stands."""
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        try:
+            with suppress(httpx2.TransportError):
+                async with aclosing(self._body.__aiter__()) as blocks:
+                    async for block in blocks:
+                        yield block
+                        if (size := size + len(block)) > MAX_ERROR_BYTES:
+                            return
+        finally:
+            await self.aclose()
+
+
+class Transport(httpx2.AsyncBaseTransport):
+    """Sends through the running loop's pool, so that one SDK client serves every loop and thread."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        return await (await Pool.of(self._origin)).send(request, self)
+
+    async def aclose(self) -> None:
+        if pool := _pools.get((_loop(), self._origin)):
+            await pool.close_idle(lambda idle: idle.user() in (self, None))
