@@ -189,17 +189,17 @@ class ChatDecoder(Decoder):
             )
 
     def _take(self, delta: Any, *, streamed: bool) -> str:
-        text = delta.get("content")
-        if isinstance(text, list):
-            for part in text:
+        content = delta.get("content")
+        if isinstance(content, list):
+            for part in content:
                 if part.get("type") == "thinking":
                     thought = part.get("thinking")
                     thoughts = (
                         [each.get("text") for each in thought] if isinstance(thought, list) else [thought]
                     )
                     self._reasoning += map(string, thoughts)
-            text = "".join(string(part.get("text")) for part in text if part.get("type") == "text")
-        if text := string(text):
+            content = "".join(string(part.get("text")) for part in content if part.get("type") == "text")
+        if text := string(content):
             self._text.append(text)
         if delta.get("reasoning_content") is not None:
             self._wants_reasoning_back = True

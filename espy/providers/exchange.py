@@ -59,9 +59,9 @@ class Exchange:
                 if len(content) > MAX_REPLY_BYTES:
                     raise failures.too_large("The reply", MAX_REPLY_BYTES)
         try:
-            return from_json(content.removeprefix(b"\xef\xbb\xbf") if content[:1] == b"\xef" else content)
+            return from_json(content)
         except ValueError as error:
-            if content.lstrip()[:1] in (b"{", b"["):
+            if content.lstrip().startswith((b"{", b"[")):
                 raise failures.garbled(f"it is not JSON ({error})") from None
         raise failures.garbled(failures.describe(bytes(content)))
 

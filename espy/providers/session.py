@@ -7,8 +7,6 @@ from contextlib import aclosing
 from importlib import import_module
 from typing import Any
 
-import attrs
-
 from espy.messages import Message
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange, conclude
@@ -39,8 +37,7 @@ class Session:
             from espy.providers import local
 
             endpoint.move(*await local.serve(wire.model))
-            # Its defaults must not override the model's own params.
-            request = local.adapt(attrs.evolve(request, params={**own_params, **request.params}))
+            request = local.adapt(request)
         exchange = Exchange(endpoint, self._name)
         params: Mapping[str, Any] = {}
         decoder = failure = None

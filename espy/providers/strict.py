@@ -42,7 +42,10 @@ def as_object(schema: Json) -> Json:
         schema = {**root, **{key: value for key, value in schema.items() if key != "$ref"}}
     schema = {**schema, "type": "object", "properties": schema.get("properties") or {}}
     # No wire takes these at the root. The model still reads them, and the tool still checks.
-    if rules := {key: schema.pop(key) for key in ("anyOf", "oneOf", "allOf", "not", "enum") if key in schema}:
+    rules: Json = {
+        key: schema.pop(key) for key in ("anyOf", "oneOf", "allOf", "not", "enum") if key in schema
+    }
+    if rules:
         for branch in (each for key in ("anyOf", "oneOf", "allOf") for each in rules.get(key, ())):
             if isinstance(branch, dict):
                 schema["properties"] = {**branch.get("properties", {}), **schema["properties"]}
