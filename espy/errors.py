@@ -74,6 +74,10 @@ class InvalidOutputError(EspyError):
     """The model's reply is not the value that was asked for, even after being told why."""
 
 
+class ToolError(EspyError):
+    """Raise this in a tool to give the model exactly this text as an error result."""
+
+
 class BudgetError(EspyError):
     """A `Budget` has too little left for this call."""
 

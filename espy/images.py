@@ -31,7 +31,7 @@ class Image:
 
     def __init__(self, source: str | os.PathLike[str] | bytes, media_type: str | None = None) -> None:
         if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-            self.__attrs_init__(None, source, media_type)  # type: ignore[attr-defined]
+            self.__attrs_init__(None, source, media_type)
             return
         name = "The image"
         if isinstance(source, bytes | bytearray | memoryview):
@@ -48,7 +48,7 @@ class Image:
         media_type = next((kind for kind, magic in _SIGNATURES.items() if re.match(magic, data)), media_type)
         if not media_type:
             raise ValueError(f"{name} is not a PNG, JPEG, GIF or WebP. Convert it, or give its media_type.")
-        self.__attrs_init__(data, None, media_type)  # type: ignore[attr-defined]
+        self.__attrs_init__(data, None, media_type)
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:

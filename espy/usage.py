@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -16,7 +17,8 @@ _COUNTS = (
     "reasoning_tokens",
     "cache_write_tokens",
 )
-_rate = attrs.validators.optional(attrs.validators.ge(0))
+_LOWEST_TIER = 32_000  # No listed model charges more a token for a request shorter than this.
+_rate: Any = attrs.validators.optional(attrs.validators.ge(0))
 
 
 @attrs.frozen
@@ -51,30 +53,47 @@ class ListPrice:
 
     def cost(self, usage: Usage) -> float | None:
         """What `usage` costs, in dollars; `None` if the model is not listed."""
-        if not _is_listed(self):
+        rates = _base_rates(self, int(time.time() // 1800))
+        if rates is None:
             return None
-        import genai_prices
+        if not _below_tiers(usage):
+            return _look_up(self, usage)
+        per_token, per_request = rates
+        return per_token.cost(usage) + per_request * usage.requests
 
+
+def _below_tiers(usage: Usage) -> bool:
+    return usage.input_tokens < _LOWEST_TIER * max(usage.requests, 1)
+
+
+def _look_up(price: ListPrice, usage: Usage) -> float:
+    import genai_prices
+
+    counts = genai_prices.Usage(
         # A server that counts the cache outside the input would make the library raise.
-        whole = max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens)
-        counts = genai_prices.Usage(
-            input_tokens=whole,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=usage.cached_tokens,
-            cache_write_tokens=usage.cache_write_tokens,
-        )
-        return float(genai_prices.calc_price(counts, self.model, provider_id=self.provider).total_price)
+        input_tokens=max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens),
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+    )
+    return float(genai_prices.calc_price(counts, price.model, provider_id=price.provider).total_price)
 
 
 @lru_cache(maxsize=256)
-def _is_listed(price: ListPrice) -> bool:
-    import genai_prices
-
+def _base_rates(price: ListPrice, half_hour: int) -> tuple[Price, float] | None:
+    """The rates below any long-context tier. A look-up costs half as much CPU as a whole call, so they
+    are kept, though only for `half_hour`: some prices follow the time of day."""
     try:
-        genai_prices.calc_price(genai_prices.Usage(input_tokens=1), price.model, provider_id=price.provider)
+        fee = _look_up(price, Usage())
     except LookupError:
-        return False
-    return True
+        return None
+    probes = (
+        Usage(input_tokens=1000),
+        Usage(output_tokens=1000),
+        Usage(cached_tokens=1000),
+        Usage(cache_write_tokens=1000),
+    )
+    return Price(*(round((_look_up(price, probe) - fee) * 1000, 12) for probe in probes)), fee
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -109,7 +128,8 @@ class Usage:
         return 0.0 if cost is None and not (self.requests or self.total_tokens) else cost
 
     def __add__(self, other: Usage) -> Usage:
-        mine, theirs = self.cost, other.cost
+        if not isinstance(other, Usage):
+            return NotImplemented
         return Usage(
             requests=self.requests + other.requests,
             input_tokens=self.input_tokens + other.input_tokens,
@@ -117,8 +137,21 @@ class Usage:
             cached_tokens=self.cached_tokens + other.cached_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
-            cost=None if mine is None or theirs is None else mine + theirs,
+            cost=self._cost_with(other),
         )
+
+    def _cost_with(self, other: Usage) -> float | Price | ListPrice | None:
+        """The cost of the sum: still a price, while that one price gives the right total."""
+        if _below_tiers(self) and _below_tiers(other):
+            if other._is_free() or (isinstance(self._cost, Price | ListPrice) and self._cost == other._cost):
+                return 0.0 if self._is_free() else self._cost
+            if self._is_free():
+                return other._cost
+        mine, theirs = self.cost, other.cost
+        return None if mine is None or theirs is None else mine + theirs
+
+    def _is_free(self) -> bool:
+        return not (self.total_tokens or self._cost or (self._cost is None and self.requests))
 
     def __eq__(self, other: object) -> bool:
         return self.to_dict() == other.to_dict() if isinstance(other, Usage) else NotImplemented

@@ -1,0 +1,114 @@
+"""One try at a request, paid for out of every budget, and the waits between tries."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import anyio
+
+from espy.budget import Hold, Need
+from espy.errors import ProviderError, RateLimitError
+from espy.runs import Run, current
+from espy.usage import REFUSED, Usage
+
+T = TypeVar("T")
+LONGEST_WAIT = 120.0  # A server that asks for more is answered with the error instead.
+
+_jitter = random.Random()  # Its own, so that a seeded program's numbers don't depend on retries.
+_resume_at: dict[int, float] = {}  # By the id of a rate-limited model, which may not be hashable.
+
+
+class Attempt:
+    """The holds of one request.
+
+    Attributes:
+        output: The output limit that every budget allows.
+    """
+
+    __slots__ = ("_need", "_run", "holds", "output")
+
+    def __init__(self, run: Run | None, need: Need) -> None:
+        self._run, self._need = run, need
+        self.holds: tuple[Hold, ...] = ()
+        self.output = need.output
+
+    async def reserve(self, model: object) -> None:
+        """Wait until `model` is taking requests and every budget has room."""
+        run, need = self._run, self._need
+        try:
+            await _calm(model)
+            # Always in one order, or two calls could each hold what the other waits for.
+            for budget in sorted(run.budgets, key=id) if run else ():
+                assert run is not None
+                need = Need(need.model, need.price, need.bound, need.estimate, self.output)
+                self.holds += (await budget._reserve(need, run.holds),)
+                self.output = self.holds[-1].output
+            await _calm(model)  # A 429 may have come during the wait.
+        except BaseException:
+            for hold in self.holds:
+                hold.budget._settle(hold, None)
+            raise
+
+    def settle(self, usage: Usage | None) -> None:
+        """Count what the request used. With no count, each budget loses the whole reservation."""
+        if self._run is not None:
+            self._run.charge(usage or Usage(requests=1, cost=self._need.price))
+        for hold in self.holds:
+            output = min(hold.output, hold.tokens)
+            cost = hold.usd if hold.budget.usd is not None else self._need.price
+            reserved = Usage(requests=1, input_tokens=hold.tokens - output, output_tokens=output, cost=cost)
+            hold.budget._settle(hold, usage or reserved)
+
+
+def usage_of(error: BaseException) -> Usage | None:
+    """What a failed request used, if that is known."""
+    if not isinstance(error, ProviderError):
+        return None
+    turned_away = (error.status or 0) >= 400 or isinstance(error, RateLimitError)
+    return error.usage or (REFUSED if turned_away else None)
+
+
+def delay_after(model: object, error: ProviderError, failures: int) -> float | None:
+    """The seconds to wait before the next try, or `None` to give up. A 429 holds up the whole model."""
+    delay = max(
+        error.retry_after or 0.0, min(0.5 * 2 ** min(failures - 1, 4), 8.0) * _jitter.uniform(0.75, 1)
+    )
+    retries: int = getattr(model, "max_retries", 0)
+    if not error.retryable or delay > LONGEST_WAIT:
+        return None
+    if retries and isinstance(error, RateLimitError):
+        _resume_at[id(model)] = max(_resume_at.get(id(model), 0.0), time.monotonic() + delay)
+    return delay if failures <= retries else None
+
+
+async def _calm(model: object) -> None:
+    while (until := _resume_at.get(id(model))) is not None:
+        if (wait := until - time.monotonic()) <= 0:
+            _resume_at.pop(id(model), None)
+        else:  # Spread out, so that the forks don't all return in the same instant.
+            await anyio.sleep(wait + _jitter.uniform(0, min(wait / 4, 1)))
+
+
+async def metered(
+    model: Any, send: Callable[[], Awaitable[tuple[T, Usage | None]]], *, tokens: int, estimate: int
+) -> T:
+    """Make a request that has input only, with retries, charged to the action that it is made in."""
+    need = Need(model.name, getattr(model, "price", None), tokens, estimate)
+    failures = 0
+    while True:
+        attempt = Attempt(current(), need)
+        await attempt.reserve(model)
+        try:
+            result, usage = await send()
+        except BaseException as error:
+            attempt.settle(usage_of(error))
+            failures += 1
+            if not isinstance(error, ProviderError) or (delay := delay_after(model, error, failures)) is None:
+                raise
+            await anyio.sleep(delay)
+        else:
+            attempt.settle(usage)
+            return result

@@ -1,0 +1,234 @@
+"""Limits that hold however many forks run."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from espy.errors import BudgetError
+from espy.runs import LOCK
+from espy.usage import ListPrice, Price, Usage
+from espy.waking import Waiter
+
+DEFAULT_MAX_TOKENS = 4096
+
+
+@attrs.frozen
+class Need:
+    """The size of a call, before it is sent.
+
+    Attributes:
+        bound: Input tokens that the request cannot exceed.
+        estimate: Input tokens that it probably has.
+        output: The most output tokens that it asks for.
+    """
+
+    model: str
+    price: Price | ListPrice | None
+    bound: int = 0
+    estimate: int = 0
+    output: int = 0
+
+    def cost(self, input: int, output: int, *, worst: bool = True) -> float:
+        """At `worst`, the input is all written to the cache, where that costs extra."""
+        usage = Usage(requests=1, input_tokens=input, output_tokens=output)
+        cost = self.price.cost(usage) if self.price else None
+        if self.price is None or cost is None:
+            raise ValueError(
+                f"Budget(usd=...) needs the price of {self.model}, which is not known. Give it in dollars "
+                "per million tokens, as CompletionModel(..., price=Price(input=1, output=4))."
+            )
+        return (
+            max(cost, self.price.cost(attrs.evolve(usage, cache_write_tokens=input)) or 0) if worst else cost
+        )
+
+
+@attrs.define(eq=False)
+class Hold:
+    """One call's slot and reservation in one budget."""
+
+    budget: Budget
+    output: int
+    tokens: int
+    usd: float
+    slot: bool
+    blocked: int = 0  # How many calls of its own listeners are waiting; it cannot end before them.
+
+
+def _limit(name: str, value: Any, least: int, kinds: Any = int) -> Any:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kinds)):
+        raise TypeError(f"Budget({name}=) takes a {'whole ' * (kinds is int)}number, not {value!r}.")
+    if value is not None and not value >= least:
+        raise ValueError(f"Budget({name}=) must be at least {least}, not {value!r}.")
+    return value
+
+
+class Budget:
+    """Limits on model calls, shared by an agent's forks, sub-agents, retries and fallbacks.
+
+    A call reserves the most that it can use before it is sent, waits while other reservations are in
+    its way, and raises `BudgetError` if too little is left even with nothing else in flight.
+
+    Args:
+        requests: The most requests to send. Exact.
+        tokens: The most tokens, input and output together.
+        usd: The most dollars.
+        concurrency: The most requests in flight at once.
+    """
+
+    def __init__(
+        self,
+        *,
+        requests: int | None = None,
+        tokens: int | None = None,
+        usd: float | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        self.requests: int | None = _limit("requests", requests, 0)
+        self.tokens: int | None = _limit("tokens", tokens, 0)
+        self.usd: float | None = _limit("usd", usd, 0, int | float)
+        self.concurrency: int | None = _limit("concurrency", concurrency, 1)
+        self._spent = Usage()
+        self._spent_usd = 0.0
+        self._holds: set[Hold] = set()
+        self._slots, self._reserved_tokens, self._reserved_usd = 0, 0, 0.0
+        self._streams: dict[Hold, Callable[[], None]] = {}
+        self._queue: deque[list[Waiter]] = deque()
+        self._listening: list[Waiter] = []
+
+    @property
+    def spent(self) -> Usage:
+        """What has been settled so far."""
+        return self._spent
+
+    def charge(self, usage: Usage) -> None:
+        """Count usage from elsewhere, such as an earlier run of the same job."""
+        with LOCK:
+            self._spent += usage
+            if self.usd is not None:
+                self._spent_usd += usage.cost or 0
+            self._wake()
+
+    def __repr__(self) -> str:
+        limits = {name: getattr(self, name) for name in ("requests", "tokens", "usd", "concurrency")}
+        return f"Budget({', '.join(f'{name}={n}' for name, n in limits.items() if n is not None)})"
+
+    async def _reserve(self, need: Need, around: tuple[Hold, ...]) -> Hold:
+        """Wait for room, first come first served. `around` are the holds of the calls that wait for this."""
+        if mine := [hold for hold in around if hold in self._holds]:
+            return await self._reserve_inside(need, mine)
+        with LOCK:
+            if not self._queue and (hold := self._try(need)):
+                return hold
+            ticket = [Waiter()]
+            self._queue.append(ticket)
+        try:
+            while True:
+                self._hurry_streams()
+                await ticket[0].wait()
+                with LOCK:
+                    if hold := self._try(need):
+                        return hold
+                    ticket[0] = Waiter()
+        finally:
+            with LOCK:
+                first = self._queue[0] is ticket
+                self._queue.remove(ticket)
+                if first and self._queue:
+                    self._queue[0][0].wake()
+
+    async def _reserve_inside(self, need: Need, mine: list[Hold]) -> Hold:
+        """A listener's call shares its call's slot, and skips the queue, which may wait for that call."""
+        with LOCK:
+            for each in mine:
+                each.blocked += 1
+        try:
+            while True:
+                with LOCK:
+                    if hold := self._try(need, inside=True):
+                        return hold
+                    self._listening.append(waiter := Waiter())
+                self._hurry_streams()
+                await waiter.wait()
+        finally:
+            with LOCK:
+                for each in mine:
+                    each.blocked -= 1
+
+    def _try(self, need: Need, *, inside: bool = False) -> Hold | None:
+        """A hold if there is room now, `None` if there may be later, and otherwise `BudgetError`."""
+        if self.requests is not None and self._spent.requests + len(self._holds) >= self.requests:
+            raise self._exhausted(f"all {self.requests} requests are used")
+        tokens = math.inf if self.tokens is None else self.tokens - self._spent.total_tokens
+        usd = math.inf if self.usd is None else self.usd - self._spent_usd
+        alone = all(hold.blocked for hold in self._holds) if inside else not self._holds
+        if alone:
+            tokens, usd = tokens - self._reserved_tokens, usd - self._reserved_usd
+        output = self._affordable(need, tokens, usd)
+        if output is None and alone:
+            left = [f"{max(tokens, 0):,.0f} tokens"] * (self.tokens is not None)
+            left += [f"${max(usd, 0):.6f}"] * (self.usd is not None)
+            raise self._exhausted(
+                f"{' and '.join(left)} left, for a request of about {need.estimate:,} tokens"
+            )
+        if output is None or (not inside and self._slots == self.concurrency):
+            return None
+        # Reserve before sending, or two forks spend the same tokens.
+        price = 0.0 if self.usd is None else need.cost(need.bound, output)
+        fits = need.bound + output <= tokens - self._reserved_tokens and price <= usd - self._reserved_usd
+        if not (fits or alone):
+            return None
+        hold = Hold(self, output, int(min(need.bound + output, tokens)), min(price, usd), not inside)
+        self._count(hold, 1)
+        self._holds.add(hold)
+        return hold
+
+    def _affordable(self, need: Need, tokens: float, usd: float) -> int | None:
+        """The output limit, lowered to what is left after the input; `None` if that is nothing."""
+        room = tokens - need.estimate
+        if self.usd is not None:
+            base = need.cost(need.estimate, 0)
+            rate = (need.cost(need.estimate, 1000) - base) / 1000
+            room = min(room, (usd - base) / rate if rate else math.inf if usd >= base else -1)
+        return int(min(need.output, room)) if room >= min(need.output, 1) else None
+
+    def _settle(self, hold: Hold, usage: Usage | None) -> None:
+        """Give the hold back and count `usage`, which is `None` if the request was never sent."""
+        with LOCK:
+            self._holds.remove(hold)
+            self._streams.pop(hold, None)
+            self._count(hold, -1)
+            if usage is not None:
+                self.charge(usage)
+            else:
+                self._wake()
+
+    def _count(self, hold: Hold, sign: int) -> None:
+        self._slots += sign * hold.slot
+        self._reserved_tokens += sign * hold.tokens
+        self._reserved_usd = self._reserved_usd + sign * hold.usd if self._holds or sign > 0 else 0.0
+
+    def _wake(self) -> None:
+        while self._listening:
+            self._listening.pop().wake()
+        if self._queue:
+            self._queue[0][0].wake()
+
+    def _held_by_stream(self, hold: Hold, hurry: Callable[[], None]) -> None:
+        with LOCK:
+            self._streams[hold] = hurry
+            if self._queue or self._listening:
+                self._hurry_streams()
+
+    def _hurry_streams(self) -> None:
+        """A stream that nobody reads would keep its hold for ever."""
+        with LOCK:
+            while self._streams:
+                self._streams.popitem()[1]()
+
+    def _exhausted(self, why: str) -> BudgetError:
+        return BudgetError(f"{self!r} has run out: {why}. Give the agent a larger budget to go on.")

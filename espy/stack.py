@@ -1,0 +1,149 @@
+"""An agent's message buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, MutableSequence
+from typing import TYPE_CHECKING, Any, overload
+
+import attrs
+
+from espy.messages import Content, Message, Role
+from espy.runs import current_action
+
+if TYPE_CHECKING:
+    from espy.action import ActionRun
+
+
+def _checked(messages: Iterable[Message]) -> list[Message]:
+    items = list(messages)
+    for kind in set(map(type, items)):
+        if not issubclass(kind, Message):
+            raise TypeError(f"The buffer holds Messages, not {kind.__name__}. To add text, use push().")
+    return items
+
+
+class MessageStack(MutableSequence[Message]):
+    """A mutable sequence of messages. A copy costs nothing until one side changes."""
+
+    __slots__ = ("_items", "_shared", "_transient")
+
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        self._items: list[Message]
+        self._shared = False
+        self._transient: tuple[tuple[Message, ActionRun | None], ...] = ()
+        if isinstance(messages, MessageStack):
+            self._become(messages)
+        else:
+            self._items = _checked(messages)
+
+    def push(self, message: Content | Message, role: Role = "user", transient: bool = False) -> Message:
+        """Add a message, or make one from text and images, and return it.
+
+        A transient message is dropped when the action that pushed it ends; pushed outside any
+        action, it lasts through the next one.
+        """
+        if not isinstance(message, Message):
+            message = Message(role, message)
+        elif transient:
+            message = attrs.evolve(message)  # It is found again by identity, so it must stand only once.
+        self._own().append(message)
+        if transient:
+            self._mark_transient(message, current_action())
+        return message
+
+    def pop(self, index: int | Role = -1, *, role: Role | None = None) -> Message:
+        """Remove and return the last message, the one at `index`, or the last one with `role`."""
+        if isinstance(index, str):
+            return self.pop(role=index)
+        if role is None:
+            return self._own().pop(index)
+        places = [place for place, message in enumerate(self._items) if message.role == role]
+        if not places:
+            raise IndexError(f"The buffer holds no {role} message.")
+        return self._own().pop(places[index])
+
+    def filter(self, role: Role) -> MessageStack:
+        """A new stack of the messages with this role."""
+        return MessageStack(message for message in self._items if message.role == role)
+
+    def copy(self) -> MessageStack:
+        """An independent stack of the same messages."""
+        return MessageStack(self)
+
+    __copy__ = copy
+
+    def is_transient(self, message: Message) -> bool:
+        """Whether this very message was pushed as transient."""
+        return any(message is each for each, _ in self._transient)
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Message]: ...
+    def __getitem__(self, index: int | slice) -> Message | list[Message]:
+        return self._items[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._own()[index] = _checked(value) if isinstance(index, slice) else _checked([value])[0]
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._own()[index]
+
+    def insert(self, index: int, value: Message) -> None:
+        self[index:index] = [value]
+
+    def extend(self, values: Iterable[Message]) -> None:
+        items = _checked(values)
+        self._own().extend(items)
+
+    def clear(self) -> None:
+        self._items, self._shared = [], False
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self._items)
+
+    def __reversed__(self) -> Iterator[Message]:
+        return reversed(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            self._items == list(other) if isinstance(other, MessageStack | list | tuple) else NotImplemented
+        )
+
+    def __repr__(self) -> str:
+        return f"MessageStack({self._items!r})"
+
+    def _own(self) -> list[Message]:
+        if self._shared:
+            self._items, self._shared = self._items.copy(), False
+        return self._items
+
+    def _become(self, other: MessageStack) -> None:
+        """Take on another stack's contents: a fork, a rollback and an adoption are all this."""
+        self._items = other._items
+        self._shared = other._shared = True
+        self._transient = other._transient
+        if self._transient:
+            self._sweep()
+
+    def _mark_transient(self, message: Message, owner: ActionRun | None) -> None:
+        self._transient += ((message, owner),)
+        if owner is not None:
+            owner.cleanups.append(self._sweep)
+
+    def _claim(self, owner: ActionRun) -> None:
+        """Hand the transient messages that were pushed outside any action to this one."""
+        marks, self._transient = self._transient, ()
+        for message, pusher in marks:
+            self._mark_transient(message, pusher or owner)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Drop the transient messages whose action has ended."""
+        gone = {id(message) for message, owner in self._transient if owner is not None and owner.settled}
+        if gone:
+            self._items, self._shared = [each for each in self._items if id(each) not in gone], False
+            self._transient = tuple(mark for mark in self._transient if id(mark[0]) not in gone)

@@ -1,0 +1,162 @@
+"""Files that survive a crash: whole files replaced at once, and versioned logs of JSON lines."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+from espy.errors import StorageError
+
+__all__ = ["RecordLog", "check_format", "read_records", "write_atomically"]
+
+MAX_RECORD_BYTES = 512 * 2**20
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Replace the file with `data`, or leave it as it was."""
+    target = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(target), f".espy-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def check_format(header: object, kind: str, version: int, source: str) -> None:
+    """Raise `StorageError` unless `header` says `{"format": "espy-KIND", "version": N}`, with N known."""
+    found = header.get("format") if isinstance(header, Mapping) else None
+    if not isinstance(header, Mapping) or found != f"espy-{kind}":
+        other = (
+            f" It is an espy {found[5:45]}." if isinstance(found, str) and found.startswith("espy-") else ""
+        )
+        raise StorageError(
+            f"{source} is not an espy {kind}.{other} It was left unchanged; name another file."
+        )
+    stored = header.get("version")
+    if type(stored) is not int or stored < 1:
+        raise StorageError(f"{source} is damaged: its version is {stored!r:.40}.")
+    if stored > version:
+        raise StorageError(
+            f"{source} is a version {stored} {kind}, from a newer espy; this one reads up to version "
+            f"{version}. It was left unchanged. Upgrade espy to open it."
+        )
+
+
+def _scan(path: str, kind: str, version: int) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each record, the header first, with the offset at which it ends."""
+    opening = f'{{"format":"espy-{kind}",'.encode()
+    with open(path, "rb") as file:
+        seen_header, torn = False, None
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES), b""), 1):
+            if line.isspace():
+                continue
+            if torn is not None:
+                raise StorageError(
+                    f"{path} is damaged at line {torn}. It was left unchanged; mend or move it."
+                )
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            cut_header = record is None and opening.startswith(line.rstrip()[: len(opening)])
+            if not (seen_header or cut_header):
+                check_format(record, kind, version, path)
+                seen_header = True
+            if isinstance(record, dict):
+                yield record, file.tell()
+            else:
+                torn = number
+
+
+def read_records(path: str | os.PathLike[str], kind: str, version: int) -> Iterator[dict[str, Any]]:
+    """The records of a `RecordLog`, without its header or a torn last line. It changes nothing."""
+    records = _scan(os.fspath(path), kind, version)
+    next(records, None)
+    for record, _ in records:
+        yield record
+
+
+class RecordLog:
+    """An append-only file of JSON objects, one a line, under a header line that names format and version.
+
+    Opening checks the whole file and drops a torn last line. Until it is closed, nobody else can open it.
+
+    Args:
+        header: More fields for the header of a new file. `.header` is the one that the file has.
+
+    Raises:
+        StorageError: The file is in use, damaged, of another kind or newer. It is left unchanged.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], kind: str, version: int, header: Mapping[str, Any] | None = None
+    ) -> None:
+        import filelock
+
+        self.path, self._kind, self._version = os.fspath(path), kind, version
+        self.header: dict[str, Any] = {"format": f"espy-{kind}", "version": version, **(header or {})}
+        self._writing, self._size = threading.Lock(), 0
+        with ExitStack() as stack:
+            try:
+                lock = filelock.FileLock(f"{os.path.realpath(path)}.lock", blocking=False, thread_local=False)
+                stack.enter_context(lock)
+            except filelock.Timeout:
+                raise StorageError(
+                    f"The {kind} {self.path} is in use by another process, or is already open in this one. "
+                    "Wait for that to end, or name another file."
+                ) from None
+            self._file = stack.enter_context(open(path, "a+b", buffering=0))
+            for record, end in _scan(self.path, kind, version):
+                self.header, self._size = self.header if self._size else record, end
+            if self._size != os.fstat(self._file.fileno()).st_size:
+                self._file.truncate(self._size)
+            if not self._size:
+                self.append(self.header)
+            elif self._file.seek(-1, os.SEEK_END) and self._file.read(1) != b"\n":
+                self.append(b"")
+            self._resources = stack.pop_all()
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        """The records so far, without the header."""
+        return read_records(self.path, self._kind, self._version)
+
+    def append(self, record: Mapping[str, Any] | bytes) -> None:
+        """Add a record, or its ready JSON. Once this returns it survives the process being killed."""
+        data = record if isinstance(record, bytes) else json.dumps(record, separators=(",", ":")).encode()
+        rest = memoryview(data + b"\n")
+        with self._writing:
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:  # Half a line, with more after it, would be damage.
+                self._file.truncate(self._size)
+                raise
+            self._size += len(data) + 1
+
+    def sync(self) -> None:
+        """Make what was appended survive a power cut too."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        """Close the file and let others open it."""
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,50 @@
+"""An agent as another's tool."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Unpack
+
+from espy.approval import effects_in
+from espy.dispatch import Suspended, ToolRun
+from espy.errors import Paused
+from espy.react import react
+from espy.runs import current
+from espy.tools import Tool, ToolOptions, legal_name
+
+if TYPE_CHECKING:
+    from espy.agent import Agent
+
+
+def as_tool(agent: Agent, **given: Unpack[ToolOptions]) -> Tool[[str], Any]:
+    async def ask(prompt: str) -> str:
+        """Ask another agent.
+
+        Args:
+            prompt: The whole task. The agent sees nothing else of this conversation.
+        """
+        fork, run = agent.fork(), current()
+        # Called from inside a hand-written tool, it has no call of its own to go on with later.
+        call = run if isinstance(run, ToolRun) and run.tool and run.tool.__wrapped__ is ask else None
+        try:
+            if call is not None and call.resumed is not None and call.resumed.inner is not None:
+                fork._restore(call.resumed.inner)
+                return await fork.do_action(react)
+            return await fork.ask(prompt)
+        except Paused as pause:
+            if call is None or pause.agent is not fork:
+                raise
+            raise Suspended(fork._state()) from None
+        except Exception as error:
+            if fork._committed is not None:
+                error.add_note(effects_in(fork.messages).strip())
+            raise
+
+    options: ToolOptions = {
+        "name": legal_name(agent.name or "agent"),
+        "description": f"Ask {agent.name or 'another agent'} to do a task.",
+        "repeatable": all(each.repeatable for each in agent.tools),
+        **given,
+    }
+    made = Tool(ask, **options)
+    made._resumable = True
+    return made
