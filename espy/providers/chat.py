@@ -115,6 +115,11 @@ class _Call:
     arguments: list[str] = attrs.field(factory=list)
     extra: dict[str, Any] = attrs.field(factory=dict)
 
+    def is_finished(self) -> bool:
+        if not (self.name and self.arguments and self.arguments[-1].rstrip().endswith("}")):
+            return False
+        return tool_call(self.id, self.name, "".join(self.arguments)).malformed is None
+
 
 class ChatDecoder(Decoder):
     def __init__(self, wire: Wire) -> None:
@@ -220,16 +225,10 @@ class ChatDecoder(Decoder):
         call = self._by_index.get(index) if streamed else None
         if call is not None and id and call.id and id != call.id:
             # Servers that give every call one index tell them apart by id. Some give each fragment a new id.
-            call = None if name else self._by_id.get(id, call)
-        elif call is not None and name and call.name and (written or "{").lstrip().startswith("{"):
-            # With neither to go by, a name after finished arguments begins the next call.
-            whole = call.arguments and call.arguments[-1].rstrip().endswith("}")
-            if (
-                whole
-                and (written or name != call.name)
-                and tool_call(1, "", "".join(call.arguments)).malformed is None
-            ):
-                call = None
+            call = self._by_id.get(id) or (None if name else call)
+        # With neither to go by, a name after finished arguments begins the next call.
+        if call is not None and name and (written or name != call.name) and call.is_finished():
+            call = None
         if call is None:
             call = _Call(id)
             self._calls.append(call)

@@ -102,7 +102,8 @@ class Endpoint:
     def _find_key(self) -> str:
         provider = self.provider
         key = self._key = self._key or provider.key_from_environment()
-        if key is None and provider.key_variables and self.origin == _origin(provider.url):
+        own_server = provider.name == "openai-chat" and self.origin != _origin(provider.url)
+        if key is None and provider.key_variables and not own_server:
             raise AuthError(
                 f"No API key for {provider.name}. Set {provider.key_variables[0]} or pass api_key=. "
                 'To run with no key, use the model "local" (ESPY_MODEL=local).',

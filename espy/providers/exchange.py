@@ -131,8 +131,8 @@ class Exchange:
             failure = failures.rejected(response)
         elif response is not None and isinstance(error, failures.MALFORMED):
             failure = failures.garbled(f"it has an unexpected shape ({type(error).__name__}: {error})")
-        elif response is not None and isinstance(getattr(error, "body", None), dict):
-            failure = failures.reported(error.body)  # type: ignore[attr-defined]
+        elif decoder is not None and isinstance(body := getattr(error, "body", None), dict):
+            failure = decoder.failure(body)  # An error event that the SDK has read out of Bedrock's frames.
         elif isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _NETWORK_PACKAGES:
             failure = failures.broken(error, endpoint.origin, reading=response is not None)
             texts = " ".join(f"{each} {each!r}" for each in failures.causes(error))

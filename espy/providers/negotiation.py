@@ -68,7 +68,9 @@ def learn(
     if error.status not in (400, 422) or type(error) is not ProviderError or not _UNSUPPORTED.search(said):
         return
     fields = ["tool_choice"] if _is_forced(request) else []
-    fields += [name for name in params if name not in ("max_tokens", "extra_body")]
+    # A wrong effort is the user's to correct, while a temperature may have only one allowed value.
+    kept = ("max_tokens", "extra_body", *(["reasoning_effort"] if "value" in said else []))
+    fields += [name for name in params if name not in kept]
     fields += [
         "stream_options",
         "cache_control",

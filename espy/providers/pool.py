@@ -17,14 +17,16 @@ from typing import Any, NamedTuple
 from urllib.request import getproxies, proxy_bypass
 
 import anyio
+import httpcore2
 import httpx2
 import sniffio
+
+Connection = httpcore2.AsyncConnectionInterface
 
 MAX_CONNECTIONS = 1000
 MAX_ERROR_BYTES = 2**20
 IDLE_SECONDS = 30.0
 _SWEEP_SECONDS = 1.0
-_ONE = httpx2.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
 # A reply can take minutes to begin, and routers drop a connection that is silent for that long.
 _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     (socket.IPPROTO_TCP, getattr(socket, name), 60)
@@ -49,12 +51,13 @@ def _connection_limit() -> int:
     return MAX_CONNECTIONS if files < 0 else max(1, min(MAX_CONNECTIONS, files // 4))
 
 
-def _proxy(url: httpx2.URL) -> str | None:
+def _proxy(url: httpx2.URL) -> httpcore2.Proxy | None:
     proxies = getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc.decode()):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    parsed = httpx2.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+    return httpcore2.Proxy(str(parsed.url), auth=parsed.raw_auth)
 
 
 def _loop() -> Any:
@@ -66,22 +69,27 @@ def _loop() -> Any:
 
 
 class _Idle(NamedTuple):
-    connection: httpx2.AsyncHTTPTransport
+    connection: Connection
     since: float
     user: weakref.ref[Transport]
 
 
 class Pool:
-    """A stack of one-connection transports, because httpcore rescans its whole pool on every request."""
+    """A stack of connections, because httpcore's own pool rescans them all on every request."""
 
     def __init__(self, loop: Any, origin: str) -> None:
         url = httpx2.URL(origin)
         self._loop, self._origin = loop, origin
-        self._secure, self._proxy = url.scheme == "https", _proxy(url)
+        secure = url.scheme == "https"
+        self._connect = httpcore2.AsyncConnectionPool(
+            ssl_context=_ssl_context(secure),
+            proxy=_proxy(url),
+            socket_options=_KEEPALIVE if secure else None,
+        ).create_connection
         self._limit = _connection_limit()
         self._slots = anyio.Semaphore(self._limit, fast_acquire=True)
         self._releases = 0
-        self._open: set[httpx2.AsyncHTTPTransport] = set()
+        self._open: set[Connection] = set()
         self._idle: deque[_Idle] = deque()
         self._sweeper: object = None
         self._life = self._live()
@@ -129,27 +137,38 @@ class Pool:
         self._slots.release()
 
     async def send(self, request: httpx2.Request, user: Transport) -> httpx2.Response:
-        if self._idle:
-            connection = self._idle.pop().connection
-        else:
-            connection = httpx2.AsyncHTTPTransport(
-                verify=_ssl_context(self._secure),
-                limits=_ONE,
-                proxy=self._proxy,
-                socket_options=_KEEPALIVE if self._secure else None,
-            )
-            self._open.add(connection)
+        url = request.url
+        target = httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
+        sent = httpcore2.Request(
+            request.method,
+            target,
+            headers=request.headers.raw,
+            content=request.content,
+            extensions=request.extensions,
+        )
+        while self._idle and time.monotonic() - self._idle[-1].since < IDLE_SECONDS:
+            # Raised before anything is sent, if the server has hung up in the meantime.
+            with suppress(httpcore2.ConnectionNotAvailable):
+                return await self._send_on(self._idle.pop().connection, sent, user)
+        connection = self._connect(target.origin)
+        self._open.add(connection)
+        return await self._send_on(connection, sent, user)
+
+    async def _send_on(
+        self, connection: Connection, request: httpcore2.Request, user: Transport
+    ) -> httpx2.Response:
         try:
             response = await connection.handle_async_request(request)
         except BaseException:
             await self._close(connection)
             raise
-        lease = _Lease if response.is_success else _ErrorLease
-        response.stream = lease(response.stream, self, connection, user)
-        return response
+        body = (_Lease if response.status < 300 else _ErrorLease)(response.stream, self, connection, user)
+        return httpx2.Response(
+            response.status, headers=response.headers, stream=body, extensions=response.extensions
+        )
 
-    async def _close(self, connection: httpx2.AsyncHTTPTransport) -> None:
-        with anyio.CancelScope(shield=True), suppress(httpx2.TransportError):
+    async def _close(self, connection: Connection) -> None:
+        with anyio.CancelScope(shield=True):
             await connection.aclose()
         self._open.discard(connection)
 
@@ -162,7 +181,7 @@ class Pool:
         for each in closing:
             await self._close(each.connection)
 
-    def _keep(self, connection: httpx2.AsyncHTTPTransport, user: Transport) -> None:
+    def _keep(self, connection: Connection, user: Transport) -> None:
         self._idle.append(_Idle(connection, time.monotonic(), weakref.ref(user)))
         if self._sweeper is None:
             self._sweep_later()
@@ -200,7 +219,7 @@ def _is_stale(idle: _Idle) -> bool:
 class _Lease(httpx2.AsyncByteStream):
     """A response body that hands its connection back when closed."""
 
-    def __init__(self, body: Any, pool: Pool, connection: httpx2.AsyncHTTPTransport, user: Transport) -> None:
+    def __init__(self, body: Any, pool: Pool, connection: Connection, user: Transport) -> None:
         self._body, self._pool, self._connection = body, pool, connection
         self._user: Transport | None = user
 
@@ -213,10 +232,11 @@ class _Lease(httpx2.AsyncByteStream):
             return
         try:
             await self._body.aclose()
-        except BaseException:
-            await self._pool._close(self._connection)
-            raise
-        self._pool._keep(self._connection, user)
+        finally:
+            if self._connection.is_idle():
+                self._pool._keep(self._connection, user)
+            else:
+                await self._pool._close(self._connection)
 
 
 class _ErrorLease(_Lease):
@@ -225,7 +245,7 @@ class _ErrorLease(_Lease):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
         try:
-            with suppress(httpx2.TransportError):
+            with suppress(httpcore2.NetworkError, httpcore2.ProtocolError, httpcore2.TimeoutException):
                 async with aclosing(self._body.__aiter__()) as blocks:
                     async for block in blocks:
                         yield block

@@ -96,22 +96,34 @@ def _text(item: Any) -> str:
 def _replayable(items: list[Any]) -> list[dict[str, Any]]:
     """The items as they go back. Nothing is stored, so reasoning can go back only with its sealed content."""
     # An id ties an item to the reasoning before it, and is rejected without that reasoning.
-    keep_ids = all(item.get("encrypted_content") for item in items if item["type"] == "reasoning")
+    keep_ids = all(
+        string(item.get("id")) and string(item.get("encrypted_content"))
+        for item in items
+        if item["type"] == "reasoning"
+    )
     kept: list[dict[str, Any]] = []
     for item in items:
-        id = {"id": item["id"]} if keep_ids and item.get("id") else {}
-        if item["type"] == "function_call":
-            kept.append({"type": "function_call", **id})
-        elif item["type"] == "message":
-            if text := _text(item):
-                part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-                said = {**id, "status": "completed", "content": [part]} if id else {"content": text}
-                phase = {"phase": item["phase"]} if item.get("phase") else {}
-                kept.append({"type": "message", "role": "assistant", **said, **phase})
-        elif keep_ids:
+        kind, id = string(item["type"]), {"id": item["id"]} if keep_ids and string(item.get("id")) else {}
+        if kind == "function_call":
+            kept.append({"type": kind, **id})
+        elif kind == "message" and (text := _text(item)):
+            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+            said = {**id, "status": "completed", "content": [part]} if id else {"content": text}
+            phase = {"phase": item["phase"]} if string(item.get("phase")) else {}
+            kept.append({"type": kind, "role": "assistant", **said, **phase})
+        elif kind == "reasoning" and id:
+            summary = [
+                {"type": "summary_text", "text": string(p.get("text"))} for p in item.get("summary") or ()
+            ]
+            kept.append(
+                {"type": kind, **id, "summary": summary, "encrypted_content": item["encrypted_content"]}
+            )
+        elif kind.endswith("_call") and id and item.get("status"):  # A tool that the provider ran itself.
             kept.append({key: value for key, value in item.items() if value is not None})
-    while kept and kept[-1]["type"] == "reasoning":  # Rejected without the item that it led to.
-        kept.pop()
+    # Reasoning is in turn rejected without the item that it led to.
+    for index in reversed(range(len(kept))):
+        if kept[index]["type"] == "reasoning" and (index + 1 == len(kept) or "id" not in kept[index + 1]):
+            del kept[index]
     return kept
 
 
