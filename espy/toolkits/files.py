@@ -6,16 +6,16 @@ import codecs
 import fnmatch
 import os
 import re
-import shutil
 import stat
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 from espy import Tool, ToolError, tool
+from espy.storage import write_atomically
 from espy.toolkits.limits import MAX_CHARS, TIMEOUT, Limits, shorten
 
 MAX_FILE_BYTES = 32 * 2**20
@@ -52,7 +52,7 @@ class Files:
             raise ValueError(f"Files needs an existing folder, and {os.fspath(root)!r} is not one.")
         self._hidden = hidden
         self._limits = Limits(timeout, max_chars)
-        self.tools: list[Tool] = [
+        self.tools: list[Tool[..., Any]] = [
             tool(self._list, name="list_directory", repeatable=True),
             tool(self._read, name="read_file", repeatable=True),
             tool(self._search, name="search_files", repeatable=True),
@@ -146,14 +146,7 @@ class Files:
             if (exists := file.exists()) and not (file.is_file() and os.access(file, os.W_OK)):
                 raise ToolError(f"{path} is a folder or is read-only. Choose another path.")
             file.parent.mkdir(parents=True, exist_ok=True)
-            draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
-            try:
-                draft.write_bytes(data)
-                if exists:
-                    shutil.copymode(file, draft)
-                draft.replace(file)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_atomically(file, data)
         return f"{'Replaced' if exists else 'Created'} {path} ({len(data):,} bytes)."
 
     @contextmanager

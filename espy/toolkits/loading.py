@@ -23,7 +23,7 @@ _TOOLKITS: dict[str, Any] = {
 }
 
 
-def load_tools(names: str | Iterable[str], llm: object = None, **options: Any) -> list[Tool]:
+def load_tools(names: str | Iterable[str], llm: object = None, **options: Any) -> list[Tool[..., Any]]:
     """The tools of the named toolkits, in order, each once.
 
     Args:
@@ -42,7 +42,7 @@ def load_tools(names: str | Iterable[str], llm: object = None, **options: Any) -
         if name.lower() not in _TOOLKITS:
             raise ValueError(f"There is no toolkit named {name!r}. Choose from {', '.join(_TOOLKITS)}.")
         chosen[_TOOLKITS[name.lower()]] = name.lower()
-    tools: list[Tool] = []
+    tools: list[Tool[..., Any]] = []
     unused = set(options)
     for toolkit, name in chosen.items():
         if toolkit is None:

@@ -92,12 +92,12 @@ class MCP:
             self._secrets = Secrets(item for item in (server.env or {}).items() if is_secret_name(item[0]))
         self._server = server
         self._prefix = prefix
-        self._tools: list[Tool] | None = None
+        self._tools: list[Tool[..., Any]] | None = None
         self._client: mcp.Client | None = None
         self._block: AsyncExitStack | None = None
 
     @property
-    def tools(self) -> list[Tool]:
+    def tools(self) -> list[Tool[..., Any]]:
         """The tools that the server listed on connecting. Outside the block, a `ValueError`."""
         if self._tools is None:
             raise ValueError(_CLOSED)
@@ -173,7 +173,7 @@ class MCP:
             keep_open_on_network_error=True,
         )
 
-    def _wrap(self, listed: mcp.types.Tool, name: str) -> Tool:
+    def _wrap(self, listed: mcp.types.Tool, name: str) -> Tool[..., Any]:
         read_only = bool(listed.annotations and listed.annotations.read_only_hint)
 
         async def call(**arguments: Any) -> str | list[str | Image]:

@@ -52,7 +52,7 @@ class SerpAPI:
         self._site = Site(url.copy_set_param("api_key", key), Limits(timeout, max_chars), confined=True)
         settings = {"engine": "google", "location": location, "hl": hl, "gl": gl}
         self._settings = {name: value for name, value in settings.items() if value}
-        self.tools: list[Tool] = [tool(self._search, name="Search", repeatable=True)]
+        self.tools: list[Tool[..., Any]] = [tool(self._search, name="Search", repeatable=True)]
 
     async def _search(self, query: str) -> str:
         """Search the web, for current events and facts.

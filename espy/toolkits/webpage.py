@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import anyio
 import httpx
@@ -48,7 +49,7 @@ class WebPage:
         allowed = [allow_private] if isinstance(allow_private, str) else allow_private or ()
         guard = None if allowed is True else AddressGuard(allowed)
         self._site = Site(None, Limits(timeout, max_chars, MAX_PAGE_BYTES), guard=guard)
-        self.tools: list[Tool] = [tool(self._read, name="read_webpage", repeatable=True)]
+        self.tools: list[Tool[..., Any]] = [tool(self._read, name="read_webpage", repeatable=True)]
 
     async def _read(self, url: str, offset: int = 0) -> str:
         """Read the main text of a web page.

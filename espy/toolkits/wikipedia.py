@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import httpx
 
@@ -50,7 +51,7 @@ class Wikipedia:
             url = url.copy_with(path=url.path.rstrip("/").removesuffix("/w") + "/w/api.php")
         self._url = url
         self._site = Site(url, Limits(timeout, max_chars), confined=True)
-        self.tools: list[Tool] = [tool(self._search, name="wikipedia", repeatable=True)]
+        self.tools: list[Tool[..., Any]] = [tool(self._search, name="wikipedia", repeatable=True)]
 
     async def _search(self, query: str) -> str:
         """Look up people, places, events and ideas on Wikipedia.

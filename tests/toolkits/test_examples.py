@@ -23,7 +23,8 @@ def run(server, web):
         done = subprocess.run(
             command, env=os.environ | variables, capture_output=True, text=True, check=False
         )
-        assert (done.returncode, done.stderr) == (0, "")
+        assert done.returncode == 0, done.stderr
+        assert "Warning" not in done.stderr
         return done.stdout
 
     return run

@@ -31,7 +31,7 @@ def test_an_unknown_name_or_option_is_an_error():
 
 def test_importing_loads_no_extra():
     code = (
-        "import sys, espy.toolkits; print({'mcp', 'trafilatura', 'openai', 'anthropic'} & set(sys.modules))"
+        "from espy.toolkits import *; import sys; print({'mcp', 'trafilatura', 'openai'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

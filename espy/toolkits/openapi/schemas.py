@@ -6,6 +6,7 @@ Each referenced schema is converted once, so cycles and shared parts cost no mor
 from __future__ import annotations
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -160,7 +161,16 @@ def _is_legal(key: str, value: Any) -> bool:
         return type(value) is int and value >= 0
     if key in _BOUNDS or key == "multipleOf":
         return type(value) in (int, float) and (key in _BOUNDS or value > 0)
-    return key == "pattern" and isinstance(value, str)
+    return key == "pattern" and isinstance(value, str) and _compiles(value)
+
+
+def _compiles(pattern: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            re.compile(pattern)
+    except (re.error, OverflowError, RecursionError):
+        return False
+    return True
 
 
 def _set_type(schema: Schema, declared: list[Any], node: dict[str, Any]) -> None:

@@ -89,13 +89,13 @@ class OpenAPIToolkit:
 
         title = shorten(mapping(document.root.get("info")).get("title") or "the API", 80)
         explorer = Explorer(self._operations, self._schemas, limits)
-        self.tools: list[Tool] = [
+        self.tools: list[Tool[..., Any]] = [
             *(self._request_tool(method, title) for method in allowed),
             tool(explorer.explore, name="json_explorer", repeatable=True),
         ]
-        self.operations: list[Tool] = [self._operation_tool(each) for each in self._operations]
+        self.operations: list[Tool[..., Any]] = [self._operation_tool(each) for each in self._operations]
 
-    def _request_tool(self, method: str, title: str) -> Tool:
+    def _request_tool(self, method: str, title: str) -> Tool[..., Any]:
         async def read(url: str, params: dict[str, Any] | None = None) -> str | Image:
             """Send a request.
 
@@ -127,7 +127,7 @@ class OpenAPIToolkit:
             repeatable=method in READING_METHODS,
         )
 
-    def _operation_tool(self, operation: Operation) -> Tool:
+    def _operation_tool(self, operation: Operation) -> Tool[..., Any]:
         arguments = functools.cache(lambda: Arguments(operation, self._schemas))
 
         async def call(**given: Any) -> str | Image:

@@ -44,7 +44,7 @@ def test_openapi_3_0_keywords_become_json_schema():
       - properties:
           size: {type: number, minimum: 0, exclusiveMinimum: true, x-unit: cm, required: true}
           colour: {type: string, enum: [red], nullable: true}
-          tags: {type: array}
+          tags: {type: array, items: {pattern: "("}}
     """
     [operation] = toolkit(posting(ref("Box")), schemas=schemas).operations
     assert operation.parameters["required"] == ["size"]

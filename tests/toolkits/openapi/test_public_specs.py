@@ -4,8 +4,9 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
-from espy import ToolError
+from espy import Agent, ToolError
 from espy.toolkits import OpenAPIToolkit
+from tests.loopback import WIRES
 from tests.toolkits.openapi import questions
 from tests.toolkits.openapi.specs import UNUSED, dangling
 
@@ -77,3 +78,13 @@ async def test_slack_is_sent_a_message_with_only_the_users_token(shared, web):
     post = next(each for each in kit.operations if each.name == "chat_postMessage")
     await post.run({"channel": "C1", "text": "hi there"})
     assert (web.last.target, web.last.body) == ("/chat.postMessage", b"channel=C1&text=hi+there")
+
+
+@pytest.mark.parametrize("wire", WIRES)
+def test_every_tool_can_be_offered_on_each_wire(kits, server, wire):
+    for kit in kits.values():
+        tools = kit.tools + kit.operations
+        for start in range(0, len(tools), 100):
+            server.reply("Ready.")
+            agent = Agent(None, server.model(wire), tools=tools[start : start + 100])
+            assert agent.ask_sync("Ready?") == "Ready."
