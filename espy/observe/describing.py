@@ -1,0 +1,93 @@
+"""Any value as JSON or as text. Nothing here raises, or uses up an iterator."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from espy import Message
+
+MAX_DEPTH = 50
+MAX_REPR = 20_000
+
+
+def safe_repr(value: object) -> str:
+    """`repr` and not the object's fields, since a class keeps its secrets out of that."""
+    try:
+        return shorten(repr(value), MAX_REPR)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def shorten(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}... ({len(text) - limit:,} more characters)"
+
+
+def _stand_in(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else safe_repr(value)
+
+
+compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_stand_in).encode
+_readable = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_stand_in).encode
+
+
+def as_json(value: object) -> str:
+    """Compact ASCII JSON, in which whatever JSON cannot hold stands as its `repr`."""
+    try:
+        text = compact(value)
+        # What can only just be written here may be too deep for a reader with a fuller stack.
+        if len(text) < 2 * MAX_DEPTH or text.count("[") + text.count("{") <= MAX_DEPTH:
+            return text
+    except Exception:
+        pass
+    return compact(_mended(value, ()))
+
+
+def as_text(value: object) -> str:
+    """Text as it is, containers as JSON, and the rest as its `repr`."""
+    if isinstance(value, str):
+        return value
+    return _readable(_mended(value, ())) if isinstance(value, Mapping | list | tuple) else safe_repr(value)
+
+
+def _mended(value: Any, around: tuple[int, ...]) -> Any:
+    if isinstance(value, str | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, int) and value.bit_length() < 2048:
+        return value
+    if id(value) in around or len(around) >= MAX_DEPTH:
+        return "..."
+    around += (id(value),)
+    try:
+        if isinstance(value, Mapping):
+            return {k if isinstance(k, str) else safe_repr(k): _mended(v, around) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [_mended(item, around) for item in value]
+    except Exception:
+        pass
+    return safe_repr(value)
+
+
+def error_text(error: BaseException) -> str:
+    """What the error says, with its notes."""
+    try:
+        return "\n".join([str(error), *getattr(error, "__notes__", ())])
+    except Exception:
+        return safe_repr(error)
+
+
+def given(args: object) -> bool:
+    """Whether an action has `args`. Comparing with `==` would trip over an array."""
+    return not (args is None or (type(args) is tuple and not args))
+
+
+def message_fields(message: Message) -> dict[str, Any]:
+    """What a message says: without its usage, which is its call's, or a provider's opaque echo."""
+    fields = message.to_dict()
+    fields.pop("usage", None)
+    fields.pop("echo", None)
+    return fields

@@ -1,0 +1,51 @@
+"""A trace as one HTML page."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import string
+from pathlib import Path
+
+from espy import StorageError
+from espy.observe.reading import read_trace
+from espy.storage import write_atomically
+
+ASSETS = Path(__file__).parent / "assets"
+SCRIPTS = ("dom.js", "trace.js", "notes.js", "search-tree.js", "details.js", "steps.js", "main.js")
+
+
+def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[str]) -> None:
+    """Write a page that shows the trace, and needs no network or server. The trace may still be growing.
+
+    Raises:
+        StorageError: The trace is damaged, of another kind or newer; or `page_path` is the trace itself.
+        OSError: A file cannot be read or written. An older page is then left as it was.
+    """
+    source = os.fspath(trace_path)
+    if os.path.exists(page_path) and os.path.samefile(source, page_path):
+        raise StorageError(f"The page would replace the trace {source}. Name another file for it.")
+    trace = {"name": os.path.basename(source), **read_trace(source)}
+    try:
+        data = json.dumps(trace, separators=(",", ":"), allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"{source} is damaged: {error}. It was left unchanged; mend or move it.") from None
+    style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
+    page = string.Template(_asset("page.html")).substitute(
+        style=style,
+        script=script,
+        style_hash=_hash(style),
+        script_hash=_hash(script),
+        data=data.replace("<", "\\u003c"),  # Nothing in it can then close its element.
+    )
+    write_atomically(page_path, page.encode())
+
+
+def _asset(name: str) -> str:
+    return (ASSETS / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
