@@ -1,0 +1,9 @@
+"""Actions that chain, vote and search. They use only espy's public API, as a flow of your own would."""
+
+from espy.flows.branches import fan_out
+from espy.flows.chain import Chain
+from espy.flows.search import Node, Search
+from espy.flows.self_consistency import SelfConsistency, Vote
+from espy.flows.tree_of_thought import TreeOfThought
+
+__all__ = ["Chain", "Node", "Search", "SelfConsistency", "TreeOfThought", "Vote", "fan_out"]

@@ -1,0 +1,124 @@
+"""Running many forks at once, which every flow but `Chain` is built on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar, overload
+
+import anyio
+
+from espy import (
+    ActionCancelledError,
+    Agent,
+    AuthError,
+    BudgetError,
+    InvalidOutputError,
+    Paused,
+    ProviderError,
+)
+from espy.errors import ungroup
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Outcome(NamedTuple):
+    """How one branch ended."""
+
+    value: Any = None
+    error: Exception | None = None
+
+
+@overload
+async def fan_out(
+    agent: Agent,
+    action: Callable[[Agent, Item], Awaitable[T]],
+    items: Iterable[Item],
+    *,
+    return_exceptions: Literal[False] = False,
+) -> list[T]: ...
+@overload
+async def fan_out(
+    agent: Agent,
+    action: Callable[[Agent, Item], Awaitable[T]],
+    items: Iterable[Item],
+    *,
+    return_exceptions: bool,
+) -> list[T | Exception]: ...
+async def fan_out(
+    agent: Agent,
+    action: Callable[[Agent, Any], Awaitable[Any]],
+    items: Iterable[Any],
+    *,
+    return_exceptions: bool = False,
+) -> list[Any]:
+    """Run `action(fork, item)` for every item at once, and return the results in the items' order.
+
+    The agent's buffer is left alone. The first error cancels the other forks and is raised as itself;
+    after a `BudgetError` or `Paused` they finish first.
+
+    Args:
+        agent: The agent to fork. `Budget(concurrency=)` limits how many requests are in flight.
+        action: Any action. `Agent.ask` asks each item as a prompt.
+        items: One for each fork.
+        return_exceptions: Put each error in its item's place. `Paused` is raised all the same.
+    """
+    if isinstance(items, str | bytes):
+        raise TypeError(f"fan_out takes a list of items, not one text. Write [{items!r:.40}].")
+    jobs = [partial(agent.fork().do_action, action, item) for item in items]
+    outcomes = await run_all(jobs, keep=lambda error: return_exceptions)
+    return [value if error is None else error for value, error in outcomes]
+
+
+async def run_all(
+    jobs: Sequence[Callable[[], Awaitable[Any]]], *, keep: Callable[[Exception], bool]
+) -> list[Outcome]:
+    """Run the jobs at once. An error that `keep` accepts is its job's outcome; any other is raised."""
+    outcomes: dict[int, Outcome] = {}
+    failures: dict[int, Exception] = {}
+    waiting = enumerate(jobs)
+
+    async def run_next() -> None:
+        # Trio starts tasks in any order. Choosing the job here lets the earliest reach the budget first.
+        index, job = next(waiting)
+        try:
+            outcomes[index] = Outcome(await job())
+        except Exception as error:
+            if keep(error) and not isinstance(error, Paused):
+                outcomes[index] = Outcome(error=error)
+                return
+            failures[index] = error
+            # The calls in flight are paid for, and a tool that is cut short has an unknown outcome.
+            if not isinstance(error, BudgetError | Paused):
+                group.cancel_scope.cancel()
+
+    try:
+        async with anyio.create_task_group() as group:
+            for _ in jobs:
+                group.start_soon(run_next)
+    except BaseExceptionGroup as exits:  # Only the likes of KeyboardInterrupt get here.
+        raise exits.exceptions[0] from None
+    if failures:
+        order = sorted(failures, key=lambda index: (isinstance(failures[index], BudgetError), index))
+        raise ungroup(ExceptionGroup("branches", [failures[index] for index in order]))
+    if len(outcomes) < len(jobs):
+        raise ActionCancelledError("A fork's task was cancelled from outside its flow, so the flow stopped.")
+    return [outcomes[index] for index in range(len(jobs))]
+
+
+def is_survivable(error: Exception) -> bool:
+    """Whether a vote or a search can go on without the branch that raised this."""
+    lost = isinstance(error, BudgetError | ProviderError | InvalidOutputError)
+    return lost and not isinstance(error, AuthError)
+
+
+def warn_of(errors: Sequence[Exception], what: str) -> None:
+    """One warning for all the branches that a flow went on without."""
+    if errors:
+        warnings.warn(f"{len(errors)} of {what} failed. The first: {describe(errors[0])}", stacklevel=3)
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,78 @@
+"""Telling which answers, or states, are the same."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+# "-5", ".5" and "5" are three answers, though a dash and a dot are punctuation.
+_SIGN = re.compile(r"(?<!-)-[^\s-]|(?<!\.)\.\d")
+
+
+def plain(answer: Any) -> Any:
+    """Text without its case, or the space and punctuation around it. Any other value is left as it is."""
+    if not isinstance(answer, str):
+        return answer
+    text = unicodedata.normalize("NFC", answer.casefold())
+    start, end = 0, len(text)
+    while start < end and _is_trim(text[start]) and not _SIGN.match(text, start):
+        start += 1
+    while start < end and _is_trim(text[end - 1]) and text[end - 1] not in "%#":
+        end -= 1
+    return text[start:end] or text.strip()
+
+
+def _is_trim(char: str) -> bool:
+    return char.isspace() or char == "`" or unicodedata.category(char).startswith("P")
+
+
+class Key:
+    """Any value, hashable or not, as a dict's key."""
+
+    __slots__ = ("_hash", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._hash = value, _hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Key) and (self.value is other.value or bool(self.value == other.value))
+
+
+def _hash(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return hash(tuple(map(_hash, value)))
+    if isinstance(value, dict):
+        return hash(frozenset((name, _hash(each)) for name, each in value.items()))
+    try:
+        return hash(frozenset(value) if isinstance(value, set) else value)
+    except TypeError:
+        return 0  # Only its own == can tell it from the others.
+
+
+class Counts(Mapping[Any, int]):
+    """Votes by key, commonest first. Unlike a `Counter`, it takes keys that are not hashable."""
+
+    def __init__(self, counts: Iterable[tuple[Key, int]]) -> None:
+        self._counts = dict(counts)
+
+    def __getitem__(self, key: Any) -> int:
+        if (count := self._counts.get(Key(key))) is None:
+            raise KeyError(key)
+        return count
+
+    def __iter__(self) -> Iterator[Any]:
+        return (key.value for key in self._counts)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapping) and self._counts == {Key(key): n for key, n in other.items()}
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{key.value!r}: {count}" for key, count in self._counts.items()) + "}"

@@ -1,0 +1,103 @@
+"""What a search returns: its tree, and the best of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Generic, Literal, TypeAlias, TypeVar
+
+import attrs
+
+from espy.flows.branches import describe
+
+S = TypeVar("S")
+Reason: TypeAlias = Literal["solved", "budget", "exhausted", "errors"]
+_WIDTH = 100
+
+
+@attrs.define(eq=False)
+class Node(Generic[S]):
+    """One state in a search.
+
+    Attributes:
+        state: What `propose` gave.
+        parent: The node that it was proposed from; `None` for the root.
+        depth: Its steps from the root.
+        score: What `evaluate` gave; `None` for the root, and for a node that was not scored.
+        children: The nodes proposed from it, in the order of the proposal.
+        error: Why it could not be scored, or why nothing could be proposed from it.
+        pruned: Whether the search dropped it for its score.
+    """
+
+    state: S
+    parent: Node[S] | None = attrs.field(default=None, repr=False)
+    depth: int = 0
+    score: float | None = None
+    children: list[Node[S]] = attrs.field(factory=list, repr=False)
+    error: Exception | None = None
+    pruned: bool = False
+
+    @property
+    def path(self) -> list[Node[S]]:
+        """The nodes from the root to this one."""
+        path = [self]
+        while (parent := path[-1].parent) is not None:
+            path.append(parent)
+        return path[::-1]
+
+    def walk(self) -> Iterator[Node[S]]:
+        """This node and all below it, depth first."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += reversed(node.children)
+
+
+@attrs.frozen(eq=False)
+class Search(Generic[S]):
+    """How a search went. Printing it draws the tree, with `*` along the path to `best`.
+
+    Attributes:
+        root: The node of the state that it began with.
+        frontier: The best `breadth` nodes of the deepest complete level, best first; or those that
+            `solved` accepted.
+        stopped: Why it ended early, if it did: `"solved"`, `"budget"`, `"exhausted"` (nothing more was
+            proposed) or `"errors"` (the branches that could have gone deeper failed).
+    """
+
+    root: Node[S] = attrs.field(repr=False)
+    frontier: list[Node[S]]
+    stopped: Reason | None
+
+    @property
+    def best(self) -> Node[S]:
+        """The first of the frontier."""
+        return self.frontier[0]
+
+    def __str__(self) -> str:
+        chosen, lines = set(self.best.path[1:]), []
+        stack = [(self.root, "", "")]
+        while stack:
+            node, branch, indent = stack.pop()
+            lines.append(f"{branch}{'* ' * (node in chosen)}{_label(node)}")
+            stack += [(child, f"{indent}└─ ", f"{indent}   ") for child in node.children[-1:]]
+            stack += [(child, f"{indent}├─ ", f"{indent}│  ") for child in reversed(node.children[:-1])]
+        return "\n".join(lines + [f"stopped: {self.stopped}"] * bool(self.stopped))
+
+
+def _label(node: Node[S]) -> str:
+    text = str(node.state)
+    if node.parent is not None and isinstance(before := node.parent.state, str):
+        # A state is often its parent's and one more line, and then that line is the news.
+        added = text.removeprefix(before)
+        if added.strip() and (before.endswith("\n") or added.startswith("\n")):
+            text = added
+    facts = [f"{node.score:g}"] if node.score is not None else []
+    facts += ["pruned"] * node.pruned + ([_one_line(describe(node.error))] if node.error else [])
+    return (_one_line(text) or "(empty)") + (f"  [{', '.join(facts)}]" if facts else "")
+
+
+def _one_line(text: str) -> str:
+    """A model's text must not break the drawing, or send escape codes to a terminal."""
+    text = " ".join(text.split())
+    text = text if len(text) <= _WIDTH else f"{text[: _WIDTH - 1]}…"
+    return "".join(char if char.isprintable() else "?" for char in text)

@@ -1,0 +1,128 @@
+"""Searching a tree of partial solutions (Yao et al. 2023)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, Literal
+
+import attrs
+from typing_extensions import TypeVar
+
+from espy import Agent
+from espy.flows import prompts, strategies
+from espy.flows.branches import describe, warn_of
+from espy.flows.checks import is_count, is_function
+from espy.flows.search import Node, Reason, Search
+from espy.flows.tree import Finished, Tree, best_first
+
+S = TypeVar("S", default=str)
+
+
+def _is_strategy(flow: object, field: object, value: object) -> None:
+    if value not in ("beam", "dfs", "mcts"):
+        raise ValueError(f"strategy is 'beam', 'dfs' or 'mcts', not {value!r:.80}.")
+
+
+@attrs.frozen
+class TreeOfThought(Generic[S]):
+    """An action that searches from the state given as its `args`, and returns a `Search`.
+
+    Every `propose` and `evaluate` gets a fresh speculative fork, and the agent's buffer is left alone.
+    A branch that fails with a `ProviderError` or `InvalidOutputError` is left out, with a warning. If the
+    budget runs out, the last complete level is returned. With no level to return, the error is raised.
+
+    Args:
+        propose: `propose(fork, state)` gives the next states. By default it asks for the next step of
+            a question, and at the last level for the answer.
+        evaluate: `evaluate(fork, state)` gives a score. Higher is better, and `-math.inf` rules the state
+            out. By default it asks the model to check the work.
+        breadth: The nodes kept for each level (`beam`) or parent (`dfs`), or the walks at once (`mcts`).
+        depth: The most steps from the root.
+        solved: `solved(state)` ends the search when it is true.
+        key: `key(state)` makes equal the states that are the same. They are scored once, and stand once
+            in a level. By default it is the state itself.
+        strategy: `"beam"`, `"dfs"` or `"mcts"`.
+        rollouts: How many walks from the root `mcts` makes.
+    """
+
+    propose: Callable[[Agent, S], Awaitable[Iterable[S]] | Iterable[S]] | None = attrs.field(
+        default=None, validator=is_function
+    )
+    evaluate: Callable[[Agent, S], Awaitable[float] | float] | None = attrs.field(
+        default=None, validator=is_function
+    )
+    breadth: int = attrs.field(default=5, kw_only=True, validator=is_count)
+    depth: int = attrs.field(default=3, kw_only=True, validator=is_count)
+    solved: Callable[[S], object] | None = attrs.field(default=None, kw_only=True, validator=is_function)
+    key: Callable[[S], Any] | None = attrs.field(default=None, kw_only=True, validator=is_function)
+    strategy: Literal["beam", "dfs", "mcts"] = attrs.field(
+        default="beam", kw_only=True, validator=_is_strategy
+    )
+    rollouts: int = attrs.field(default=20, kw_only=True, validator=is_count)
+
+    async def __call__(self, agent: Agent, state: S) -> Search[S]:
+        """Search from `state`. With the default `propose`, the question may be the `prompt` instead."""
+        root = Node(state if self.propose else _question(agent, state))
+        evaluate = self.evaluate or partial(prompts.evaluate, root=root.state)
+        tree = Tree(agent, root, self._propose, evaluate, self.solved, self.key)
+        with suppress(Finished):
+            if await tree.is_solved(root):
+                tree.solutions = [root]
+            elif self.strategy == "mcts":
+                await strategies.mcts(tree, self.breadth, self.depth, self.rollouts)
+            else:
+                grow = strategies.beam if self.strategy == "beam" else strategies.dfs
+                await grow(tree, self.breadth, self.depth)
+
+        reached = max(tree.levels, default=0)
+        frontier = best_first(tree.solutions or tree.levels[reached])[: self.breadth]
+        stopped = self._why_stopped(tree, reached)
+        if not frontier and stopped == "exhausted":
+            frontier = [root]
+        await agent.note("search", strategy=self.strategy, stopped=stopped, **_as_json(root, frontier))
+        if not frontier:
+            raise tree.broke or tree.errors[0]
+        warn_of(tree.errors, "the search's branches")
+        return Search(root, frontier, stopped)
+
+    def _propose(self, fork: Agent, node: Node[S]) -> Any:
+        if self.propose is not None:
+            return self.propose(fork, node.state)
+        return prompts.propose(fork, node, breadth=self.breadth, depth=self.depth)
+
+    def _why_stopped(self, tree: Tree, reached: int) -> Reason | None:
+        if tree.solutions or tree.broke:
+            return "solved" if tree.solutions else "budget"
+        if reached == self.depth:
+            return None
+        ends = tree.levels[reached] or [tree.root]
+        failed = any(node.error for end in ends for node in end.walk())
+        return "errors" if failed else "exhausted"
+
+
+def _question(agent: Agent, state: Any) -> Any:
+    if state in ((), None) and agent.messages and agent.messages[-1].role == "user":
+        state = agent.messages[-1].text
+    if state in ((), None) or not str(state).strip():
+        raise ValueError('TreeOfThought needs a question, as in do_action(TreeOfThought(), "Why ...?").')
+    return state
+
+
+def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
+    """The tree as traces keep it. JSON has no infinity, so such a score is left out."""
+    ids: dict[Node[Any] | None, int] = {node: number for number, node in enumerate(root.walk())}
+    nodes = [
+        {
+            "id": ids[node],
+            "parent": ids.get(node.parent),
+            "state": str(node.state),
+            "score": node.score if node.score is not None and math.isfinite(node.score) else None,
+            "pruned": node.pruned,
+            "error": describe(node.error) if node.error else None,
+        }
+        for node in root.walk()
+    ]
+    return {"best": ids[frontier[0]] if frontier else None, "nodes": nodes}
