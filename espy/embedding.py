@@ -81,7 +81,8 @@ class EmbeddingModel:
         vectors: list[list[float]] = []
         for batch, bound in _batches(texts):
             estimate = sum(map(estimate_tokens, batch))
-            vectors += await metered(self, partial(self._send, batch), tokens=bound, estimate=estimate)
+            send, request = partial(self._send, batch), [self.dimensions, batch]
+            vectors += await metered(self, send, tokens=bound, estimate=estimate, request=request)
         return vectors
 
     async def _send(self, texts: list[str]) -> tuple[list[list[float]], Usage | None]:

@@ -19,6 +19,7 @@ agent = Agent("You are a terse storekeeper.", first, tools=[stock])
 print(f"{first.name}: {agent.ask_sync('How many bolts are in stock?')}")
 
 # The history is re-encoded for the new provider. If that one fails, the first model answers.
-agent.model = CompletionModel(sys.argv[1] if len(sys.argv) > 1 else first.name, max_tokens=500, fallback=first)
+second = sys.argv[1] if len(sys.argv) > 1 else first.name
+agent.model = CompletionModel(second, max_tokens=500, fallback=first)
 print(f"{agent.model.name}: {agent.ask_sync('Is that enough for an order of 100?')}")
 print(agent.usage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import threading
 from collections.abc import Mapping
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 600.0
 _CONNECT_TIMEOUT = 30.0
 _NO_KEY = "no-key"
+# The SDKs describe the computer in these. No server needs them, and headers are much of a call's cost.
+_TELEMETRY = [
+    f"X-Stainless-{name}"
+    for name in ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Async")
+]
 _opening = threading.Lock()
 
 
@@ -121,21 +127,25 @@ class Endpoint:
         from espy.providers.pool import Transport
 
         self._transport = Transport(self.origin)
+        http = httpx2.AsyncClient(transport=self._transport, trust_env=False)
+        http.headers.clear()
         options: dict[str, Any] = {
             "api_key": key,
             "base_url": self._url,
             "max_retries": 0,
             "timeout": httpx2.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT)),
-            "http_client": httpx2.AsyncClient(transport=self._transport, trust_env=False),
+            "http_client": http,
         }
         if self.provider.wire == "anthropic":
             import anthropic
 
+            options["default_headers"] = dict.fromkeys(_TELEMETRY, anthropic.omit)
             return anthropic.AsyncAnthropic(**options, open_telemetry=False)
         import openai
 
-        if self.provider.price_list != "openai":
-            options["default_headers"] = _without_openai_account(openai.omit, key)
+        options["default_headers"] = dict.fromkeys(_TELEMETRY, openai.omit)
+        if not self.provider.name.startswith("openai"):
+            options["default_headers"].update(_without_openai_account(openai.omit, key))
         return openai.AsyncOpenAI(**options)
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
@@ -148,7 +158,9 @@ class Endpoint:
 
             payload = {"body": from_json(body)}
         else:
-            payload = {"content": body}
+            # A whole address spares the SDK from joining one for each request.
+            base, mark, query = self._url.partition("?")
+            path, payload = f"{base.rstrip('/')}{path}{mark}{query}", {"content": body}
         response: httpx2.Response = await self._client.post(
             path, cast_to=httpx2.Response, stream=True, **payload
         )
@@ -199,8 +211,6 @@ class Endpoint:
 
 def _without_openai_account(omit: object, key: str) -> dict[str, object]:
     """Headers that undo what the SDK reads from the environment, which is meant for OpenAI alone."""
-    import os
-
     custom = [
         line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
     ]

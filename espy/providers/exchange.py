@@ -15,7 +15,7 @@ from espy.errors import IncompleteReplyError, ProviderError
 from espy.messages import Message
 from espy.providers import failures, sse
 from espy.providers.endpoint import Endpoint
-from espy.providers.pool import Pool
+from espy.providers.pool import BODY, Pool
 from espy.providers.wire import Decoder
 
 MAX_REPLY_BYTES = 128 * 2**20
@@ -44,8 +44,10 @@ class Exchange:
 
     async def send(self, path: str, body: bytes) -> str:
         """Send the request, and give the reply's content type."""
-        self._response = await self._endpoint.post(path, body)
-        kind: str = self._response.headers.get("content-type", "")
+        response = self._response = await self._endpoint.post(path, body)
+        # The wrappers around the body cost time for each chunk, and Anthropic's leaves a generator open.
+        response.stream = response.extensions.get(BODY, response.stream)
+        kind: str = response.headers.get("content-type", "")
         return kind.lower()
 
     async def json(self) -> Any:

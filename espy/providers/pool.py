@@ -4,42 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import socket
-import ssl
 import sys
 import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
-from functools import cache
 from typing import Any, NamedTuple
-from urllib.request import getproxies, proxy_bypass
 
 import anyio
 import httpcore2
 import httpx2
 import sniffio
 
-Connection = httpcore2.AsyncConnectionInterface
+from espy.providers.sockets import Connection, connector
 
 MAX_CONNECTIONS = 1000
 MAX_ERROR_BYTES = 2**20
 IDLE_SECONDS = 30.0
+BODY = "espy.body"
+"""The response extension that holds the body as it comes off the connection."""
 _SWEEP_SECONDS = 1.0
-# A reply can take minutes to begin, and routers drop a connection that is silent for that long.
-_KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), 60)
-    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")
-    if hasattr(socket, name)
-]
+_AT_ONCE = 32
 _pools: dict[tuple[Any, str], Pool] = {}
-
-
-@cache
-def _ssl_context(secure: bool) -> ssl.SSLContext:
-    # Loading certificates takes tens of milliseconds. Plain http gets a context that trusts nobody.
-    return httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _connection_limit() -> int:
@@ -49,15 +36,6 @@ def _connection_limit() -> int:
 
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return MAX_CONNECTIONS if files < 0 else max(1, min(MAX_CONNECTIONS, files // 4))
-
-
-def _proxy(url: httpx2.URL) -> httpcore2.Proxy | None:
-    proxies = getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc.decode()):
-        return None
-    parsed = httpx2.Proxy(proxy if "://" in proxy else f"http://{proxy}")
-    return httpcore2.Proxy(str(parsed.url), auth=parsed.raw_auth)
 
 
 def _loop() -> Any:
@@ -78,16 +56,11 @@ class Pool:
     """A stack of connections, because httpcore's own pool rescans them all on every request."""
 
     def __init__(self, loop: Any, origin: str) -> None:
-        url = httpx2.URL(origin)
         self._loop, self._origin = loop, origin
-        secure = url.scheme == "https"
-        self._connect = httpcore2.AsyncConnectionPool(
-            ssl_context=_ssl_context(secure),
-            proxy=_proxy(url),
-            socket_options=_KEEPALIVE if secure else None,
-        ).create_connection
+        self._connect = connector(origin)
         self._limit = _connection_limit()
         self._slots = anyio.Semaphore(self._limit, fast_acquire=True)
+        self._gate = anyio.Semaphore(_AT_ONCE, fast_acquire=True)
         self._releases = 0
         self._open: set[Connection] = set()
         self._idle: deque[_Idle] = deque()
@@ -121,6 +94,11 @@ class Pool:
 
     async def reserve(self, patience: float | None) -> None:
         """Wait for room for one more request, for as long as the queue moves. Pair with `release`."""
+        if self._limit - self._slots.value >= _AT_ONCE:
+            # A burst starts a few at a time. Early replies then free their connections for later
+            # requests, and the loop's other tasks keep running. It costs no waiting on the network.
+            async with self._gate:
+                await anyio.lowlevel.checkpoint()
         if self._slots.value:
             return self._slots.acquire_nowait()
         releases = -1
@@ -164,7 +142,7 @@ class Pool:
             raise
         body = (_Lease if response.status < 300 else _ErrorLease)(response.stream, self, connection, user)
         return httpx2.Response(
-            response.status, headers=response.headers, stream=body, extensions=response.extensions
+            response.status, headers=response.headers, stream=body, extensions={BODY: body}
         )
 
     async def _close(self, connection: Connection) -> None:

@@ -128,7 +128,7 @@ class Wire(ABC):
     def body(
         self, fields: dict[str, Any], params: Mapping[str, Any], tools: list[bytes], history: list[bytes]
     ) -> bytes:
-        """A request's JSON, with `extra_body` laid over `fields`. It uses up `history`, which is not empty."""
+        """A request's JSON, with `extra_body` laid over `fields`. It uses up `history`, never empty."""
         for name, value in params.get("extra_body", {}).items():
             if name == "tools":
                 tools = [*tools, *map(dump, value or ())]

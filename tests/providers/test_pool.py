@@ -1,7 +1,9 @@
 import asyncio
 import gc
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 
 import anyio
 import pytest
@@ -9,7 +11,7 @@ import trio
 
 from espy import Agent, ProviderError, stream_completion
 from espy.providers import pool
-from tests.loopback import STALL, Reply
+from tests.loopback import STALL, Raw, Reply
 from tests.providers.driving import HI
 
 
@@ -112,12 +114,45 @@ async def test_streams_that_nobody_reads_cannot_block_a_request_for_ever(server,
     assert (await server.model().complete(HI)).text == "ok"
 
 
-async def test_a_proxy_in_the_environment_is_used_unless_the_host_is_exempt(server, monkeypatch):
-    server.respond = lambda request: request.path
-    monkeypatch.setenv("http_proxy", server.root)
-    monkeypatch.setenv("no_proxy", "127.0.1")
-    # Short spellings of the server's own address, which is never proxied under its usual names.
-    proxied, exempt = (server.url.replace("127.0.0.1", host) for host in ("127.1", "127.0.1"))
-    assert (await server.model(base_url=proxied).complete(HI)).text == f"{proxied}/chat/completions"
-    assert (await server.model(base_url=exempt).complete(HI)).text == "/v1/chat/completions"
-    assert (await server.model().complete(HI)).text == "/v1/chat/completions"
+@pytest.mark.parametrize("how", ["scope", "task"])
+async def test_cancelling_at_any_moment_leaks_no_connection_or_slot(
+    server, wire, how, anyio_backend, monkeypatch
+):
+    monkeypatch.setattr(pool, "MAX_CONNECTIONS", 2)
+    server.validate = False
+    server.respond = lambda request: Raw([b"{}"], 429) if len(server.requests) % 3 == 0 else "a b c"
+    model = server.model(wire, timeout=5)
+
+    async def read():
+        with suppress(ProviderError):
+            async with aclosing(model.stream(HI)) as pieces:
+                return [piece async for piece in pieces]
+
+    await read()
+    for turns in range(150):
+        async with anyio.create_task_group() as group:
+            native = asyncio.create_task(read()) if (how, anyio_backend) == ("task", "asyncio") else None
+            group.start_soon(anyio.sleep_forever if native else read)
+            for _ in range(turns % 50):
+                await anyio.lowlevel.checkpoint()
+            group.cancel_scope.cancel()
+            if native:
+                native.cancel()
+        if native:
+            await asyncio.wait([native])
+    together = threading.Barrier(2, timeout=5)
+    server.respond = lambda request: str(together.wait()) if request.text == "both" else "late"
+    async with anyio.create_task_group() as group:
+        for _ in range(2):
+            group.start_soon(Agent(None, model).ask, "both")
+    await model.aclose()
+    await server.wait_for_connections(0)
+
+
+async def test_a_connection_that_the_server_closed_while_idle_is_replaced_without_a_retry(server):
+    server.respond = lambda request: "ok"
+    model = server.model()
+    await model.complete(HI)
+    next(iter(server.sockets)).shutdown(socket.SHUT_RDWR)
+    await server.wait_for_connections(0)
+    assert ((await model.complete(HI)).text, len(server.requests)) == ("ok", 2)
