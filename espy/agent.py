@@ -23,7 +23,7 @@ from espy.listeners import Handle, Key, ListenerSpec, Registration
 from espy.messages import Content, Message, ToolCall
 from espy.model import as_model, default_model
 from espy.outputs import PartialStream
-from espy.react import react
+from espy.react import react, react_to_value
 from espy.request import Model, Request, Schema
 from espy.runs import JOURNAL, Meter, Run, current, current_action
 from espy.stack import MessageStack
@@ -445,12 +445,6 @@ class Agent:
         self._committed, turn = state, self._turn
         while (run := turn.holder) is not None:
             run.mark, turn = state, run.inner
-
-
-async def react_to_value(agent: Agent, output: Any) -> Any:
-    """The tool loop, then a typed value: many servers cannot take tools and a schema at once."""
-    await react(agent)
-    return await function_completion(agent, output)
 
 
 def _observers(verbose: bool) -> list[ListenerSpec]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -28,6 +29,12 @@ class Waiting:
     call: ToolCall
     decision: Approval | str | None = None
     inner: State | None = None
+    alias: str | None = None
+
+    @property
+    def id(self) -> str:
+        """What `approve` and `deny` know it by."""
+        return self.alias or self.call.id
 
     @property
     def ready(self) -> bool:
@@ -43,49 +50,47 @@ class State:
     waiting: tuple[Waiting, ...] = ()
 
 
-def _leaves(
-    waiting: Sequence[Waiting], path: tuple[int, ...] = ()
-) -> Iterator[tuple[tuple[int, ...], Waiting]]:
-    for index, each in enumerate(waiting):
-        if each.inner is None:
-            yield (*path, index), each
-        else:
-            yield from _leaves(each.inner.waiting, (*path, index))
+def _leaves(waiting: Sequence[Waiting]) -> Iterator[Waiting]:
+    """Every call that needs a decision, those of sub-agents included."""
+    for each in waiting:
+        yield from [each] if each.inner is None else _leaves(each.inner.waiting)
 
 
-def _by_id(waiting: Sequence[Waiting]) -> dict[str, tuple[tuple[int, ...], Waiting]]:
-    """Every call, those of sub-agents included. Two of them may have picked the same id."""
-    found = {}
-    for path, each in _leaves(waiting):
-        key = each.call.id
-        while key in found:
-            key += f"_{path[0]}"
-        found[key] = (path, each)
-    return found
+def _mapped(waiting: Sequence[Waiting], change: Callable[[Waiting], Waiting]) -> tuple[Waiting, ...]:
+    return tuple(
+        change(each)
+        if each.inner is None
+        else attrs.evolve(each, inner=State(each.inner.messages, _mapped(each.inner.waiting, change)))
+        for each in waiting
+    )
+
+
+def told_apart(waiting: Sequence[Waiting], earlier: Sequence[Waiting]) -> tuple[Waiting, ...]:
+    """Two sub-agents may pick the same id. An id that was shown `earlier` must go on meaning its call."""
+    shown = {id(each) for each in _leaves(earlier)}
+    taken = {each.id for each in _leaves(earlier) if each.decision is None}
+
+    def named(each: Waiting) -> Waiting:
+        if id(each) in shown:
+            return each
+        alias = next(name for n in itertools.count() if (name := each.id + f"_{n}" * (n > 0)) not in taken)
+        taken.add(alias)
+        return each if alias == each.id else attrs.evolve(each, alias=alias)
+
+    return _mapped(waiting, named)
 
 
 def undecided(waiting: Sequence[Waiting]) -> list[ToolCall]:
-    return [attrs.evolve(w.call, id=key) for key, (_, w) in _by_id(waiting).items() if w.decision is None]
+    return [attrs.evolve(each.call, id=each.id) for each in _leaves(waiting) if each.decision is None]
 
 
-def decide(waiting: tuple[Waiting, ...], call_id: str, decision: Approval | str) -> tuple[Waiting, ...]:
-    if (found := _by_id(waiting).get(call_id)) is None:
+def decide(waiting: Sequence[Waiting], call_id: str, decision: Approval | str) -> tuple[Waiting, ...]:
+    if all(each.id != call_id for each in _leaves(waiting)):
         ids = ", ".join(call.id for call in undecided(waiting)) or "none"
         raise ValueError(f"No pending call has the id {call_id!r:.80}. Pending: {ids}.")
-    return _replace(waiting, found[0], decision)
-
-
-def _replace(
-    waiting: tuple[Waiting, ...], path: tuple[int, ...], decision: Approval | str
-) -> tuple[Waiting, ...]:
-    each = waiting[path[0]]
-    if each.inner is None:
-        each = Waiting(each.call, decision)
-    else:
-        each = Waiting(
-            each.call, None, State(each.inner.messages, _replace(each.inner.waiting, path[1:], decision))
-        )
-    return (*waiting[: path[0]], each, *waiting[path[0] + 1 :])
+    return _mapped(
+        waiting, lambda each: attrs.evolve(each, decision=decision) if each.id == call_id else each
+    )
 
 
 def result_of(call: ToolCall, content: Any, *, is_error: bool = False) -> Message:

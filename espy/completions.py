@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast, overload
 
 from espy.errors import IncompleteReplyError, InvalidOutputError
 from espy.function import Function
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from espy.agent import Agent
 
 T = TypeVar("T")
+Form: TypeAlias = Function | Tool[..., Any] | Output
 CORRECTIONS = 2
 
 
@@ -70,40 +71,35 @@ async def function_completion(agent: Agent, target: Any) -> Any:
         InvalidOutputError: The third reply was invalid too.
         IncompleteReplyError: `max_tokens` cut the value off.
     """
-    function, output = _function_of(target), None
-    if function is None:
-        output = Output.of(target)
-    schema = function.schema if function else Output.of(target).schema
+    form = form_of(target)
     detour: list[Message] = []
     try:
         if agent.messages and agent.messages[-1].role == "assistant":
             detour.append(agent.messages.push("Now give the answer in the format asked for.", transient=True))
         for _ in range(1 + CORRECTIONS):
-            if output is None:
-                reply = await agent.complete(tools=[schema], tool_choice=schema.name)
+            if isinstance(form, Output):
+                reply = await agent.complete(output=form.schema)
             else:
-                reply = await agent.complete(output=schema)
+                reply = await agent.complete(tools=[form.schema], tool_choice=form.name)
             try:
-                value = output.read(reply.text) if output else _arguments(function, reply)
+                value = form.read(reply.text) if isinstance(form, Output) else _arguments(form, reply)
             except Mismatch as error:
                 reason = str(error)
             else:
                 agent.messages.push(reply)
                 return value
             detour.append(agent.messages.push(reply, transient=True))
-            detour += [
-                agent.messages.push(m, transient=True) for m in _correction(reply, reason, schema, output)
-            ]
+            detour += [agent.messages.push(m, transient=True) for m in _correction(reply, reason, form)]
     finally:
         if gone := set(map(id, detour)):  # Awaited directly, it has no action's end to drop them.
             agent.messages[:] = [message for message in agent.messages if id(message) not in gone]
     raise InvalidOutputError(
-        f"The model gave no valid {schema.name} in {1 + CORRECTIONS} tries. The last problem: {reason}. "
+        f"The model gave no valid {form.schema.name} in {1 + CORRECTIONS} tries. The last problem: {reason}. "
         "Describe the fields, simplify the type or use a stronger model."
     )
 
 
-def _function_of(target: Any) -> Function | Tool[..., Any] | None:
+def form_of(target: Any) -> Form:
     if isinstance(target, Function | Tool):
         return target
     if target is None or (type(target) is tuple and not target) or isinstance(target, str):
@@ -111,10 +107,10 @@ def _function_of(target: Any) -> Function | Tool[..., Any] | None:
             "function_completion needs a type, a tool or a Function as its args, such as "
             "do_action(function_completion, list[str]). For espionox's notation, use Function.parse(text)."
         )
-    return Tool(target) if inspect.isroutine(target) else None
+    return Tool(target) if inspect.isroutine(target) else Output.of(target)
 
 
-def _arguments(function: Any, reply: Message) -> Any:
+def _arguments(function: Function | Tool[..., Any], reply: Message) -> Any:
     if reply.finish_reason == "length":
         raise IncompleteReplyError(f"max_tokens cut off the call of {function.name}. Raise it.")
     call = next((call for call in reply.tool_calls if call.name == function.name), None)
@@ -128,10 +124,10 @@ def _arguments(function: Any, reply: Message) -> Any:
     raise Mismatch(f"{function.name} was not called")
 
 
-def _correction(reply: Message, reason: str, schema: Any, output: object) -> list[Message]:
-    again = f"Call {schema.name} again."
-    if output is not None:
-        again = f"Reply with only JSON that fits this schema: {json.dumps(schema.parameters)}"
+def _correction(reply: Message, reason: str, form: Form) -> list[Message]:
+    again = f"Call {form.schema.name} again."
+    if isinstance(form, Output):
+        again = f"Reply with only JSON that fits this schema: {json.dumps(form.schema.parameters)}"
     text = f"That is not valid: {reason}. {again}"
     results = [Message("tool", text, tool_call_id=c.id, name=c.name, is_error=True) for c in reply.tool_calls]
     return results or [Message("user", text)]

@@ -41,7 +41,6 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
             approval.refuse(agent.messages, paused)
             return []
         calls = [each.call for each in paused]
-    others = tuple(each for each in paused if each.call not in calls)
     runs: list[ToolRun] = []
     try:
         runs = [
@@ -62,7 +61,7 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
                 for run in runs:
                     group.start_soon(run.go)
     finally:
-        results = _keep(agent, runs, others)
+        results = _keep(agent, runs, paused)
     for run in runs:
         if run.failure is not None:
             raise run.failure
@@ -79,9 +78,10 @@ async def _end_all(runs: list[ToolRun], error: BaseException) -> None:
             error.add_note(f"A listener then raised {later!r}")
 
 
-def _keep(agent: Agent, runs: list[ToolRun], others: tuple[Waiting, ...]) -> list[Message]:
+def _keep(agent: Agent, runs: list[ToolRun], paused: tuple[Waiting, ...]) -> list[Message]:
     """File the results, and put them beyond the reach of a rollback."""
-    agent._waiting = (*others, *(run.waiting for run in runs if run.waiting is not None))
+    untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
+    agent._waiting = approval.told_apart([*untouched, *(run.waiting for run in runs if run.waiting)], paused)
     results = [run.message() for run in runs if run.waiting is None]
     if runs:
         last = bool(agent._waiting or (agent.messages and agent.messages[-1].role == "assistant"))

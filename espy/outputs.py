@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
 from espy.errors import InvalidOutputError
@@ -67,7 +68,12 @@ class Output:
                 return self._shape.validate(text.strip())
             except Mismatch:
                 raise not_json from None
-        return self._shape.validate(self.unwrap(value))
+        try:
+            return self._shape.validate(self.unwrap(value))
+        except Mismatch:
+            with suppress(Mismatch):  # A bare dict whose one key happens to be "value".
+                return self._shape.validate(value)
+            raise
 
     def read_partial(self, text: str) -> Any:
         from pydantic_core import from_json

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from espy.completions import form_of, function_completion
 from espy.errors import StepLimitError
 from espy.messages import Message
 
@@ -22,6 +23,13 @@ async def react(agent: Agent, *, max_steps: int = 25) -> str:
         Paused: A call awaits approval.
     """
     return await loop(agent, lambda: agent.complete(tools=agent.tools), "react", max_steps)
+
+
+async def react_to_value(agent: Agent, target: Any) -> Any:
+    """The tool loop, then a typed value: many servers cannot take tools and a schema at once."""
+    form_of(target)  # A type that no model can be asked for should fail before any tool runs.
+    await react(agent)
+    return await function_completion(agent, target)
 
 
 async def loop(agent: Agent, step: Callable[[], Awaitable[Message | None]], name: str, max_steps: int) -> str:

@@ -34,7 +34,8 @@ Thought: I know the answer
 Final Answer: the answer"""
 
 _MARKER = re.compile(
-    r"[ \t>#*_-]{0,8}(?:\d{1,2}[.)] ?)?[*_]{0,2}(thought|action[ _]?input|action|observation|final[ _]?answer)"
+    r"[ \t>#*_-]{0,8}(?:\d{1,2}[.)] ?)?[*_]{0,2}"
+    r"(thought|action[ _]?input|action|observation|final[ _]?answer)"
     r" ?\d{0,2}[*_ ]{0,3}[:\uff1a](?:\*\*|__)?",
     re.IGNORECASE,
 )

@@ -24,12 +24,12 @@ class Signature:
     """
 
     def __init__(self, fn: Callable[..., Any], hidden: type, names: Mapping[str, Any]) -> None:
-        source, bound = _source(fn)
+        source, self._fixed = _source(fn)
         doc = docstring_parser.parse(inspect.getdoc(source) or inspect.getdoc(_code_of(source)) or "")
         notes = {param.arg_name.lstrip("*"): param.description for param in doc.params}
         self.description = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
         try:
-            self._params = [p for p in inspect.signature(fn).parameters.values() if p.name not in bound]
+            self._params = [p for p in inspect.signature(fn).parameters.values() if p.name not in self._fixed]
         except ValueError as error:
             raise TypeError("it has no signature. Wrap it in a function.") from error
         self._hidden: set[str] = set()
@@ -45,7 +45,8 @@ class Signature:
 
     def bind(self, values: dict[str, Any], context: object) -> tuple[list[Any], dict[str, Any]]:
         """Validated values as a call's positional and keyword arguments."""
-        keywords = {**values, **dict.fromkeys(self._hidden, context)}
+        keywords = {name: value for name, value in values.items() if name not in self._fixed}
+        keywords |= dict.fromkeys(self._hidden, context)
         starred = any(param.kind is Parameter.VAR_POSITIONAL for param in self._params)
         positional = []
         for param in self._params:

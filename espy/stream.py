@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 Source: TypeAlias = Callable[[Callable[[], None]], AsyncGenerator[str | Message, None]]
 
 
+class _Closed(ActionCancelledError):
+    """The action's error when its stream is closed on purpose, which is no news to the reader."""
+
+
 class Stream:
     """The text pieces of one reply: `async for`, optionally in `async with`. Any task may read it.
 
@@ -84,13 +88,11 @@ class Stream:
 
     async def aclose(self) -> None:
         """Stop the request and roll back, unless the stream has ended. Reading then gives nothing more."""
-        reason = ActionCancelledError("The stream was closed before its end.")
-        with anyio.CancelScope(shield=self._scope is None):
-            await self._stop(reason)
+        if not self._done:
+            with anyio.CancelScope(shield=self._scope is None):
+                await self._stop(_Closed("The stream was closed before its end."))
         self._given = len(self._pieces)
-        if self._error is reason:
-            self._error = None
-        elif self._error is not None and not self._reported:
+        if self._error is not None and not self._reported:
             self._reported = True
             raise self._error
 
@@ -152,8 +154,8 @@ class Stream:
                 error = later
             except BaseException as later:
                 interruption, error = later, self._why_interrupted()
-        self._error, self._done = error, True
-        if self._holder is not None and error is None:
+        self._error, self._done = None if isinstance(error, _Closed) else error, True
+        if self._holder is not None and self._error is None:
             self._holder.streams.pop(self, None)
         if interruption is not None:
             raise interruption

@@ -10,19 +10,11 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    ParamSpec,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 import anyio
 import attrs
+from typing_extensions import ParamSpec, TypeVar
 
 from espy.errors import ToolError
 from espy.request import Schema
@@ -32,8 +24,8 @@ if TYPE_CHECKING:
     from espy.agent import Agent
     from espy.signatures import Signature
 
-P = ParamSpec("P")
-R = TypeVar("R")
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()
@@ -191,14 +183,14 @@ class Tool(Generic[P, R]):
 
 
 async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    def in_thread() -> Any:
+    def in_thread() -> list[Any]:  # In a list, since trio won't let a thread return a coroutine.
         result = fn(*args, **kwargs)
-        return list(result) if inspect.isgenerator(result) else result
+        return [list(result) if inspect.isgenerator(result) else result]
 
     if inspect.iscoroutinefunction(fn):
         return await fn(*args, **kwargs)
     # A thread cannot be stopped, but a timeout must not wait for it.
-    result = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
+    [result] = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
     if inspect.isasyncgen(result):
         return [item async for item in result]
     return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,28 @@
+"""Small pieces that the engine's tests share."""
+
+import anyio
+
+from espy import Agent
+from espy.testing import ScriptedModel
+
+
+def scripted(*replies, **options):
+    return Agent(None, ScriptedModel(replies), **options)
+
+
+def echoing(**options):
+    """An agent that answers `x` with `re x`."""
+    return Agent(None, ScriptedModel(lambda messages: f"re {messages[-1].text}"), **options)
+
+
+def silent(**options):
+    """An agent whose model never answers."""
+
+    async def never(messages):
+        await anyio.sleep_forever()
+
+    return Agent(None, ScriptedModel(never), **options)
+
+
+def texts(agent):
+    return [message.text for message in agent.messages]
