@@ -11,7 +11,7 @@ import anyio
 
 from espy.budget import Hold, Need
 from espy.errors import ProviderError, RateLimitError
-from espy.runs import Run, current
+from espy.runs import JOURNAL, Run, current
 from espy.usage import REFUSED, Usage
 
 T = TypeVar("T")
@@ -93,22 +93,36 @@ async def _calm(model: object) -> None:
 
 
 async def metered(
-    model: Any, send: Callable[[], Awaitable[tuple[T, Usage | None]]], *, tokens: int, estimate: int
+    model: Any,
+    send: Callable[[], Awaitable[tuple[T, Usage | None]]],
+    *,
+    tokens: int,
+    estimate: int,
+    request: Any,
 ) -> T:
-    """Make a request that has input only, with retries, charged to the action that it is made in."""
+    """Make a request that has input only, with retries, charged to the action that it is made in.
+
+    A journal keeps its result, which must be JSON, under the JSON values of `request`.
+    """
     need = Need(model.name, getattr(model, "price", None), tokens, estimate)
-    failures = 0
-    while True:
-        attempt = Attempt(current(), need)
-        await attempt.reserve(model)
-        try:
-            result, usage = await send()
-        except BaseException as error:
-            attempt.settle(usage_of(error))
-            failures += 1
-            if not isinstance(error, ProviderError) or (delay := delay_after(model, error, failures)) is None:
-                raise
-            await anyio.sleep(delay)
-        else:
-            attempt.settle(usage)
-            return result
+
+    async def live() -> tuple[T, Usage]:
+        failures, total, uncounted = 0, Usage(), Usage(requests=1, cost=need.price)
+        while True:
+            attempt = Attempt(current(), need)
+            await attempt.reserve(model)
+            try:
+                result, usage = await send()
+            except BaseException as error:
+                attempt.settle(usage_of(error))
+                failures, total = failures + 1, total + (usage_of(error) or uncounted)
+                delay = delay_after(model, error, failures) if isinstance(error, ProviderError) else None
+                if delay is None:
+                    raise
+                await anyio.sleep(delay)
+            else:
+                attempt.settle(usage)
+                return result, total + (usage or uncounted)
+
+    journal = JOURNAL.get()
+    return (await live())[0] if journal is None else await journal.value([model.name, request], live)

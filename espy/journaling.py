@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
+import re
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
+import attrs
 
-from espy import errors
+from espy import errors, keying
 from espy.call import CutByBudgetError
-from espy.dispatch import INTERRUPTED
+from espy.dispatch import INTERRUPTED, ToolRun
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError
 from espy.messages import Message, ToolCall
 from espy.request import Request
 from espy.runs import JOURNAL, Run, current
+from espy.saving import DAMAGE, load_message
 from espy.storage import RecordLog, read_records
 from espy.usage import Usage
 from espy.values import as_content
@@ -30,6 +34,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 VERSION = 1
+_FAILURES = {
+    cls.__name__: cls
+    for cls in (*vars(errors).values(), CutByBudgetError)
+    if isinstance(cls, type) and issubclass(cls, ProviderError | BudgetError)
+}
+_PATIENCE = 2.0  # Seconds, past the recorded ones, that a replay gives the code to stop a call again.
+
+# How many forks of each agent this task has made since it last began an action or a call.
+_FORKED: ContextVar[Mapping[str, int] | None] = ContextVar("espy.forked", default=None)
 
 
 class JournalStore(Protocol):
@@ -67,6 +80,7 @@ def journal(path: str | os.PathLike[str] | JournalStore, *, live: bool = True) -
             book = Journal(log.read(), _FileStore(log), log.path)
         else:
             book = Journal(read_records(path, "journal", VERSION), None, os.fspath(path))
+        _FORKED.set(None)
         stack.callback(JOURNAL.reset, JOURNAL.set(book))
         yield
 
@@ -79,43 +93,68 @@ class _FileStore:
         self._sync()  # Not in a thread: a cancellation here would leave a start with no tool behind it.
 
 
-def _digest(*parts: Any) -> str:
-    text = json.dumps(parts, sort_keys=True, default=repr)
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+@attrs.frozen
+class _Entry:
+    """A record, decoded.
+
+    Attributes:
+        value: A reply, a tool's result, a JSON value or an error; `None` for a start or a stopped call.
+        pieces: The text that had streamed.
+        seconds: How long a stopped call had run.
+        budgets: The limits under which a call was refused.
+    """
+
+    usage: Usage
+    value: Any = None
+    pieces: tuple[str, ...] = ()
+    failed: bool = False
+    seconds: float = 0.0
+    budgets: Any = None
 
 
-def _said(message: Message) -> str:
-    """A digest of what a message says, whatever it cost."""
-    if (digest := message._memo.get("journal")) is None:
-        data = message.to_dict()
-        said = ("role", "content", "name", "tool_calls", "tool_call_id", "is_error")
-        digest = message._memo["journal"] = _digest([data.get(key) for key in said])
-    return str(digest)
-
-
-def _decode(record: Mapping[str, Any]) -> tuple[Any, Usage]:
-    """A record's value as Python objects, and its usage."""
+def _decode(record: Mapping[str, Any]) -> _Entry:
     kind, usage = record["kind"], Usage.from_dict(record.get("usage", {}))
     if kind == "reply":
-        return (Message.from_dict(record["message"]), [int(size) for size in record.get("pieces", ())]), usage
+        reply, end = load_message(record["message"]), 0
+        text = reply.text
+        pieces = tuple(text[end : (end := end + size)] for size in record.get("pieces") or [len(text)])
+        if "".join(pieces) != text:
+            raise ValueError("its pieces are not its text")
+        return _Entry(usage, reply, pieces)
     if kind == "result":
-        content = Message.from_dict({"role": "tool", "content": record["content"]}).content
-        return (
-            json.loads(record["content"]) if record.get("json") else content,
-            bool(record["error"]),
-        ), usage
+        content = load_message({"role": "tool", "content": record["content"]}).content
+        value = json.loads(record["content"]) if record.get("json") else content
+        return _Entry(usage, value, failed=bool(record["error"]))
     if kind == "failure":
-        cls = (
-            CutByBudgetError
-            if record["error"] == "CutByBudgetError"
-            else getattr(errors, record["error"], None)
-        )
-        if not (isinstance(cls, type) and issubclass(cls, ProviderError | BudgetError)):
-            cls = ProviderError
-        error: Any = cls(record["text"])
-        error.status = record.get("status")
-        return error, usage
-    return {"start": None, "value": record.get("value")}[kind], usage
+        error: Any = None
+        if record["error"] is not None:
+            error = _FAILURES.get(record["error"], ProviderError)(record["text"])
+            vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
+        pieces = tuple(map(str, record.get("said", ())))
+        return _Entry(usage, error, pieces, seconds=float(record["seconds"]), budgets=record.get("budgets"))
+    if kind in ("start", "value"):
+        return _Entry(usage, record["value"] if kind == "value" else None)
+    raise ValueError(f"no record is of the kind {kind!r}")
+
+
+def _limits(run: Run) -> list[list[float | None]]:
+    return [[budget.requests, budget.tokens, budget.usd] for budget in run.budgets]
+
+
+def _describe(error: BaseException, call: ModelCall) -> dict[str, Any]:
+    return {
+        "error": next(cls.__name__ for cls in type(error).__mro__ if cls in _FAILURES.values()),
+        "text": re.sub(r"https?://\S*[\w/]", "[address]", str(error)),
+        **{name: getattr(error, name, None) for name in ("status", "code", "retryable")},
+        "budgets": _limits(call) if isinstance(error, BudgetError) else None,
+    }
+
+
+def _charge(run: Run | None, usage: Usage) -> None:
+    if run is not None:
+        run.charge(usage)
+        for budget in run.budgets:
+            budget.charge(usage)
 
 
 class Journal:
@@ -128,14 +167,20 @@ class Journal:
     def __init__(self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, source: str) -> None:
         self._store, self._source = store, source
         self._counts: Counter[str] = Counter()
-        self._known: dict[tuple[str, str], tuple[Any, Usage]] = {}
+        self._known: dict[tuple[str, str], _Entry] = {}
+        self._unanswered: dict[str, list[str]] = {}  # By request, the keys of this run's calls that failed.
+        self._retried: set[str] = set()  # The keys of failed calls that their run made again, with success.
         self._token = object()
         self.broken = False
         for number, record in enumerate(records, 1):
             try:
                 self._known[record["kind"], record["key"]] = _decode(record)
-            except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-                raise StorageError(f"{source} is damaged at record {number}: {error!r:.200}.") from error
+                self._retried.update(record.get("after", ()))
+            except DAMAGE as error:
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
+                raise StorageError(
+                    f"{source} is damaged at record {number}: {cause}. It was left unchanged."
+                ) from error
 
     def _next(self, stem: str) -> str:
         self._counts[stem] += 1
@@ -145,88 +190,130 @@ class Journal:
         return agent._place[1] if agent._place and agent._place[0] is self._token else agent.name or ""
 
     def place_fork(self, parent: Agent) -> tuple[object, str]:
-        run = current()
-        return self._token, self._next(_digest(run.place if run else "", self._own_place(parent)))
+        """Number the forks that one task makes in a row.
+
+        Which task forks first, or takes which job, differs from run to run. So other forks share a place,
+        where their requests tell them apart.
+        """
+        run, forked = current(), _FORKED.get() or {}
+        stem = keying.digest(run.place if run else "", self._own_place(parent))
+        number = forked.get(stem, 0) + 1
+        _FORKED.set({**forked, stem: number})
+        return self._token, f"{stem}.{number}"
 
     def place_of(self, run: Run) -> str:
-        if run.parent is not None and run.parent.agent is run.agent and run.place:
-            return run.place
-        return _digest(run.place, self._own_place(run.agent))
+        _FORKED.set(None)
+        place = run.place
+        if run.parent is None or run.parent.agent is not run.agent or not place:
+            place = keying.digest(place, self._own_place(run.agent))
+        if isinstance(run, ToolRun):  # Two conversations may have a call with the same id and arguments.
+            messages = list(run.agent.messages)
+            while messages and messages[-1].role == "tool":
+                messages.pop()
+            place = keying.digest(place, keying.of_history(messages))
+        return place
 
     def _write(self, kind: str, key: str, **fields: Any) -> None:
         assert self._store is not None
         try:
             self._store.append({"kind": kind, "key": key, **fields})
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError) as error:
             self.broken = True
             raise StorageError(f"{self._source} could not be written: {error}.") from error
 
-    def _recall(self, kind: str, key: str, run: Run | None, what: str) -> Any:
-        """The recorded value, charged as it was the first time. Failures replay only when nothing is live."""
-        found = self._known.get((kind, key))
-        if found is None and self._store is None:
-            found = self._known.get(("failure", key))
-            if found is None:
-                raise ReplayError(
-                    f"{self._source} has no record of {what}. The code, a prompt, a tool or the model has "
-                    "changed since it was recorded; record it again with live=True."
-                )
-        if found is None:
-            return None
-        if run is not None:
-            run.charge(found[1])
-            for budget in run.budgets:
-                budget.charge(found[1])
-        if isinstance(found[0], Exception):
-            raise found[0]
-        return found[0]
+    def _recall(self, kind: str, key: str, run: Run | None, what: str) -> _Entry | None:
+        """The record, charged as it was the first time; or `None` if the call is to be made."""
+        if (found := self._known.get((kind, key))) is not None:
+            _charge(run, found.usage)
+        elif self._store is None:
+            raise self._miss(what)
+        return found
+
+    def _miss(self, what: str) -> ReplayError:
+        return ReplayError(
+            f"{self._source} has no record of {what}. The code, a prompt, a tool or the model has "
+            "changed since it was recorded; record it again with live=True."
+        )
+
+    def _find_call(self, call: ModelCall, stem: str) -> tuple[str, _Entry | None]:
+        """The call's key, and the record to replay, if any.
+
+        A failed call is made again, since its cause may have passed; but not offline, nor if the same
+        budget would refuse it, nor if the code has itself tried again and paid for an answer.
+        """
+        while ("reply", key := self._next(stem)) not in self._known:
+            failure = self._known.get(("failure", key))
+            if failure is None or self._store is None or failure.budgets == _limits(call):
+                return key, failure
+            if key not in self._retried:
+                return key, None
+            if failure.value is not None:
+                return key, failure
+        return key, self._known["reply", key]
 
     async def model_call(
         self, call: ModelCall, request: Request, live: AsyncGenerator[str | Message, None], streamed: bool
     ) -> AsyncGenerator[str | Message, None]:
-        schemas = [
-            [s.name, s.description, s.parameters] if s else None for s in (*request.tools, request.output)
-        ]
-        params = {**getattr(call.model, "params", {}), **request.params}
-        history = "".join(map(_said, request.messages))
-        stem = _digest(
-            call.place, call.model.name, request.system, history, schemas, request.tool_choice, params
-        )
-        key, last = self._next(stem), request.messages[-1].text if request.messages else ""
-        if found := self._recall("reply", key, call, f"the model call that ends with {last[:60]!r}"):
-            call.replayed, (reply, sizes), start = True, found, 0
+        stem = keying.of_request(call.place, call.model, request)
+        key, found = self._find_call(call, stem)
+        if found is not None:
+            call.replayed = True
+            _charge(call, found.usage)
             await anyio.lowlevel.checkpoint()
-            for size in (sizes or [len(reply.text)]) if streamed else ():
-                yield reply.text[start : (start := start + size)]
-            yield reply
-            return
-        sizes = []
+            for piece in found.pieces if streamed else ():
+                yield piece
+            if isinstance(found.value, Message):
+                yield found.value
+                return
+            if found.value is not None:
+                self._unanswered.setdefault(stem, []).append(key)
+                raise found.value
+            await anyio.sleep(found.seconds + _PATIENCE)
+        if self._store is None:
+            last = request.messages[-1].text if request.messages else ""
+            raise self._miss(f"a reply to the model call that ends with {last[:60]!r}")
+        if self._known and call.budgets:
+            await anyio.lowlevel.checkpoint()  # The replays beside this call are charged before it reserves.
+        async with aclosing(self._record(call, stem, key, live)) as items:
+            async for item in items:
+                yield item
+
+    async def _record(
+        self, call: ModelCall, stem: str, key: str, live: AsyncGenerator[str | Message, None]
+    ) -> AsyncGenerator[str | Message, None]:
+        began, earlier, answered = time.monotonic(), self._unanswered.pop(stem, []), False
+        said: list[str] = []
         try:
             async with aclosing(live):
                 async for item in live:
                     if isinstance(item, str):
-                        sizes.append(len(item))
+                        said.append(item)
                     else:
-                        pieces = {"pieces": sizes} if sum(sizes) == len(item.text) and sizes else {}
-                        self._write(
-                            "reply", key, message=item.to_dict(), usage=call.meter.total.to_dict(), **pieces
-                        )
+                        extras = {
+                            "pieces": [*map(len, said)] * ("".join(said) == item.text),
+                            "after": earlier,
+                        }
+                        fields = {"message": item.to_dict(), "usage": call.meter.total.to_dict()}
+                        answered = True
+                        self._write("reply", key, **fields, **{k: v for k, v in extras.items() if v})
                     yield item
-        except (ProviderError, BudgetError) as error:
-            about = {
-                "error": type(error).__name__,
-                "text": str(error),
-                "status": getattr(error, "status", None),
-            }
-            self._write("failure", key, usage=call.meter.total.to_dict(), **about)
+        except BaseException as error:
+            is_failure = isinstance(error, ProviderError | BudgetError)
+            if not answered and (is_failure or not isinstance(error, Exception)):
+                self._unanswered.setdefault(stem, []).extend([*earlier, key])
+                about = _describe(error, call) if is_failure else {"error": None}
+                about |= {"said": said, "seconds": round(time.monotonic() - began, 3)}
+                with suppress(StorageError):  # Nothing paid for is lost, and a cancellation must go on.
+                    self._write("failure", key, **about, usage=call.meter.total.to_dict())
             raise
 
     async def value(self, request: Any, live: Callable[[], Awaitable[tuple[T, Usage]]]) -> T:
         """The JSON result of some other paid request, such as an embedding."""
         run = current()
-        key = self._next(_digest(run.place if run else "", request))
-        result: T | None = self._recall("value", key, run, "this embedding request")
-        if result is None:
+        key = self._next(keying.digest(run.place if run else "", request))
+        if found := self._recall("value", key, run, "this embedding request"):
+            result: T = found.value
+        else:
             result, usage = await live()
             self._write("value", key, value=result, usage=usage.to_dict())
         return result
@@ -237,7 +324,7 @@ class Journal:
         return ("start", key) in self._known and ("result", key) not in self._known and not again
 
     def knows_tool(self, place: str, call: ToolCall, tool: Tool[..., Any] | None) -> bool:
-        stem = _digest(place, call.to_dict())
+        stem = keying.of_call(place, call)
         key = f"{stem}.{self._counts[stem] + 1}"
         return ("result", key) in self._known or self._is_lost(key, tool)
 
@@ -245,17 +332,18 @@ class Journal:
         self, run: Run, call: ToolCall, tool: Tool[..., Any] | None
     ) -> tuple[Any, bool] | None:
         """Give the run its place. Returns the recorded result and whether it failed, or `None` to run it."""
-        key = run.place = self._next(_digest(run.place, call.to_dict()))
+        key = run.place = self._next(keying.of_call(run.place, call))
         if self._is_lost(key, tool):
             return INTERRUPTED, True
         if self._store is None and ("start", key) in self._known and ("result", key) not in self._known:
             return None  # A sub-agent that paused: its own calls replay up to the pause.
-        found: tuple[Any, bool] | None = self._recall("result", key, run, f"this call of {call.name}")
-        if found is None and self._store is not None:
+        if found := self._recall("result", key, run, f"this call of {call.name}"):
+            return found.value, found.failed
+        if self._store is not None:
             self._write("start", key, tool=call.name)
             if tool is not None and not tool.repeatable:
                 await self._store.flush()
-        return found
+        return None
 
     def end_tool(self, run: Run, result: Any, failed: bool) -> None:
         if self._store is None:

@@ -16,9 +16,10 @@ from espy.approval import Approval, State, Waiting
 from espy.errors import StorageError
 from espy.messages import Message, ToolCall
 from espy.model import CompletionModel
+from espy.providers.catalog import PARAMS, check_params
 from espy.request import Model, Request
 from espy.stack import MessageStack
-from espy.storage import check_format, write_atomically
+from espy.storage import check_format, peek_header, write_atomically
 from espy.usage import Usage
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 AgentT = TypeVar("AgentT", bound="Agent")
 VERSION = 1
 # Not extra_body, which may hold anything, a key included.
-_SAVED_PARAMS = ("temperature", "max_tokens", "top_p", "stop", "frequency_penalty", "presence_penalty")
+_SAVED_PARAMS = tuple(name for name in PARAMS if name != "extra_body")
+DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+"""What decoding JSON of the wrong shape raises."""
 
 
 def to_dict(agent: Agent) -> dict[str, Any]:
@@ -95,14 +98,37 @@ def _dump_waiting(waiting: Waiting) -> dict[str, Any]:
         saved["denied"] = waiting.decision
     elif waiting.decision is not None:
         saved["approved"] = {"args": waiting.decision.args, "used": waiting.decision.used}
+    if waiting.alias is not None:
+        saved["alias"] = waiting.alias
     if waiting.inner is not None:
         saved["sub_agent"] = _dump_state(waiting.inner)
     return saved
 
 
+def _expect(kind: Any, **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, kind):
+            raise TypeError(f"its {name} cannot be {value!r:.40}")
+
+
+def load_message(saved: Mapping[str, Any]) -> Message:
+    """A stored message, checked now so that damage doesn't first show inside a later request."""
+    _expect(Mapping, message=saved)
+    message = Message.from_dict(saved)
+    texts = ("name", "tool_call_id", "finish_reason", "reasoning")
+    _expect(str | None, **{name: getattr(message, name) for name in texts})
+    _expect(str | list, content=saved["content"])
+    _expect(Mapping | None, echo=message.echo)
+    _expect(bool, is_error=message.is_error)
+    for call in message.tool_calls:
+        _expect(str | None, malformed=call.malformed)
+    return message
+
+
 def _load_state(saved: Mapping[str, Any]) -> State:
-    messages = MessageStack(Message.from_dict(each) for each in saved["messages"])
-    return State(messages, tuple(_load_waiting(each) for each in saved["pending"]))
+    _expect(list, messages=saved["messages"], pending=saved["pending"])
+    messages = MessageStack(map(load_message, saved["messages"]))
+    return State(messages, tuple(map(_load_waiting, saved["pending"])))
 
 
 def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
@@ -110,10 +136,12 @@ def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
     if "denied" in saved:
         decision = str(saved["denied"])
     elif "approved" in saved:
-        args = saved["approved"]["args"]
-        decision = Approval(None if args is None else dict(args), bool(saved["approved"]["used"]))
+        args, used = saved["approved"]["args"], saved["approved"]["used"]
+        _expect(dict | None, args=args)
+        _expect(bool, used=used)
+        decision = Approval(args, used)
     inner = _load_state(saved["sub_agent"]) if "sub_agent" in saved else None
-    return Waiting(ToolCall(**saved["call"]), decision, inner)
+    return Waiting(ToolCall(**saved["call"]), decision, inner, str(saved.get("alias") or "") or None)
 
 
 def from_dict(
@@ -128,11 +156,13 @@ def from_dict(
         saved = copy.deepcopy(saved)
         state, usage = _load_state(saved), Usage.from_dict(saved["usage"])
         system, name, about = saved["system"], saved["name"], saved["model"]
-        spec, standard = str(about["name"]), bool(about["standard"])
+        spec, standard = about["name"], about["standard"] is True
         params = {key: about["params"][key] for key in _SAVED_PARAMS if key in about["params"]}
-        if not all(isinstance(text, str | None) for text in (system, name)):
-            raise TypeError("its system prompt and name must be text")
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        _expect(str | None, system=system, name=name)
+        _expect(str, model=spec)
+        if standard:
+            check_params(params)
+    except DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
         raise StorageError(f"{source} is a damaged agent: {cause}.") from error
     if model is None:
@@ -146,11 +176,20 @@ def from_dict(
 
 def save(agent: Agent, path: str | os.PathLike[str]) -> None:
     text = json.dumps(to_dict(agent), ensure_ascii=False, indent=1)
+    with suppress(OSError):  # A journal, or what a newer espy saved, cannot be made again from this agent.
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                header = peek_header(file.read(4096))
+            if header is not None:
+                check_format(header, "agent", VERSION, os.fspath(path))
     write_atomically(path, f"{text}\n".encode(errors="backslashreplace"))  # A lone surrogate's JSON escape.
 
 
 def read(path: str | os.PathLike[str]) -> Any:
+    data = Path(path).read_bytes()
     try:
-        return json.loads(Path(path).read_bytes())
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
+        if (header := peek_header(data)) is not None:
+            check_format(header, "agent", VERSION, os.fspath(path))
         raise StorageError(f"{os.fspath(path)} is not an espy agent, or is damaged: {error}.") from None

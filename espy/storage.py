@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,10 @@ MAX_RECORD_BYTES = 512 * 2**20
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace the file with `data`, or leave it as it was."""
+    if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout or a pipe must not be replaced.
+        with open(path, "wb") as device:
+            device.write(data)
+        return
     target = os.path.realpath(path)
     draft = os.path.join(os.path.dirname(target), f".espy-{os.urandom(6).hex()}.tmp")
     try:
@@ -56,6 +61,12 @@ def check_format(header: object, kind: str, version: int, source: str) -> None:
         )
 
 
+def peek_header(data: bytes) -> dict[str, Any] | None:
+    """The format and version that open one of espy's files, even if the rest is not one JSON value."""
+    found = re.match(rb'\W*"format":\s*"(espy-[a-z-]+)",\s*"version":\s*(\d{1,9})', data)
+    return {"format": found[1].decode(), "version": int(found[2])} if found else None
+
+
 def _scan(path: str, kind: str, version: int) -> Iterator[tuple[dict[str, Any], int]]:
     """Each record, the header first, with the offset at which it ends."""
     opening = f'{{"format":"espy-{kind}",'.encode()
@@ -65,21 +76,28 @@ def _scan(path: str, kind: str, version: int) -> Iterator[tuple[dict[str, Any], 
             if line.isspace():
                 continue
             if torn is not None:
-                raise StorageError(
-                    f"{path} is damaged at line {torn}. It was left unchanged; mend or move it."
-                )
+                raise _damaged(path, torn)
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 record = None
-            cut_header = record is None and opening.startswith(line.rstrip()[: len(opening)])
-            if not (seen_header or cut_header):
+            if not seen_header and record is None:
+                start = line + file.read(4096)
+                if b"\n" not in start and opening.startswith(start[: len(opening)]):
+                    return  # The process died while it wrote the header.
+                check_format(peek_header(start), kind, version, path)
+                raise _damaged(path, number)
+            if not seen_header:
                 check_format(record, kind, version, path)
                 seen_header = True
             if isinstance(record, dict):
                 yield record, file.tell()
             else:
                 torn = number
+
+
+def _damaged(path: str, line: int) -> StorageError:
+    return StorageError(f"{path} is damaged at line {line}. It was left unchanged; mend or move it.")
 
 
 def read_records(path: str | os.PathLike[str], kind: str, version: int) -> Iterator[dict[str, Any]]:
@@ -93,7 +111,8 @@ def read_records(path: str | os.PathLike[str], kind: str, version: int) -> Itera
 class RecordLog:
     """An append-only file of JSON objects, one a line, under a header line that names format and version.
 
-    Opening checks the whole file and drops a torn last line. Until it is closed, nobody else can open it.
+    Opening checks the whole file, and the first append drops a torn last line. Until it is closed, nobody
+    else can open it.
 
     Args:
         header: More fields for the header of a new file. `.header` is the one that the file has.
@@ -122,12 +141,9 @@ class RecordLog:
             self._file = stack.enter_context(open(path, "a+b", buffering=0))
             for record, end in _scan(self.path, kind, version):
                 self.header, self._size = self.header if self._size else record, end
-            if self._size != os.fstat(self._file.fileno()).st_size:
-                self._file.truncate(self._size)
+            self._ends_cleanly = False
             if not self._size:
                 self.append(self.header)
-            elif self._file.seek(-1, os.SEEK_END) and self._file.read(1) != b"\n":
-                self.append(b"")
             self._resources = stack.pop_all()
 
     def read(self) -> Iterator[dict[str, Any]]:
@@ -137,15 +153,17 @@ class RecordLog:
     def append(self, record: Mapping[str, Any] | bytes) -> None:
         """Add a record, or its ready JSON. Once this returns it survives the process being killed."""
         data = record if isinstance(record, bytes) else json.dumps(record, separators=(",", ":")).encode()
-        rest = memoryview(data + b"\n")
+        if len(data) >= MAX_RECORD_BYTES:
+            raise ValueError(f"A record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
         with self._writing:
-            try:
-                while rest:
-                    rest = rest[self._file.write(rest) :]
-            except OSError:  # Half a line, with more after it, would be damage.
+            if not self._ends_cleanly:  # Half a line, with more after it, would be damage.
                 self._file.truncate(self._size)
-                raise
-            self._size += len(data) + 1
+                self._file.seek(max(self._size - 1, 0))
+                data = data if self._file.read(1) in (b"", b"\n") else b"\n" + data
+            rest, self._ends_cleanly = memoryview(data + b"\n"), False
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self._size, self._ends_cleanly = self._size + len(data) + 1, True
 
     def sync(self) -> None:
         """Make what was appended survive a power cut too."""
