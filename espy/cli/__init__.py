@@ -4,44 +4,70 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
+import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from espy import EspyError
-from espy.cli.terminal import say
+from espy.cli.terminal import describe, say
 from espy.errors import ungroup
 
 __all__ = ["main"]
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
+    "ask": "answer one prompt",
+    "chat": "talk with a model in the terminal",
+    "view": "turn a trace into a web page",
     "batch": "run an action on every row of a file",
     "worker": "serve actions to a Temporal server",
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"error: {message}. See `{self.prog} --help`.")
+        sys.exit(2)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"espy {version('espy-agents')}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command and return its exit status. An error is one line on stderr."""
-    parser = argparse.ArgumentParser(prog="espy")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        if importlib.util.find_spec(f"espy.cli.{name}"):
-            module = importlib.import_module(f"espy.cli.{name}")
-            module.add_arguments(commands.add_parser(name, help=summary))
-    args = parser.parse_args(argv)
+    """Run the command and return its exit status. An error or a warning is one line on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A paid answer must not be lost to a code page.
     try:
-        status: int = importlib.import_module(f"espy.cli.{args.command}").run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except Exception as group:
-        error = ungroup(group)
-        plain = isinstance(error, EspyError | ValueError | OSError)
-        say(f"error: {error}" if plain else f"error: {type(error).__name__}: {error}")
+    except Exception as error:
+        if isinstance(ungroup(error), BrokenPipeError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit complains.
+            return 141
+        say(f"error: {describe(error)}")
         return 1
+    return status
+
+
+def _run(argv: list[str]) -> int:
+    parser = _Parser(prog="espy", description="Ask a model, chat with one, or look at a run.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv[:1] == [name]:  # No command pays for another's imports.
+            importlib.import_module(f"espy.cli.{name}").add_arguments(command)
+    args = parser.parse_args(argv or ["--help"])
+    status: int = importlib.import_module(f"espy.cli.{args.command}").run(args)
     return status

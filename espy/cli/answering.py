@@ -1,0 +1,168 @@
+"""One turn of `ask` or `chat`: the answer on stdout, and all else on stderr."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+from espy import (
+    ActionCancelledError,
+    ActionStart,
+    Agent,
+    Event,
+    Image,
+    ModelEnd,
+    Paused,
+    Signal,
+    Token,
+    ToolEnd,
+    ToolStart,
+    io_completion,
+    react,
+)
+from espy.cli.approving import REFUSED, objection_to, on_interrupt
+from espy.cli.terminal import exact, inert, say
+
+
+class Answerer:
+    """Runs turns and shows them. The agent is to be made with its `listeners`.
+
+    Args:
+        votes: How many samples to take, if more than a plain answer.
+        confirm: Whether to ask before a tool that isn't repeatable.
+    """
+
+    def __init__(self, *, votes: int | None, confirm: bool, verbose: bool) -> None:
+        self._votes, self._confirm, self._verbose = votes, confirm, verbose
+        self._out, self._on_screen = sys.stdout, sys.stdout.isatty()
+        self._stop = Signal()
+        self._action: str | None = None  # The run whose calls are the turn's own, not a tool's or a fork's.
+        self._streamed: str | None = None  # The latest reply, if it was written as it came.
+        self._mid_line = False
+
+    @property
+    def listeners(self) -> list[tuple[type[Event], Callable[[Any], None]]]:
+        """The agent's own come first, so a line is ended before `--verbose` writes."""
+        return [(ModelEnd, self._end_reply)]
+
+    async def answer(self, agent: Agent, text: str | None, images: Sequence[Image] = ()) -> None:
+        """Answer a prompt; or, with no `text`, go on with the agent's pending calls.
+
+        Raises:
+            ActionCancelledError: The user pressed Ctrl-C. The agent has rolled back.
+        """
+        prompt = [*filter(None, [text]), *images] if images else text
+        loop, pressed = asyncio.get_running_loop(), []
+        stop = self._stop = Signal()
+
+        def interrupt(*_: object) -> None:
+            if pressed:  # Something has not let go of the loop.
+                raise KeyboardInterrupt
+            pressed.append(True)
+            loop.call_soon_threadsafe(stop.cancel)
+
+        try:
+            with on_interrupt(interrupt), redirect_stdout(sys.stderr):
+                while (answer := await self._attempt(agent, prompt)) is None:
+                    prompt = None
+            if answer != self._streamed:
+                self._write(answer)
+        except ActionCancelledError:
+            self._mid_line |= self._on_screen  # The terminal has echoed ^C.
+            raise
+        finally:
+            with suppress(OSError):
+                self._end_line()
+        if agent.messages[-1].finish_reason == "length":
+            say("the answer was cut off by the model's output limit or the budget")
+
+    async def _attempt(self, agent: Agent, prompt: Any) -> str | None:
+        """The answer, or `None` if a listener of the user's own has paused a call."""
+        for call in agent.pending if prompt is None else ():
+            if (objection := self._ask(call.name, call.args)) is not None:
+                if self._stop.cancelled:
+                    raise ActionCancelledError("Stopped.")
+                agent.deny(call.id, objection)
+            else:
+                agent.approve(call.id)
+        self._action = self._streamed = None
+        action: Any = react if agent.tools or prompt is None else io_completion
+        listeners: list[Any] = [(ActionStart, self._begin), (ToolStart, self._vet), (ToolEnd, self._report)]
+        if voting := self._votes and prompt is not None:
+            from espy.flows import SelfConsistency
+
+            action = SelfConsistency(self._votes or 1, action).vote
+        else:
+            listeners.append((Token, self._show))
+        try:
+            result = await agent.do_action(action, prompt=prompt, cancel=self._stop, listeners=listeners)
+        except Paused:
+            if not agent.pending:  # Those of an agent inside a tool, which cannot be taken up again.
+                raise
+            return None
+        if not voting:
+            return str(result)
+        counts = ", ".join(f"{count} for {str(key)[:40]!r}" for key, count in result.counts.items())
+        say(f"votes: {counts}{' (the budget ran out)' if result.stopped else ''}")
+        return str(result.answer)
+
+    def _begin(self, event: ActionStart) -> None:
+        self._action = self._action or event.run_id
+
+    def _streams(self, event: Event) -> bool:
+        """A reply may turn out to be a remark before a tool call, which must not go down a pipe."""
+        return event.parent_id == self._action and (self._on_screen or not event.agent.tools)
+
+    def _show(self, event: Token) -> None:
+        if self._streams(event):
+            self._write(event.text)
+
+    def _end_reply(self, event: ModelEnd) -> None:
+        if (reply := event.message) is None:
+            if event.parent_id == self._action and self._on_screen and self._verbose:
+                self._end_line()
+        elif self._streams(event):
+            self._streamed = reply.text
+            self._end_line()
+        elif event.parent_id == self._action and reply.tool_calls and reply.text.strip():
+            print(inert(reply.text), file=sys.stderr)
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._mid_line = not text.endswith("\n")
+            print(inert(text) if self._on_screen else text, end="", file=self._out, flush=True)
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            self._write("\n")
+
+    def _vet(self, event: ToolStart) -> None:
+        if event.denied is not None or event.paused or event.approved:
+            return
+        tool = event.agent.tools.get(event.call.name)
+        # Another action may run tools that its agent doesn't list; this one only reports an unknown name.
+        harmless = tool.repeatable if tool else event.parent_id == self._action
+        if self._confirm and not harmless:
+            event.deny(REFUSED)  # It stands if the question fails in any way.
+            event.denied = self._ask(event.call.name, event.args)
+        elif not self._verbose:
+            say(_shortened(f"{event.call.name} {exact(event.args)}"))
+
+    def _ask(self, name: str, args: Mapping[str, Any]) -> str | None:
+        try:
+            return REFUSED if self._stop.cancelled else objection_to(name, args)
+        except KeyboardInterrupt:
+            self._stop.cancel()
+            return REFUSED
+
+    def _report(self, event: ToolEnd) -> None:
+        failed = isinstance(event.error, Exception) and not isinstance(event.error, Paused)
+        if failed and not self._verbose and not self._stop.cancelled:
+            say(_shortened(f"{event.call.name}: {event.result}"))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:200]}..."

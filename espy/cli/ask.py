@@ -1,0 +1,59 @@
+"""`espy ask`: one prompt, one answer."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from contextlib import AsyncExitStack
+
+import anyio
+
+from espy import ActionCancelledError, Agent, Image
+from espy.cli.answering import Answerer
+from espy.cli.options import add_agent_arguments, agent_options, check_price, images_of
+
+MAX_STDIN_BYTES = 16 * 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", nargs="*", help="what to ask; piped input is added to it")
+    add_agent_arguments(parser)
+    parser.add_argument(
+        "--confirm", action="store_true", help="ask before a tool that isn't repeatable, as chat does"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    images = images_of(args)
+    text = "\n\n".join(part for part in (" ".join(args.prompt), _piped()) if part.strip())
+    if not (text or images):
+        raise ValueError('There is nothing to ask. Give a prompt, as in `espy ask "Why?"`, or pipe one in.')
+    try:
+        anyio.run(_ask, args, text, images)
+    except ActionCancelledError:
+        return 130
+    return 0
+
+
+def _piped() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+    if len(data) > MAX_STDIN_BYTES:
+        raise ValueError(f"The piped input is over the limit of {MAX_STDIN_BYTES >> 20} MiB. Send a part.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"The piped input is not UTF-8 text (at byte {error.start}). Convert it, or use --image."
+        ) from None
+
+
+async def _ask(args: argparse.Namespace, text: str, images: list[Image]) -> None:
+    answerer = Answerer(votes=args.vote, confirm=args.confirm, verbose=args.verbose)
+    async with AsyncExitStack() as stack:
+        options = await agent_options(args, stack)
+        options["listeners"] += answerer.listeners
+        agent = Agent(**options)
+        check_price(args, agent.model)
+        await answerer.answer(agent, text, images)

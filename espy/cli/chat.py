@@ -1,0 +1,162 @@
+"""`espy chat`: a conversation in the terminal."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from espy import ActionCancelledError, Agent, CompletionModel, Image, StorageError, default_model
+from espy.cli.answering import Answerer
+from espy.cli.approving import on_interrupt
+from espy.cli.options import add_agent_arguments, agent_options, check_price, images_of
+from espy.cli.terminal import describe, say
+
+_HELP = "Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, and \\ continues a line."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_agent_arguments(parser)
+    parser.add_argument(
+        "--session", metavar="FILE", type=Path, help="save the chat here after every turn, and resume it"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    return anyio.run(_chat, args)
+
+
+async def _chat(args: argparse.Namespace) -> int:
+    images, answerer = images_of(args), Answerer(votes=args.vote, confirm=True, verbose=args.verbose)
+    async with AsyncExitStack() as stack:
+        options = await agent_options(args, stack)
+        options["listeners"] += answerer.listeners
+        if args.session:
+            args.session = args.session.expanduser().absolute()  # A tool may change the current folder.
+            stack.enter_context(_held(args.session))
+        agent = _open(args.session, options)
+        check_price(args, agent.model)
+        return await _Chat(agent, answerer, args.session, images).run()
+
+
+@contextmanager
+def _held(session: Path) -> Iterator[None]:
+    """Two chats on one file would each overwrite the other's turns."""
+    import filelock
+
+    lock = filelock.FileLock(f"{session.resolve()}.lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise StorageError(f"{session} is in use by another chat. End that, or name another file.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _open(session: Path | None, options: dict[str, Any]) -> Agent:
+    if session is None or not session.exists() or (session.is_file() and not session.stat().st_size):
+        return Agent(**options)
+    agent = Agent.load(session, **options)
+    if options["model"] is None and not isinstance(agent.model, CompletionModel):
+        # Falling back to a provider's server could send it what was meant for a private one.
+        if not os.environ.get("ESPY_MODEL"):
+            raise ValueError(
+                f"{session} was saved with {agent.model.name}, which had its own address or code, and those "
+                "are never saved. Set the address's variable again, or choose a model with -m."
+            )
+        agent.model = default_model()
+    say(f"resumed {len(agent.messages)} messages with {agent.model.name}")
+    return agent
+
+
+class _Chat:
+    def __init__(self, agent: Agent, answerer: Answerer, session: Path | None, images: list[Image]) -> None:
+        self._agent, self._answerer, self._session, self._images = agent, answerer, session, images
+        self._typed = sys.stdin.isatty()
+
+    async def run(self) -> int:
+        self._save()  # A file that cannot be written is found before anything is paid for.
+        if self._typed:
+            with suppress(ImportError):
+                import readline  # noqa: F401  Importing it gives input() line editing and history.
+            say(_HELP)
+        with _leaving_on_hangup():
+            if self._agent.pending:
+                await self._turn(None)
+            while (text := self._read()) is not None and text.strip() not in ("/exit", "/quit"):
+                if text.strip() == "/help":
+                    say(_HELP)
+                elif text.strip() == "/usage":
+                    used = self._agent.usage
+                    cost = "price unknown" if used.cost is None else f"${used.cost:.4f}"
+                    say(f"{used.requests} requests, {used.total_tokens:,} tokens, {cost}")
+                elif text.strip():
+                    await self._turn(text)
+        self._save()
+        return 0
+
+    def _read(self) -> str | None:
+        """The next message, or `None` at the end of input. Nothing else runs, so it may block the loop."""
+        lines: list[str] = []
+        try:
+            with on_interrupt(signal.default_int_handler):
+                while not lines or lines[-1].endswith("\\"):
+                    prompt = ("... " if lines else "> ") * self._typed
+                    if not sys.stdout.isatty():  # input() would put its prompt among the answers.
+                        print(prompt, end="", file=sys.stderr, flush=True)
+                    lines.append(input(prompt * sys.stdout.isatty()).rstrip("\r"))
+        except EOFError:
+            print(end="\n" * self._typed, file=sys.stderr)
+            if not lines:
+                return None
+        except KeyboardInterrupt:
+            if not self._typed:
+                raise
+            print(file=sys.stderr)
+            return ""
+        return "\n".join(line.removesuffix("\\") for line in lines)
+
+    async def _turn(self, text: str | None) -> None:
+        before = len(self._agent.messages)
+        try:
+            try:
+                await self._answerer.answer(self._agent, text, self._images if text else ())
+            finally:
+                self._save()
+        except ActionCancelledError:
+            if not self._typed:
+                raise KeyboardInterrupt from None
+            kept = len(self._agent.messages) > before
+            say(f"stopped; {'its tool calls stay in the chat' if kept else 'the chat is as it was before'}")
+        except Exception as error:
+            # With nobody there to try again, the next lines would follow on from a turn that is missing.
+            if not self._typed or isinstance(error, BrokenPipeError):
+                raise
+            say(f"error: {describe(error)}")
+        if text and len(self._agent.messages) > before:
+            self._images = []
+
+    def _save(self) -> None:
+        if self._session is not None:
+            self._agent.save(self._session)
+
+
+@contextmanager
+def _leaving_on_hangup() -> Iterator[None]:
+    """Unwind when the terminal closes or the process is told to end, so that a turn's tools get saved."""
+    numbers = [getattr(signal, name) for name in ("SIGHUP", "SIGTERM") if hasattr(signal, name)]
+    earlier = {number: signal.signal(number, lambda n, _: sys.exit(128 + n)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

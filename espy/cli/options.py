@@ -1,0 +1,101 @@
+"""The options that `ask` and `chat` share, and the agent that they describe."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, redirect_stdout
+from typing import Any
+
+from espy import Agent, Budget, Image, Model, Toolbox, Usage
+from espy.cli.targets import load_object
+
+
+def _number(kind: Callable[[str], float], wanted: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if 0 < (value := kind(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"takes {wanted} above 0, not {text!r}")
+
+    return parse
+
+
+def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-m", "--model", help="PROVIDER:NAME, local, or file.py:name (default: ESPY_MODEL, else by your keys)"
+    )
+    add("-s", "--system", metavar="TEXT", help="the system prompt")
+    add(
+        "-t",
+        "--tool",
+        action="append",
+        default=[],
+        help="calculator, files, serpapi, webpage, wikipedia, or file.py:name; may be repeated",
+    )
+    add("--image", action="append", default=[], help="a picture's file or URL; may be repeated")
+    add("--vote", metavar="N", type=_number(int, "a whole number"), help="keep the commonest of N answers")
+    add("--budget-usd", metavar="USD", type=_number(float, "a number"), help="the most dollars to spend")
+    add("-v", "--verbose", action="store_true", help="show each step on stderr")
+    add("--trace", metavar="FILE", help="append the run to this trace, for `espy view`")
+
+
+def images_of(args: argparse.Namespace) -> list[Image]:
+    return [Image(source) for source in args.image]
+
+
+async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Any]:
+    """The arguments for `Agent` or `Agent.load`. What they open stays open until `stack` closes."""
+    with redirect_stdout(sys.stderr):  # A user's file may print, and stdout is for the answer.
+        tools = await _tools(args.tool, stack)
+        is_file = args.model and args.model.rpartition(":")[0].endswith(".py")
+        model = load_object(args.model) if is_file else args.model
+    if args.vote and (risky := [tool.name for tool in tools if not tool.repeatable]):
+        raise ValueError(
+            f"--vote would run {', '.join(risky)} once for each sample. Leave out --vote, or mark the tool "
+            "@tool(repeatable=True) if running it twice is harmless."
+        )
+    options = {"model": model, "tools": tools, "verbose": args.verbose, "listeners": []}
+    if args.system is not None:
+        options["system"] = args.system
+    if args.budget_usd is not None:
+        options["budget"] = Budget(usd=args.budget_usd)
+    if args.trace:
+        from espy.observe import Trace
+
+        if os.path.realpath(args.trace) != os.path.realpath(os.environ.get("ESPY_TRACE", "")):
+            options["listeners"] = [stack.enter_context(Trace(args.trace))]
+    return options
+
+
+async def _tools(names: list[str], stack: AsyncExitStack) -> Toolbox:
+    tools = Toolbox()
+    if built_in := [name for name in names if ":" not in name and not name.endswith(".py")]:
+        from espy.toolkits import load_tools
+
+        tools.extend(load_tools(built_in))
+    for name in dict.fromkeys(name for name in names if name not in built_in):
+        found = load_object(name)
+        if isinstance(found, AbstractAsyncContextManager):  # An MCP server has no tools until it is open.
+            found = await stack.enter_async_context(found)
+        try:
+            tools.extend(found.as_tool() if isinstance(found, Agent) else found)
+        except TypeError as error:
+            raise ValueError(f"--tool {name}: {error}") from error
+    return tools
+
+
+def check_price(args: argparse.Namespace, model: Model) -> None:
+    """Refuse `--budget-usd` now, in the command's words, if it could not be kept."""
+    price = getattr(model, "price", None)
+    if args.budget_usd is not None and (price is None or price.cost(Usage(input_tokens=1)) is None):
+        raise ValueError(
+            f"--budget-usd needs the price of {model.name}, which is not known. Leave it out, or use "
+            "-m file.py:name to name a CompletionModel(..., price=Price(input=1, output=4))."
+        )

@@ -1,0 +1,30 @@
+"""`espy view`: a trace as a web page."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from espy.cli.terminal import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE", type=Path, help="a file that --trace or ESPY_TRACE wrote")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="PAGE",
+        type=Path,
+        help="the page to write (default: TRACE, ending in .html)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from espy.observe import write_page
+
+    page = args.output or args.trace.with_suffix(".html")
+    if page.exists() and page.samefile(args.trace):
+        raise ValueError(f"The page would replace the trace {args.trace}. Name another file with -o.")
+    write_page(args.trace, page)
+    say(f"wrote {page}")
+    return 0
