@@ -1,0 +1,125 @@
+// The pane that shows one step.
+
+const STATUSES = { error: "failed", paused: "paused", cancelled: "cancelled", denied: "denied", unfinished: "never ended" };
+const PAGE_OF_MESSAGES = 100;
+
+const statusClass = (step) => (Object.hasOwn(STATUSES, step.status) ? step.status : "ok");
+const statusBadge = (step) => statusClass(step) !== "ok" && el(`span.badge.${step.status}`, STATUSES[step.status]);
+
+function imageView(url) {
+  // Only the trace's own bytes are drawn: loading a URL would tell its host who reads the page.
+  return /^data:image\/(png|jpeg|gif|webp);base64,/.test(url)
+    ? el("img", { src: url, alt: "An image in the message" })
+    : el("p.aside", `Image, not loaded: ${oneLine(url)}`);
+}
+
+function messageView(message) {
+  const role = ["system", "user", "assistant", "tool"].includes(message?.role) ? message.role : "user";
+  const parts = partsOf(message).filter((part) => part !== "");
+  const calls = listOf(message?.tool_calls).map((call) =>
+    el("div.call", el("b", marked(asText(call?.name))), el("small", asText(call?.id)), textBlock(call?.malformed ?? call?.args)),
+  );
+  return el(
+    `div.message.${role}.${message?.is_error ? "error" : ""}`,
+    el("h4", role, el("small", [message?.name, message?.tool_call_id, message?.is_error && "error"].filter(Boolean).join(" · "))),
+    message?.reasoning && el("div.reasoning", textBlock(message.reasoning)),
+    parts.map((part) => (isObject(part) ? imageView(part.image) : textBlock(part))),
+    calls,
+    !parts.length && !calls.length && el("p.aside", "No text"),
+  );
+}
+
+/** The last few messages, and a button for those before them. */
+function conversation(step) {
+  const list = lists.get(step.list);
+  const views = (from, to) => idsIn(list, from, to).map((id) => messageView(values.get(id)));
+  let first = Math.max(0, list.length - Math.max(4, latestIds(step).length));
+  // A search also finds messages further back, if this call was the first to send them.
+  const found = sought && list.parts.find((part) => part.id && sought.test(saidIn(values.get(part.id))));
+  const early = found && found.at < first ? messageView(values.get(found.id)) : null;
+  const label = () => `Show earlier messages (${thousands.format(first)})`;
+  const earlier = el("button.more", { click: showEarlier }, label());
+  function showEarlier() {
+    const end = first;
+    first = Math.max(0, end - PAGE_OF_MESSAGES);
+    earlier.after(...views(first, end));
+    earlier.textContent = label();
+    if (first <= found?.at) early?.remove();
+    if (!first) earlier.remove();
+  }
+  const system = valueOf(step.system);
+  return section(
+    ["Request", el("small", plural(list.length, "message"), step.edited && " · as edited by a listener")],
+    system && messageView({ role: "system", content: system }),
+    early,
+    first > 0 && earlier,
+    views(first, list.length),
+  );
+}
+
+function schemaView(schema) {
+  const summary = el("summary", el("b", asText(schema?.name)), el("span", oneLine(schema?.description)));
+  return el("details.schema", summary, schema?.description && textBlock(schema.description), textBlock(schema?.parameters));
+}
+
+function modelSections(step) {
+  const tools = listOf(valueOf(step.tools)).map((id) => schemaView(values.get(id)));
+  const params = Object.entries(valueOf(step.params) ?? {}).map(([name, value]) => [name, textBlock(value)]);
+  const reply = valueOf(step.reply);
+  return [
+    conversation(step),
+    reply && section(["Reply", reply.finish_reason === "length" && el("small", "cut off by max_tokens")], messageView(reply)),
+    tools.length > 0 && section(["Tools offered", el("small", tools.length)], tools),
+    step.output && section("Output schema", schemaView(valueOf(step.output))),
+    params.length > 0 && section("Parameters", facts("dl.fields", params)),
+  ];
+}
+
+function callSections(step) {
+  const boxed = (title, field) => field !== undefined && section(title, el("div.box", textBlock(valueOf(field))));
+  return [
+    step.prompt && section("Prompt", messageView(valueOf(step.prompt))),
+    boxed("Arguments", step.args),
+    !(step.error && step.result === null) && boxed(step.error ? "What the model was told" : "Result", step.result),
+  ];
+}
+
+function measures(step) {
+  const { usage } = step;
+  const including = (total, part, name) =>
+    step.tokens > 0 && [thousands.format(total), part > 0 && el("small", `${thousands.format(part)} ${name}`)];
+  return facts("dl.measures", [
+    ["Started", el("time", { title: new Date(step.time * 1000).toString() }, new Date(step.time * 1000).toLocaleTimeString())],
+    ["Took", step.end !== undefined && timeSpan(step.duration)],
+    ["First token", step.first_token && timeSpan(step.first_token - step.time)],
+    ["Requests", usage.requests > (step.kind === "model" ? 1 : 0) && thousands.format(usage.requests)],
+    ["Tokens in", including(usage.input_tokens, usage.cached_tokens, "cached")],
+    ["Tokens out", including(usage.output_tokens, usage.reasoning_tokens, "reasoning")],
+    ["Cost", costText(usage)],
+    ["Agent", step.agent],
+    ["Trigger", oneLine(step.trigger)],
+    ["Answered by", oneLine(step.answered_by)],
+    ["Call", oneLine(step.call_id)],
+  ]);
+}
+
+function showDetails(step) {
+  const crumbs = [];
+  for (let each = step.above; each && crumbs.length < 8; each = each.above) {
+    crumbs.unshift(el("button", { click: () => select(each) }, each.name));
+  }
+  const error = valueOf(step.error);
+  const flags = ["replayed", "approved"].filter((flag) => step[flag]).map((flag) => el("span.badge", flag));
+  const view = el(
+    "div",
+    crumbs.length > 0 && el("div.crumbs", crumbs),
+    el("h2", el(`span.kind.${step.kind}`, step.kind), el("span", marked(step.name)), statusBadge(step), flags),
+    measures(step),
+    step.status === "unfinished" && el("p.aside", "The trace has no end for this step: it was still running, or its process was killed."),
+    error && el(`div.failure.${statusClass(step)}`, el("b", marked(asText(error.type))), textBlock(error.message)),
+    step.notes.map(noteView),
+    step.kind === "model" ? modelSections(step) : callSections(step),
+  );
+  $("details").replaceChildren(view);
+  $("details").scrollTop = 0;
+}

@@ -1,0 +1,67 @@
+// Making elements and formatting values. Text from the trace only ever becomes text nodes.
+
+const $ = (id) => document.getElementById(id);
+
+/** `el("p.big", {title: "Hi"}, "text", child)`. Attributes are optional, and empty children are skipped. */
+function el(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const node = ["svg", "path"].includes(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  node.classList.add(...classes.filter(Boolean));
+  if (children[0]?.constructor === Object) {
+    for (const [name, value] of Object.entries(children.shift())) {
+      if (name === "style") Object.assign(node.style, value);
+      else if (typeof value === "function") node.addEventListener(name, value);
+      else if (value != null) node.setAttribute(name, value);
+    }
+  }
+  for (const child of children.flat(2)) if (child || child === 0) node.append(child);
+  return node;
+}
+
+const isObject = (value) => value?.constructor === Object;
+const listOf = (value) => (Array.isArray(value) ? value : []);
+const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
+const oneLine = (value) => asText(value).slice(0, 200).replace(/\s+/g, " ").trim();
+
+const thousands = new Intl.NumberFormat("en");
+const figures = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const abridged = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const plural = (count, noun, ending = "s") => `${thousands.format(count)} ${noun}${count === 1 ? "" : ending}`;
+const dollars = (cost) => `$${cost >= 1 ? cost.toFixed(2) : figures.format(cost)}`;
+
+function timeSpan(seconds) {
+  if (seconds < 0.9995) return `${seconds < 0.01 ? +(seconds * 1000).toFixed(1) : Math.round(seconds * 1000)} ms`;
+  if (seconds < 120) return `${figures.format(seconds)} s`;
+  return seconds < 7200 ? `${figures.format(seconds / 60)} min` : `${figures.format(seconds / 3600)} h`;
+}
+
+/** What is being searched for, as a pattern. */
+let sought = null;
+
+/** The text, with what is sought marked. */
+function marked(text) {
+  return sought ? text.split(sought).map((piece, place) => (place % 2 ? el("mark", piece) : piece)) : [text];
+}
+
+/** Text or JSON. A long one shows its beginning, and the first match if that comes later. */
+function textBlock(value) {
+  const LIMIT = 3000;
+  const text = asText(value, 2);
+  const block = el(typeof value === "string" ? "div.text" : "div.text.code");
+  const found = sought ? text.search(sought) : -1;
+  const shown = found < LIMIT - 100 ? text.slice(0, LIMIT) : `${text.slice(0, 500)}\n…\n${text.slice(found - 200, found + 500)}`;
+  const showAll = () => block.replaceChildren(el("span", marked(text)));
+  block.append(el("span", marked(shown)));
+  if (shown !== text) block.append(el("button.more", { click: showAll }, `Show all ${plural(text.length, "character")}`));
+  return block;
+}
+
+/** A list of `[term, value]`, without those that have no value. */
+function facts(spec, pairs) {
+  const given = pairs.filter(([, value]) => value || value === 0);
+  return el(spec, given.map(([term, value]) => el("div", el("dt", term), el("dd", value))));
+}
+
+const section = (title, ...content) => el("section", el("h3", title), ...content);
