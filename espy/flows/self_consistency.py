@@ -44,7 +44,7 @@ class _Ballot(NamedTuple):
     key: Key
 
 
-def _is_chance(flow: object, field: object, value: object) -> None:
+def _is_chance(flow: object, field: object, value: Any) -> None:
     if value is not None and not isinstance(value, int | float):
         raise TypeError(f"confidence is a number such as 0.95, not {value!r:.80}.")
     if value is not None and not 0 < value < 1:

@@ -1,0 +1,91 @@
+"""Flows give the same result whatever order replies come in, and replay from a journal."""
+
+import warnings
+
+import pytest
+
+from espy import Agent, Budget, ProviderError, journal
+from espy.flows import Chain, SelfConsistency, TreeOfThought, fan_out
+from espy.testing import ScriptedModel
+from tests.flows.helpers import pick, shuffled_model
+
+
+async def propose(fork, state):
+    return [state + letter for letter in await fork.ask(f"next {state}")]
+
+
+async def evaluate(fork, state):
+    return len(await fork.ask(f"rate {state}"))
+
+
+async def evaluate_by_vote(fork, state):
+    return len(await fork.do_action(SelfConsistency(3), prompt=f"rate {state}"))
+
+
+async def vote(agent):
+    found = await agent.do_action(SelfConsistency(25, confidence=0.9).vote, prompt="?")
+    return found.answer, list(found.counts.items()), found.samples, len(found.errors), found.stopped
+
+
+async def ask_twice(fork, item):
+    return await fork.do_action(Chain(f"first {item}", f"then {item} {{input}}"))
+
+
+async def spread(agent):
+    results = await fan_out(agent, ask_twice, range(12), return_exceptions=True)
+    return [str(result) for result in results]
+
+
+def searching(strategy, evaluate=evaluate):
+    async def search(agent):
+        flow = TreeOfThought(propose, evaluate, breadth=2, depth=3, key=sorted, strategy=strategy, rollouts=6)
+        found = await agent.do_action(flow, "")
+        return str(found), [node.state for node in found.frontier]
+
+    return search
+
+
+FLOWS = {name: searching(name) for name in ("beam", "dfs", "mcts")}
+FLOWS |= {"vote": vote, "fan_out": spread, "votes in a search": searching("beam", evaluate_by_vote)}
+every_flow = pytest.mark.parametrize("flow", FLOWS.values(), ids=FLOWS)
+
+
+def answers(world):
+    def answer(prompt, number):
+        text = pick(["ab", "ab", "abc", "cab", "bcda", "d", "ca", None], world, prompt, number)
+        return text or ProviderError("down", status=500)
+
+    return answer
+
+
+async def outcome(flow, model, budget=None):
+    agent = Agent(None, model, budget=budget)
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        try:
+            result = await agent.do_action(flow)
+        except ProviderError as error:
+            result = str(error)
+    said = [str(each.message) for each in warned if each.category is UserWarning]
+    return result, said, [message.text for message in agent.messages], agent.usage.requests
+
+
+@every_flow
+async def test_no_result_depends_on_which_reply_came_first(flow):
+    seen = set()
+    for world in range(8):
+        expected = await outcome(flow, shuffled_model(answers(world), seed=0))
+        seen.add(repr(expected))
+        for seed, budget in enumerate([None, Budget(concurrency=2), Budget(tokens=15_000)], 1):
+            assert await outcome(flow, shuffled_model(answers(world), seed), budget) == expected
+    assert len(seen) > 4
+
+
+@every_flow
+@pytest.mark.parametrize("requests", [None, 14])
+async def test_a_flow_replays_from_a_journal(flow, requests, tmp_path):
+    for world in range(3):
+        path = tmp_path / f"{world}.journal"
+        with journal(path):
+            recorded = await outcome(flow, shuffled_model(answers(world), world), Budget(requests=requests))
+        with journal(path, live=False):
+            assert await outcome(flow, ScriptedModel([]), Budget(requests=requests)) == recorded
