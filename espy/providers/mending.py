@@ -47,9 +47,9 @@ def pair_calls(
     A message that needs no change is returned itself, with the bytes that it has cached. A change
     depends only on earlier messages, so a growing history keeps its prefix and the provider's cache.
     """
-    marks = [i for i, message in enumerate(messages) if message.tool_calls or message.role == "tool"]
-    if not marks:
+    if _is_paired(messages, legal_id, images_in_results):
         return messages
+    marks = [i for i, message in enumerate(messages) if message.tool_calls or message.role == "tool"]
     # A result answers the latest unanswered call with its id, however far back that is.
     waiting: dict[str | None, list[tuple[list[Message | None], int]]] = {}
     results: dict[int, list[Message | None]] = {}
@@ -80,6 +80,26 @@ def pair_calls(
             mended.append(_as_text(messages[index]))
     mended += messages[start:]
     return mended
+
+
+def _is_paired(messages: Sequence[Message], legal_id: re.Pattern[str], images_in_results: bool) -> bool:
+    """Whether there is nothing to mend, as is usual. It is one quick pass, since every request makes it."""
+    ids: list[str] = []
+    due = 0
+    for message in messages:
+        if due:
+            if message.role != "tool" or message.tool_call_id != ids[-due]:
+                return False
+            if not images_in_results and type(message.content) is not str:
+                return False
+            due -= 1
+        elif message.role == "assistant":
+            for call in message.tool_calls:
+                ids.append(call.id)
+                due += 1
+        elif message.role == "tool" or message.tool_calls:
+            return False
+    return not due and len(set(ids)) == len(ids) and all(map(legal_id.fullmatch, ids))
 
 
 def _step(

@@ -88,9 +88,9 @@ async def test_a_retry_waits_as_asked_and_the_wait_can_be_cancelled(server):
     agent, start = Agent(None, server.model()), time.monotonic()
     assert await agent.ask("go") == "ok"
     assert time.monotonic() - start >= 0.7
-    server.error(503, headers={"retry-after": formatdate(time.time() + 100, usegmt=True)})
+    server.error(429, headers={"retry-after": formatdate(time.time() + 100, usegmt=True)})
     with pytest.raises(ActionTimeoutError):
-        await agent.ask("again", timeout=0.8)
+        await agent.ask("again", timeout=0.6)
     assert len(server.requests) == 3
 
 

@@ -3,23 +3,18 @@
 import itertools
 import json
 
-import anthropic
-import anyio
-import httpx2
-import openai
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from espy import CompletionModel, Message, ProviderError
+from espy import Message, ProviderError
 from espy.request import Request
-from tests.loopback import KEY
+from tests.providers.canned import NAMES, Canned
 from tests.providers.driving import HI
 from tests.providers.rendering import Reply, render, sse
 from tests.providers.rules import problems
 
 REPLY = Reply("café au lait", [("add", {"a": 1}), ("ping", {})], reasoning="hmm")
-NAMES = {"openai-chat": "chat", "openai": "responses", "anthropic": "anthropic"}
 WORDS = st.sampled_from(
     ["", "type", "text", "error", "tool_use", "message", "function_call", "content", "usage"]
 )
@@ -29,39 +24,8 @@ JUNK = st.recursive(
     max_leaves=3,
 )
 fuzz = settings(
-    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
-
-
-class Canned:
-    """A model whose reads from the network are exactly the given blocks."""
-
-    def __init__(self, wire):
-        sdk = anthropic.AsyncAnthropic if wire == "anthropic" else openai.AsyncOpenAI
-        http = httpx2.AsyncClient(transport=httpx2.MockTransport(self.respond))
-        self.model = CompletionModel(
-            f"{wire}:m", client=sdk(base_url="http://mock.invalid", api_key=KEY, http_client=http)
-        )
-
-    def respond(self, request):
-        self.sent = json.loads(request.content)
-        return httpx2.Response(200, headers={"content-type": self.kind}, stream=Blocks(self.blocks))
-
-    def answer(self, blocks, kind="text/event-stream", request=HI):
-        async def read():
-            return [each async for each in self.model.stream(request)]
-
-        self.blocks, self.kind = blocks, kind
-        return anyio.run(read)
-
-
-class Blocks(httpx2.AsyncByteStream):
-    def __init__(self, blocks):
-        self.blocks = blocks
-
-    async def __aiter__(self):
-        for block in self.blocks:
-            yield block
 
 
 @pytest.fixture

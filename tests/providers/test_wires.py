@@ -1,6 +1,7 @@
 """What every wire does alike."""
 
 import json
+from pathlib import Path
 
 import attrs
 import pytest
@@ -18,6 +19,7 @@ from espy import (
 )
 from espy.request import Request
 from tests.loopback import RESET, WIRES, Raw, Server
+from tests.providers.canned import NAMES, Canned
 from tests.providers.driving import HI, add, agent_on, ping, results
 from tests.providers.rendering import Reply, render
 
@@ -116,7 +118,7 @@ async def test_images_reach_the_model_from_the_user_and_from_a_tool(server, wire
 
 
 async def test_a_stream_cut_at_any_event_is_never_a_reply(server, wire):
-    name = {"openai-chat": "chat", "openai": "responses"}.get(wire, wire)
+    name = NAMES[wire]
     events = render(Reply("a b", [("ping", {})]), name, stream=True)
     model = server.model(wire)
     for count in range(len(events) - (2 if name == "chat" else 0)):
@@ -143,6 +145,13 @@ async def test_sealed_reasoning_survives_saving(server, wire):
     messages = [Message.from_dict(each) for each in json.loads(saved)]
     await agent_on(server, wire, tools=[ping], messages=messages).ask("more")
     assert "secret plan" in json.dumps(server.requests[-1].body)
+
+
+def test_reasoning_saved_in_the_first_format_still_goes_back(wire, no_credentials):
+    saved = json.loads((Path(__file__).parents[1] / "samples/echoes-v1.json").read_text())
+    canned, request = Canned(wire), Request(messages=(*HI.messages, Message.from_dict(saved[wire])))
+    canned.answer(render(Reply("ok"), NAMES[wire], stream=True), request=request)
+    assert "a plan" in json.dumps(canned.sent)
 
 
 async def test_reasoning_goes_to_no_other_provider_or_server(server, wire):
