@@ -7,6 +7,7 @@ import importlib
 import io
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. An error or a warning is one line on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A paid answer must not be lost to a code page.
+    earlier = set(threading.enumerate())
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -57,7 +59,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141
         say(f"error: {describe(error)}")
         return 1
+    finally:
+        _outlast(set(threading.enumerate()) - earlier)
     return status
+
+
+def _outlast(threads: set[threading.Thread]) -> None:
+    """A stopped sync tool goes on in its thread. Python would wait for it in silence."""
+    try:
+        for thread in threads:
+            if thread.name.startswith("AnyIO worker") and not thread.daemon:
+                thread.join(0.5)
+                if thread.is_alive():
+                    say("waiting for a tool that is still running; Ctrl-C leaves now")
+                    thread.join()
+    except KeyboardInterrupt:
+        os._exit(130)
 
 
 def _run(argv: list[str]) -> int:

@@ -55,13 +55,14 @@ class Answerer:
             ActionCancelledError: The user pressed Ctrl-C. The agent has rolled back.
         """
         prompt = [*filter(None, [text]), *images] if images else text
-        loop, pressed = asyncio.get_running_loop(), []
+        loop, pressed = asyncio.get_running_loop(), False
         stop = self._stop = Signal()
 
         def interrupt(*_: object) -> None:
+            nonlocal pressed
             if pressed:  # Something has not let go of the loop.
                 raise KeyboardInterrupt
-            pressed.append(True)
+            pressed = True
             loop.call_soon_threadsafe(stop.cancel)
 
         try:

@@ -23,8 +23,6 @@ def run(args: argparse.Namespace) -> int:
     from espy.observe import write_page
 
     page = args.output or args.trace.with_suffix(".html")
-    if page.exists() and page.samefile(args.trace):
-        raise ValueError(f"The page would replace the trace {args.trace}. Name another file with -o.")
     write_page(args.trace, page)
     say(f"wrote {page}")
     return 0

@@ -1,0 +1,3 @@
+from tests.cli.driving import espy, home
+
+__all__ = ["espy", "home"]
