@@ -1,0 +1,113 @@
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from espy import StorageError
+from espy.rag import Index
+from tests.rag.embedders import Bag
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return Path(shutil.copy(ROOT / "tests/samples/index-v1.db", tmp_path))
+
+
+def run_sql(path, statement):
+    with closing(sqlite3.connect(path)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+async def test_a_version_1_index_opens_and_is_not_changed_by_a_search(path):
+    before, index = path.read_bytes(), Index(path, Bag())
+    assert await index.sources() == ["cats.md", "dogs.md", "退款.md"]
+    assert (await index.search("kitten"))[0].text == "The cat sleeps."
+    assert (await index.search("退款"))[0].source == "退款.md"
+    assert path.read_bytes() == before
+    await index.add("A dog digs.", source="cats.md")
+    assert "The cat sleeps." not in [passage.text for passage in await index.search("cat")]
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "embedder", "words"),
+    [
+        (lambda path: None, Bag("other"), "made with bag but opened with other"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 2"), Bag(), "version 2 index, from a newer espy"),
+        (lambda path: run_sql(path, "PRAGMA application_id = 0"), Bag(), "not an espy index"),
+        (lambda path: path.write_text("My notes.\n" * 50), None, "not an espy index"),
+        (lambda path: path.write_text("x"), None, "not an espy index"),
+        (lambda path: path.write_bytes(path.read_bytes()[:5000]), Bag(), "damaged"),
+        (lambda path: (path.unlink(), Index(path).close()), Bag(), "made with no embedder"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_left_unchanged(path, spoil, embedder, words):
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(StorageError, match=words):
+        Index(path, embedder)
+    assert path.read_bytes() == before
+
+
+async def test_vectors_of_another_length_are_refused(path):
+    before, index = path.read_bytes(), Index(path, Bag(width=8))
+    with pytest.raises(StorageError, match="vectors of 64 numbers"):
+        await index.add("text", source="cats.md")
+    with pytest.raises(StorageError, match="vectors of 64 numbers"):
+        await index.search("cat")
+    assert path.read_bytes() == before
+
+
+async def test_without_its_embedder_an_index_can_be_searched_but_not_added_to(path):
+    index = Index(path)
+    assert [passage.source for passage in await index.search("cat")] == ["cats.md"]
+    with pytest.raises(StorageError, match="made with bag"):
+        await index.add("text", source="cats.md")
+
+
+async def test_a_damaged_vector_is_reported(path):
+    run_sql(path, "UPDATE vectors SET vector = x'00' WHERE id = 1")
+    with pytest.raises(StorageError, match="damaged"):
+        await Index(path, Bag()).search("cat")
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(StorageError, match=r"nowhere.*folder that exists"):
+        Index(tmp_path / "nowhere" / "index.db")
+
+
+async def test_another_connections_changes_are_seen(path):
+    reader, writer = Index(path, Bag()), Index(path, Bag())
+    assert (await reader.search("kitten"))[0].source == "cats.md"
+    await writer.remove("cats.md")
+    await writer.add("cat", source="new.md")
+    assert (await reader.search("kitten"))[0].source == "new.md"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_index_killed_in_mid_write_opens_whole(path, anyio_backend):
+    program = """
+import sys, anyio
+from espy.rag import Index
+from tests.rag.embedders import Bag
+anyio.run(Index(sys.argv[1], Bag(), chunk_size=40).add, "Quite another text. " * 60_000, "cats.md")
+"""
+    size, journal = path.stat().st_size, Path(f"{path}-journal")
+    with subprocess.Popen([sys.executable, "-c", program, path], cwd=ROOT) as child:
+        while path.stat().st_size == size and child.poll() is None:  # Until new pages spill into the file.
+            time.sleep(0.001)
+        child.kill()
+    assert journal.exists(), "the write had ended before the kill"
+
+    index = Index(path, Bag())
+    passages = await index.search("kitten another", k=10)
+    assert (passages[0].text, len(passages)) == ("The cat sleeps.", 3)
+    assert run_sql(path, "PRAGMA integrity_check") == [("ok",)]
+    assert await index.add("It can be written again.", source="cats.md") == 1
