@@ -56,7 +56,7 @@ class ModelCall(Run):
         try:
             request = await self._announce(request)
             request = rewrite(request) if rewrite else request
-            on_token = hearing(self, Token)
+            on_token = [] if self.preparing else hearing(self, Token)
             streamed = hurry is not None or any(each.key is Token for each in on_token)
             async with aclosing(self._journaled(request, streamed, hurry)) as items:
                 async for item in items:

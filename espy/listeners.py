@@ -13,7 +13,7 @@ import anyio
 import attrs
 
 from espy.errors import UnknownTriggerWarning
-from espy.events import Event, ToolStart, Trigger
+from espy.events import Event, ModelStart, ToolStart, Trigger
 from espy.runs import CURRENT, Run
 
 if TYPE_CHECKING:
@@ -151,6 +151,9 @@ async def call(run: Run, registration: Registration, *args: Any) -> Any:
     inside.id = run.id  # What a listener starts is shown as part of the run that fired it.
     inside.muted += (registration,)
     inside.toolless |= isinstance(args[0], ToolStart)
+    if isinstance(args[0], ModelStart):
+        # Forks may share such work, a summary for one; the journal must not ask which of them came first.
+        inside.preparing, inside.place = True, ""
     token = CURRENT.set(inside)
     try:
         result = registration.fn(*args)

@@ -44,6 +44,7 @@ class Run:
         listeners: Per-call listeners, and those that follow an agent into other agents.
         muted: The listeners that are running, which what they start must not fire.
         place: A name for this spot that is the same each time the program runs, for the journal.
+        preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
         speculative: Whether only repeatable tools may run.
         toolless: Whether this is inside a `ToolStart` listener.
     """
@@ -55,6 +56,7 @@ class Run:
     listeners: tuple[Registration, ...] = ()
     muted: tuple[Registration, ...] = ()
     place = ""
+    preparing = False
     speculative = False
     toolless = False
     ended = False
@@ -68,6 +70,7 @@ class Run:
             self.budgets, self.meters, self.holds = parent.budgets, parent.meters, parent.holds
             self.listeners, self.muted, self.place = parent.listeners, parent.muted, parent.place
             self.speculative, self.toolless = parent.speculative, parent.toolless
+            self.preparing = parent.preparing
 
     def join_agent(self) -> None:
         """Come under the agent's budget, meters and followers too, and start a meter of this run's own."""

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from espy.errors import ungroup
+from espy.errors import ActionCancelledError, ungroup
 from espy.events import Event, Token
 from espy.listeners import ListenerSpec
 from espy.stream import open_stream
@@ -44,6 +44,9 @@ class EventStream(Generic[T]):
     async def __anext__(self) -> Event:
         while not self._events:
             if self._done:
+                if not self._results and self._error is None:  # The action was cancelled, so this is too.
+                    await anyio.lowlevel.checkpoint()
+                    raise ActionCancelledError("The action was cancelled before its end.")
                 self._report()
                 raise StopAsyncIteration
             self._waiter = Waiter()

@@ -239,3 +239,9 @@ async def test_a_note_belongs_to_the_running_action():
     start, note, _ = events
     assert isinstance(note, Note)
     assert (note.run_id, note.parent_id, note.name, note.data) == (start.run_id, None, "plan", {"name": "b"})
+
+
+async def test_the_calls_that_prepare_a_request_give_no_tokens():
+    agent, heard = echoing(listeners=[(ModelStart, lambda event: echoing().ask("aside"))]), []
+    await agent.ask("a", listeners=[(Token, lambda event: heard.append(event.text))])
+    assert (heard, agent.usage.requests) == (["re ", "a"], 2)
