@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
@@ -13,16 +12,15 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
-import attrs
 
-from espy import errors, keying
-from espy.call import CutByBudgetError
+from espy import keying
 from espy.dispatch import INTERRUPTED, ToolRun
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError
 from espy.messages import Message, ToolCall
+from espy.records import Entry, decode, describe_failure, limits_of
 from espy.request import Request
 from espy.runs import JOURNAL, Run, current
-from espy.saving import DAMAGE, load_message
+from espy.saving import DAMAGE
 from espy.storage import RecordLog, read_records
 from espy.usage import Usage
 from espy.values import as_content
@@ -34,11 +32,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 VERSION = 1
-_FAILURES = {
-    cls.__name__: cls
-    for cls in (*vars(errors).values(), CutByBudgetError)
-    if isinstance(cls, type) and issubclass(cls, ProviderError | BudgetError)
-}
 _PATIENCE = 2.0  # Seconds, past the recorded ones, that a replay gives the code to stop a call again.
 
 # How many forks of each agent this task has made since it last began an action or a call.
@@ -93,63 +86,6 @@ class _FileStore:
         self._sync()  # Not in a thread: a cancellation here would leave a start with no tool behind it.
 
 
-@attrs.frozen
-class _Entry:
-    """A record, decoded.
-
-    Attributes:
-        value: A reply, a tool's result, a JSON value or an error; `None` for a start or a stopped call.
-        pieces: The text that had streamed.
-        seconds: How long a stopped call had run.
-        budgets: The limits under which a call was refused.
-    """
-
-    usage: Usage
-    value: Any = None
-    pieces: tuple[str, ...] = ()
-    failed: bool = False
-    seconds: float = 0.0
-    budgets: Any = None
-
-
-def _decode(record: Mapping[str, Any]) -> _Entry:
-    kind, usage = record["kind"], Usage.from_dict(record.get("usage", {}))
-    if kind == "reply":
-        reply, end = load_message(record["message"]), 0
-        text = reply.text
-        pieces = tuple(text[end : (end := end + size)] for size in record.get("pieces") or [len(text)])
-        if "".join(pieces) != text:
-            raise ValueError("its pieces are not its text")
-        return _Entry(usage, reply, pieces)
-    if kind == "result":
-        content = load_message({"role": "tool", "content": record["content"]}).content
-        value = json.loads(record["content"]) if record.get("json") else content
-        return _Entry(usage, value, failed=bool(record["error"]))
-    if kind == "failure":
-        error: Any = None
-        if record["error"] is not None:
-            error = _FAILURES.get(record["error"], ProviderError)(record["text"])
-            vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
-        pieces = tuple(map(str, record.get("said", ())))
-        return _Entry(usage, error, pieces, seconds=float(record["seconds"]), budgets=record.get("budgets"))
-    if kind in ("start", "value"):
-        return _Entry(usage, record["value"] if kind == "value" else None)
-    raise ValueError(f"no record is of the kind {kind!r}")
-
-
-def _limits(run: Run) -> list[list[float | None]]:
-    return [[budget.requests, budget.tokens, budget.usd] for budget in run.budgets]
-
-
-def _describe(error: BaseException, call: ModelCall) -> dict[str, Any]:
-    return {
-        "error": next(cls.__name__ for cls in type(error).__mro__ if cls in _FAILURES.values()),
-        "text": re.sub(r"https?://\S*[\w/]", "[address]", str(error)),
-        **{name: getattr(error, name, None) for name in ("status", "code", "retryable")},
-        "budgets": _limits(call) if isinstance(error, BudgetError) else None,
-    }
-
-
 def _charge(run: Run | None, usage: Usage) -> None:
     if run is not None:
         run.charge(usage)
@@ -167,14 +103,14 @@ class Journal:
     def __init__(self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, source: str) -> None:
         self._store, self._source = store, source
         self._counts: Counter[str] = Counter()
-        self._known: dict[tuple[str, str], _Entry] = {}
+        self._known: dict[tuple[str, str], Entry] = {}
         self._unanswered: dict[str, list[str]] = {}  # By request, the keys of this run's calls that failed.
         self._retried: set[str] = set()  # The keys of failed calls that their run made again, with success.
         self._token = object()
         self.broken = False
         for number, record in enumerate(records, 1):
             try:
-                self._known[record["kind"], record["key"]] = _decode(record)
+                self._known[record["kind"], record["key"]] = decode(record)
                 self._retried.update(record.get("after", ()))
             except DAMAGE as error:
                 cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
@@ -221,7 +157,7 @@ class Journal:
             self.broken = True
             raise StorageError(f"{self._source} could not be written: {error}.") from error
 
-    def _recall(self, kind: str, key: str, run: Run | None, what: str) -> _Entry | None:
+    def _recall(self, kind: str, key: str, run: Run | None, what: str) -> Entry | None:
         """The record, charged as it was the first time; or `None` if the call is to be made."""
         if (found := self._known.get((kind, key))) is not None:
             _charge(run, found.usage)
@@ -235,7 +171,7 @@ class Journal:
             "changed since it was recorded; record it again with live=True."
         )
 
-    def _find_call(self, call: ModelCall, stem: str) -> tuple[str, _Entry | None]:
+    def _find_call(self, call: ModelCall, stem: str) -> tuple[str, Entry | None]:
         """The call's key, and the record to replay, if any.
 
         A failed call is made again, since its cause may have passed; but not offline, nor if the same
@@ -243,7 +179,7 @@ class Journal:
         """
         while ("reply", key := self._next(stem)) not in self._known:
             failure = self._known.get(("failure", key))
-            if failure is None or self._store is None or failure.budgets == _limits(call):
+            if failure is None or self._store is None or failure.budgets == limits_of(call):
                 return key, failure
             if key not in self._retried:
                 return key, None
@@ -301,7 +237,7 @@ class Journal:
             is_failure = isinstance(error, ProviderError | BudgetError)
             if not answered and (is_failure or not isinstance(error, Exception)):
                 self._unanswered.setdefault(stem, []).extend([*earlier, key])
-                about = _describe(error, call) if is_failure else {"error": None}
+                about = describe_failure(error, call) if is_failure else {"error": None}
                 about |= {"said": said, "seconds": round(time.monotonic() - began, 3)}
                 with suppress(StorageError):  # Nothing paid for is lost, and a cancellation must go on.
                     self._write("failure", key, **about, usage=call.meter.total.to_dict())
