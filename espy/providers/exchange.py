@@ -44,17 +44,15 @@ class Exchange:
 
     async def send(self, path: str, body: bytes) -> str:
         """Send the request, and give the reply's content type."""
-        response = self._response = await self._endpoint.post(path, body)
-        # The wrappers around the body cost time for each chunk, and Anthropic's leaves a generator open.
-        response.stream = response.extensions.get(BODY, response.stream)
-        kind: str = response.headers.get("content-type", "")
+        self._response = await self._endpoint.post(path, body)
+        kind: str = self._response.headers.get("content-type", "")
         return kind.lower()
 
     async def json(self) -> Any:
         """The whole body."""
         assert self._response is not None
         content = bytearray()
-        blocks: Any = self._response.aiter_bytes()
+        blocks = _blocks(self._response)
         async with aclosing(blocks):
             async for block in blocks:
                 content += block
@@ -82,7 +80,7 @@ class Exchange:
             return
         events, size, quiet_since = sse.Events(), 0, None
         feed, parse = decoder.feed, sse.parse
-        blocks: Any = self._response.aiter_bytes()
+        blocks = _blocks(self._response)
         async with aclosing(blocks):
             while not decoder.closed:
                 try:
@@ -154,6 +152,15 @@ class Exchange:
         finally:
             if self._pool is not None:
                 self._pool.release()
+
+
+def _blocks(response: httpx2.Response) -> Any:
+    """A generator of the body's bytes."""
+    if BODY not in response.extensions:
+        return response.aiter_bytes()
+    # The wrappers around the body cost time for each chunk, and Anthropic's leaves a generator open.
+    body = response.stream = response.extensions[BODY]
+    return response.aiter_bytes() if "content-encoding" in response.headers else aiter(body)
 
 
 def conclude(decoder: Decoder) -> Message:

@@ -115,6 +115,8 @@ class Pool:
         self._slots.release()
 
     async def send(self, request: httpx2.Request, user: Transport) -> httpx2.Response:
+        if self._idle and time.monotonic() - self._idle[0].since > IDLE_SECONDS:
+            await self.close_idle(_is_stale)
         url = request.url
         target = httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
         sent = httpcore2.Request(
@@ -124,7 +126,7 @@ class Pool:
             content=request.content,
             extensions=request.extensions,
         )
-        while self._idle and time.monotonic() - self._idle[-1].since < IDLE_SECONDS:
+        while self._idle:
             # Raised before anything is sent, if the server has hung up in the meantime.
             with suppress(httpcore2.ConnectionNotAvailable):
                 return await self._send_on(self._idle.pop().connection, sent, user)
@@ -165,28 +167,17 @@ class Pool:
             self._sweep_later()
 
     def _sweep_later(self) -> None:
-        # A fresh context, or the timer would keep the caller's agent alive.
-        if isinstance(self._loop, asyncio.AbstractEventLoop):
+        # Trio has no timer but a task, and none may outlive a call. There the next request sweeps.
+        self._sweeper = None
+        if self._idle and isinstance(self._loop, asyncio.AbstractEventLoop):
+            # A fresh context, or the timer would keep the caller's agent alive.
             self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._wake, context=contextvars.Context())
-        else:
-            import trio
-
-            self._sweeper = trio.lowlevel.spawn_system_task(self._sweep, _SWEEP_SECONDS)
 
     def _wake(self) -> None:
         if any(map(_is_stale, self._idle)):
-            self._sweeper = self._loop.create_task(self._sweep(0))
+            self._sweeper = task = self._loop.create_task(self.close_idle(_is_stale))
+            task.add_done_callback(lambda _: self._sweep_later())
         else:
-            self._rest()
-
-    async def _sweep(self, delay: float) -> None:
-        await anyio.sleep(delay)
-        await self.close_idle(_is_stale)
-        self._rest()
-
-    def _rest(self) -> None:
-        self._sweeper = None
-        if self._idle:
             self._sweep_later()
 
 

@@ -35,7 +35,8 @@ class Events:
                 return []
             block = bytes(rest)
         events = block.split(b"\n\n")
-        rest[:] = events.pop()
+        if (last := events.pop()) or rest:
+            rest[:] = last
         return events
 
     def end(self) -> list[bytes]:

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from espy import IncompleteReplyError, ProviderError, RefusalError
 from tests.loopback import STALL
 from tests.providers.driving import add, agent_on, ping, results
-from tests.providers.rendering import delta
+from tests.providers.rendering import delta, sse
 
 END = (delta({}, "stop"), "[DONE]")
 
@@ -172,6 +173,12 @@ async def test_a_refusal_says_why(server):
     server.events(delta({"refusal": "I cannot"}), delta({"refusal": " help."}), *END)
     with pytest.raises(RefusalError, match="I cannot help"):
         await agent_on(server).ask("go")
+
+
+async def test_a_compressed_stream_is_read(server):
+    body = gzip.compress(b"".join(map(sse, (delta({"content": "hi"}), *END))))
+    server.raw(body, headers={"content-type": "text/event-stream", "content-encoding": "gzip"})
+    assert await agent_on(server).ask("go") == "hi"
 
 
 async def test_a_server_that_ignores_stream_still_streams(server):

@@ -80,6 +80,18 @@ async def test_closing_a_model_closes_its_connections_and_leaves_it_usable(serve
     assert (await model.complete(HI)).text == "ok"
 
 
+async def test_an_idle_connection_keeps_no_task_and_is_replaced_once_expired(server, monkeypatch):
+    server.respond = lambda request: "ok"
+    model, before = server.model(), len(anyio.get_running_tasks())
+    await model.complete(HI)
+    assert len(anyio.get_running_tasks()) <= before
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
+    await model.complete(HI)
+    await server.wait_for_connections(1)
+    assert server.connections == 2
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_connections_close_once_idle_or_once_their_model_is_gone(server, monkeypatch):
     monkeypatch.setattr(pool, "_SWEEP_SECONDS", 0.02)
     server.respond = lambda request: "ok"
