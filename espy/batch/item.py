@@ -1,0 +1,241 @@
+"""Running one item on a fresh fork, under a journal of its own. A Temporal worker does the same."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from espy import (
+    Agent,
+    AuthError,
+    Budget,
+    BudgetError,
+    PartialStream,
+    Paused,
+    ProviderError,
+    RateLimitError,
+    StorageError,
+    Stream,
+    Usage,
+    journal,
+)
+from espy.batch.rows import describe, encode
+
+Action: TypeAlias = Callable[[Agent, Any], Awaitable[Any]]
+Entry: TypeAlias = dict[str, Any]
+
+
+def name_of(action: Action) -> str:
+    """`file.py:name`, as the command line would give it. Raises `TypeError` if it is no action."""
+    shape = "Write it as `async def solve(agent, item)`."
+    if not callable(action) or isinstance(action, type):
+        raise TypeError(f"The action is not an async function, but {type(action).__name__}. {shape}")
+    inner: Any = inspect.unwrap(getattr(action, "func", action))
+    file = os.path.basename(getattr(inner, "__globals__", {}).get("__file__") or "")
+    name = f"{file}:{getattr(inner, '__qualname__', type(inner).__name__)}".removeprefix(":")
+    try:
+        inspect.signature(action).bind(None, None)
+    except TypeError:
+        raise TypeError(f"{name} does not take an agent and an item. {shape}") from None
+    return name
+
+
+def usage_in(entries: Sequence[Entry]) -> Usage:
+    """What an item had used when these entries were written."""
+    return Usage.from_dict(next((entry["usage"] for entry in reversed(entries) if "usage" in entry), {}))
+
+
+class ItemJournal:
+    """One item's `JournalStore`. Subclasses say where its entries go.
+
+    An entry holds one of the engine's records, or the item's usage so far, or marks a side effect.
+    Records are kept without their own usage: charged as they replay, they would come too late to stop
+    other items from spending the same part of the budget. The job charges the whole sum at its start.
+
+    Attributes:
+        exhausted: The budget that has refused the item a call or cut a reply short, if any.
+    """
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.entries = list(entries)
+        self.exhausted: Budget | None = None
+        self._earlier = usage_in(self.entries)
+        self._fork: Agent | None = None
+        self._budgets: Sequence[Budget] = ()
+
+    def save(self, entry: Entry) -> None:
+        """Keep one more entry."""
+        self.entries.append(entry)
+
+    async def sync(self) -> None:
+        """Return once the entries would survive the loss of this machine."""
+        raise NotImplementedError
+
+    def follow(self, fork: Agent, budgets: Sequence[Budget]) -> None:
+        """Take the item's usage from `fork`, and watch for the end of `budgets`."""
+        self._fork, self._budgets = fork, budgets
+
+    @property
+    def usage(self) -> Usage:
+        """What the item has used, in this run and earlier ones."""
+        now = self._fork.usage if self._fork else Usage()
+        return self._earlier + now if self._earlier.requests else now
+
+    @property
+    def has_effects(self) -> bool:
+        return any("effect" in entry for entry in self.entries)
+
+    def read(self) -> Iterator[Mapping[str, Any]]:
+        return (entry["record"] for entry in self.entries if "record" in entry)
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        kind, error = record["kind"], record.get("error")
+        if kind == "failure" and error:
+            self.notice(record["text"])
+        cut = kind == "reply" and record["message"].get("finish_reason") == "length"
+        cut = (cut or error == "CutByBudgetError") and self._notice_cut(Usage.from_dict(record["usage"]))
+        # Neither half a reply, nor a tool that acts on half a vote, may outlive the budget that caused it.
+        if (cut and kind == "reply") or (self.exhausted and kind == "start"):
+            raise self.refusal()
+        entry: Entry = {"usage": self.usage.to_dict()}
+        if not (self.exhausted and error):
+            entry["record"] = {name: value for name, value in record.items() if name != "usage"}
+        self.save(entry)
+
+    async def flush(self) -> None:
+        self.save({"effect": True})
+        await self.sync()
+
+    def notice(self, error: str) -> None:
+        """Note it if this is one of the job's budgets running out, and not one of the action's own."""
+        self.exhausted = next((b for b in self._budgets if error.startswith(repr(b))), self.exhausted)
+
+    def _notice_cut(self, call: Usage) -> bool:
+        """Whether a call that was cut off has left so little of a budget that the budget was the cause."""
+        for budget in self._budgets:
+            spent = budget.spent
+            if (budget.tokens is not None and spent.total_tokens + call.total_tokens > budget.tokens) or (
+                budget.usd is not None and (spent.cost or 0) + (call.cost or 0) > budget.usd
+            ):
+                self.exhausted = budget
+                return True
+        return False
+
+    def refusal(self) -> BudgetError:
+        return BudgetError(f"{self.exhausted!r} has run out.")
+
+    def for_retry(self, *, whole: bool) -> list[Entry]:
+        """What a retry replays: as far as the last side effect. Later replies may be why the item failed."""
+        last = max((n for n, entry in enumerate(self.entries) if "effect" in entry), default=-1)
+        kept = []
+        for n, entry in enumerate(self.entries):
+            ends_tool = last >= 0 and entry.get("record", {}).get("kind") == "result"
+            if ("record" in entry or "effect" in entry) and (whole or n <= last or ends_tool):
+                kept.append({name: value for name, value in entry.items() if name != "usage"})
+        return kept
+
+
+@attrs.frozen
+class Outcome:
+    """How an item ended: with a `result` in JSON, with an `error`, or unfinished and with a `stop`.
+
+    Attributes:
+        kept: What a retry of a failed item is to replay.
+        stop: Why no item can go on: a wrong key, say, or the end of the budget.
+    """
+
+    usage: Usage
+    result: bytes | None = None
+    error: str | None = None
+    kept: Sequence[Entry] = ()
+    stop: Exception | None = None
+
+
+@attrs.frozen
+class Runner:
+    """An action, and the agent whose forks run it."""
+
+    action: Action
+    agent: Agent
+    timeout: float | None
+
+    async def run(
+        self, item: Any, store: ItemJournal, budget: Budget | None, *, proven: bool, listeners: Any = ()
+    ) -> Outcome:
+        """Run one item. `proven` says that another has succeeded, so the model exists and may be used."""
+        budgets = [each for each in dict.fromkeys((budget, self.agent.budget)) if each is not None]
+        if unpriced := self._unpriced(budgets):
+            return Outcome(store.usage, stop=unpriced)
+        try:
+            with journal(store):
+                store.follow(fork := self.agent.fork(), budgets)
+                if len(budgets) < 2:
+                    fork.budget = budget or fork.budget
+                    result = await self._act(fork, item, listeners)
+                else:  # An agent has one budget, but is also held to those of the actions around it.
+                    payer = Agent(None, fork.model, budget=budget)
+                    result = await payer.do_action(lambda _: self._act(fork, item, listeners))
+        except Exception as error:
+            if isinstance(error, BudgetError):
+                store.notice(str(error))
+            if store.exhausted:
+                return Outcome(store.usage, stop=store.refusal())
+            if _stops_all(error, proven):
+                return Outcome(store.usage, stop=error)
+            return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False))
+        if store.exhausted:  # A vote or a search has made do with part of its calls.
+            return Outcome(store.usage, stop=store.refusal())
+        try:
+            return Outcome(store.usage, result=encode(result))
+        except (TypeError, ValueError) as error:
+            why = (
+                f"TypeError: The result is not JSON ({error}). Return text, numbers, lists, dicts, or attrs, "
+                "dataclass or pydantic values; --retry-failed then reuses this item's model replies."
+            )
+            return Outcome(store.usage, error=why, kept=store.for_retry(whole=True))
+
+    async def _act(self, fork: Agent, item: Any, listeners: Any) -> Any:
+        result = await fork.do_action(self.action, item, timeout=self.timeout, listeners=listeners)
+        if not isinstance(result, Stream | PartialStream):
+            return result
+        async with result:
+            async for _ in result:
+                pass
+        return result.text if isinstance(result, Stream) else result.value
+
+    def _unpriced(self, budgets: Sequence[Budget]) -> ValueError | None:
+        if all(budget.usd is None for budget in budgets):
+            return None
+        price = getattr(self.agent.model, "price", None)
+        if price is not None and price.cost(Usage(requests=1)) is not None:
+            return None
+        return ValueError(
+            f"A budget in dollars needs the price of {self.agent.model.name}, which is not known. Limit "
+            "tokens instead, or give the agent a CompletionModel(..., price=Price(input=1, output=4))."
+        )
+
+
+def _stops_all(error: Exception, proven: bool) -> bool:
+    """Whether the fault lies with the job, so that every other item would meet it too."""
+    if isinstance(error, StorageError):
+        return str(error).startswith("The journal")
+    if not isinstance(error, ProviderError):
+        return isinstance(error, TypeError) and str(error).startswith("An action must be async")
+    if error.status in (403, 404):  # Some gateways refuse a single prompt in this way.
+        return not proven
+    out_of_credit = error.status in (402, 429) and not (error.retryable or isinstance(error, RateLimitError))
+    unreachable = error.code == "connection_error" and error.usage is not None
+    return isinstance(error, AuthError) or out_of_credit or unreachable
+
+
+def _explain(error: Exception) -> str:
+    if not isinstance(error, Paused):
+        return describe(error)
+    return (
+        f"Paused: {', '.join(call.name for call in error.calls)} awaits approval, and a batch has nobody to "
+        "ask. Allow or deny the call in the ToolStart listener, or catch Paused in the action."
+    )

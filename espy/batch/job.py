@@ -1,0 +1,234 @@
+"""What a job keeps beside its output file, so that the same command can carry on."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from espy import Budget, StorageError, Usage
+from espy.batch.item import Entry, ItemJournal, Outcome, usage_in
+from espy.batch.items import MAX_ITEM_BYTES, Items, Source
+from espy.batch.rows import FAILED, PENDING, Rows, append_whole, encode
+from espy.storage import RecordLog, read_records, write_atomically
+
+VERSION = 1
+_ITEM_HEADER = b'{"format":"espy-batch-item","version":%d}\n' % VERSION
+
+# The jobs that each budget already counts, since a program may resume a job with the same one.
+_counted: weakref.WeakKeyDictionary[Budget, set[str]] = weakref.WeakKeyDictionary()
+
+
+@attrs.frozen
+class Summary:
+    """A finished job, over all of its runs.
+
+    Attributes:
+        succeeded: The rows with a result.
+        failed: The rows with an error.
+        usage: Everything that the job has used, failures that were retried included.
+    """
+
+    succeeded: int
+    failed: int
+    usage: Usage
+
+
+class FileJournal(ItemJournal):
+    """An item's journal, in a file that lasts only until the item has its row."""
+
+    def __init__(self, path: str, *, exists: bool) -> None:
+        super().__init__(read_records(path, "batch-item", VERSION) if exists else ())
+        self.path, self._made = path, exists
+
+    def save(self, entry: Entry) -> None:
+        with open(self.path, "ab", buffering=0) as file:
+            append_whole(file, _line(entry) if file.tell() else _ITEM_HEADER + _line(entry))
+        self._made = True
+        super().save(entry)
+
+    async def sync(self) -> None:
+        with open(self.path, "ab") as file:
+            os.fsync(file.fileno())
+
+    def replace(self, entries: Sequence[Entry]) -> None:
+        """Keep only `entries`, and no file if there are none."""
+        if entries:
+            write_atomically(self.path, _ITEM_HEADER + b"".join(map(_line, entries)))
+        elif self._made:
+            os.unlink(self.path)
+        self.entries, self._made = list(entries), bool(entries)
+
+
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+
+
+class Job:
+    """An input, an output file and the folder `OUTPUT.espy`, locked until the job is closed.
+
+    The folder holds `job.jsonl`, which says whose the output is, and `INDEX.jsonl` for each begun item.
+
+    Args:
+        name: The action's.
+        agent: What else decides the results. It may change only for a retry.
+
+    Attributes:
+        begun: The pending items that an earlier run left a journal of.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        output: str | os.PathLike[str],
+        *,
+        agent: Mapping[str, str] | None = None,
+        retry_failed: bool = False,
+        encoding: str | None = None,
+        max_item_bytes: int = MAX_ITEM_BYTES,
+    ) -> None:
+        self.output, path = os.fspath(output), Path(os.path.realpath(output))
+        self._folder = Path(f"{path}.espy")
+        self._check_output(path)
+        with ExitStack() as stack:
+            self.items = Items(source, path.parent, encoding, max_item_bytes)
+            stack.callback(self.items.close)
+            self._folder.mkdir(exist_ok=True)
+            self._log = stack.enter_context(RecordLog(self._folder / "job.jsonl", "batch", VERSION))
+            identity = {"action": name, "items": self.items.count, "input": self.items.fingerprint}
+            self._claim(path, identity, agent, retry_failed)
+            self.rows = Rows(path, self.items.count)
+            stack.callback(self.rows.close)
+            if retry_failed and self.rows.failed:
+                self._retried += self.rows.failed_usage
+                self._save_state()
+                self.rows.drop_failed()
+            self._find_begun()
+            self._resources = stack.pop_all()
+
+    def _check_output(self, path: Path) -> None:
+        if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+            raise ValueError(f"{self.output} cannot be the output. Name a file in a folder that exists.")
+        if path.exists() and path.stat().st_size and not (self._folder / "job.jsonl").exists():
+            raise self._not_ours(f"has no {self._folder.name} beside it, so it is not a job to resume")
+
+    def _not_ours(self, why: str) -> StorageError:
+        return StorageError(
+            f"{self.output} {why}. It was left unchanged. Name another output file, or delete this one to "
+            "start again."
+        )
+
+    def _claim(self, path: Path, identity: Entry, agent: Mapping[str, str] | None, retrying: bool) -> None:
+        """Carry on with the job that is there, if it is this one; or begin, if nothing would be lost."""
+        state: Entry = {}
+        for state in self._log.read():  # noqa: B007
+            pass
+        has_work = path.exists() and (path.stat().st_size > 0 or any(map(self._is_paid, self._journals())))
+        same = all(state.get(key) == value for key, value in identity.items())
+        if has_work and not state:
+            raise self._not_ours(f"is not a job that {self._folder.name} knows")
+        if has_work and state.get("action") != identity["action"]:
+            raise self._not_ours(f"holds the results of {state.get('action')}, not {identity['action']}")
+        if has_work and not same:
+            raise self._not_ours(
+                f"holds the results of another input ({state.get('items')} items, where this has "
+                f"{identity['items']}), or the input has changed since the job began"
+            )
+        earlier = state.get("agent")
+        if has_work and agent and earlier and agent != earlier and not retrying:
+            what = "another system prompt" if agent["model"] == earlier["model"] else earlier["model"]
+            raise self._not_ours(f"holds results from {what}, and only --retry-failed may go on with another")
+        if not (same and path.exists()):
+            for index in self._journals():
+                os.unlink(self._journal_path(index))
+            state = {**identity, "id": os.urandom(8).hex()}
+        self._state = {**state, "agent": agent or state.get("agent")}
+        self._retried = Usage.from_dict(state.get("retried", {}))
+        self._save_state()
+
+    def _save_state(self) -> None:
+        self._log.append({**self._state, "retried": self._retried.to_dict()})
+        self._log.sync()
+
+    def _journals(self) -> list[int]:
+        return [int(path.stem) for path in self._folder.glob("*.jsonl") if path.stem.isdecimal()]
+
+    def _is_paid(self, index: int) -> bool:
+        """Whether the item's journal holds a reply, or says that a worker has the item."""
+        entries = FileJournal(self._journal_path(index), exists=True).entries
+        return any("ticket" in entry or entry.get("record", {}).get("kind") == "reply" for entry in entries)
+
+    def _journal_path(self, index: int) -> str:
+        return f"{self._folder}{os.sep}{index}.jsonl"
+
+    def _find_begun(self) -> None:
+        self.begun: set[int] = set()
+        self._unfinished: dict[int, Usage] = {}
+        for index in self._journals():
+            state = self.rows.states[index] if index < self.items.count else FAILED
+            if state == PENDING:
+                store = FileJournal(self._journal_path(index), exists=True)
+                if not (store.entries and Path(store.path).read_bytes().endswith(b"\n")):
+                    store.replace(store.entries)  # Without the half line that a kill has left.
+                if store.entries:
+                    self.begun.add(index)
+                if (usage := usage_in(store.entries)).requests:
+                    self._unfinished[index] = usage
+            elif state != FAILED:
+                os.unlink(self._journal_path(index))
+
+    @property
+    def id(self) -> str:
+        return str(self._state["id"])
+
+    @property
+    def usage(self) -> Usage:
+        """All that the job is known to have used."""
+        return sum(self._unfinished.values(), self.rows.usage + self._retried)
+
+    def charge(self, budget: Budget | None) -> None:
+        """Count the earlier runs against `budget`."""
+        if budget is not None and self.id not in (counted := _counted.setdefault(budget, set())):
+            counted.add(self.id)
+            budget.charge(self.usage)
+
+    def pending(self) -> Iterator[tuple[int, Any]]:
+        """The items with no row, the begun ones first."""
+        begun, states = frozenset(self.begun), self.rows.states
+        passes = [begun.__contains__] * bool(begun), [lambda i: states[i] == PENDING and i not in begun]
+        return itertools.chain.from_iterable(map(self.items.select, itertools.chain(*passes)))
+
+    def journal(self, index: int) -> FileJournal:
+        """The item's journal, which is empty unless it has begun."""
+        return FileJournal(self._journal_path(index), exists=index in self.begun)
+
+    def leave(self, index: int, store: FileJournal, usage: Usage) -> None:
+        """Leave an item for the next run, with what it has used."""
+        if usage != usage_in(store.entries):
+            store.save({"usage": usage.to_dict()})
+        self._unfinished[index] = usage
+
+    def finish(self, index: int, store: FileJournal, outcome: Outcome) -> None:
+        """Write the item's row, and only then let go of its journal."""
+        if outcome.result is not None:
+            self.rows.append(index, "result", outcome.result, outcome.usage)
+        else:
+            self.rows.append(index, "error", encode(outcome.error), outcome.usage)
+        self._unfinished.pop(index, None)
+        if store.has_effects:
+            self.rows.sync()
+        store.replace(outcome.kept)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()

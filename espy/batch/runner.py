@@ -1,0 +1,137 @@
+"""Running a job's items, a few at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import anyio
+
+from espy import Agent, Budget, BudgetError
+from espy.batch.item import Action, Outcome, Runner, name_of
+from espy.batch.items import Source
+from espy.batch.job import FileJournal, Job, Summary
+from espy.batch.progress import Progress
+from espy.errors import ungroup
+
+
+async def run_batch(
+    action: Action,
+    items: Source,
+    output: str | os.PathLike[str],
+    *,
+    agent: Agent | None = None,
+    concurrency: int = 16,
+    budget: Budget | None = None,
+    retry_failed: bool = False,
+    timeout: float | None = None,
+    encoding: str | None = None,
+    name: str | None = None,
+    progress: bool = True,
+) -> Summary:
+    """Run `action(fork, item)` for every item, and write one row for each to `output`.
+
+    A row is `{"index": N, "result": ..., "usage": ...}`, with `"error"` in place of `"result"` if the item
+    failed. Called again after a kill or an error, it carries on, and repeats no finished model call.
+
+    Args:
+        action: An `async def action(agent, item)`.
+        items: The path of a JSON Lines or CSV file, or an iterable of JSON values.
+        output: The JSON Lines file to write. The job keeps its state beside it, in `OUTPUT.espy`.
+        agent: The agent to fork; by default one with the default model.
+        concurrency: The most items to run at once.
+        budget: Limits on the whole job, earlier runs included. The agent's own budget holds as well.
+        retry_failed: Run the items whose rows are errors again.
+        timeout: The seconds after which an item fails.
+        encoding: The input file's, if it is not UTF-8.
+        name: What the job knows the action by; by default `"file.py:function"`.
+        progress: Show the rate, the cost and the failures on stderr.
+
+    Raises:
+        ValueError: The input cannot be read. Nothing has run.
+        StorageError: `output` is in use, or is not this job's. It is left unchanged.
+        BudgetError: The budget ran out. Unfinished items have no row.
+        ProviderError: No item can succeed: the key is wrong, or the server cannot be reached, say.
+    """
+    own_name = name_of(action)
+    check_options(concurrency, budget, timeout, agent)
+    runner = Runner(action, agent or Agent(), timeout)
+    system = hashlib.sha256(repr(runner.agent.system).encode()).hexdigest()
+    about = {"model": runner.agent.model.name, "system": system}
+    with Job(
+        name or own_name, items, output, agent=about, retry_failed=retry_failed, encoding=encoding
+    ) as job:
+        job.charge(budget)
+        job.charge(runner.agent.budget)
+
+        async def run(index: int, item: Any, store: FileJournal) -> Outcome:
+            try:
+                return await runner.run(item, store, budget, proven=job.rows.succeeded > 0)
+            except BaseException:
+                job.leave(index, store, store.usage)
+                raise
+
+        return await drive(job, run, concurrency, progress)
+
+
+def check_options(
+    concurrency: int, budget: Budget | None = None, timeout: float | None = None, agent: Agent | None = None
+) -> None:
+    if not isinstance(agent, Agent | None):
+        raise TypeError(f"The agent must be an Agent, not {type(agent).__name__}.")
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}.")
+    if type(concurrency) is not int or concurrency < 1:
+        raise ValueError(f"concurrency must be a whole number, at least 1, not {concurrency!r}.")
+    if not isinstance(budget, Budget | None):
+        raise TypeError(f"budget takes a Budget, such as Budget(usd=1), not {budget!r}.")
+
+
+async def drive(
+    job: Job,
+    run: Callable[[int, Any, FileJournal], Awaitable[Outcome]],
+    concurrency: int,
+    shown: bool,
+    *beside: Callable[[], Coroutine[Any, Any, None]],
+) -> Summary:
+    """Give each pending item to `run` and write its row, while the tasks `beside` run."""
+    pending, progress = job.pending(), Progress(job, shown)
+    stops: list[Exception] = []
+
+    async def lane() -> None:
+        while not stops and (taken := next(pending, None)):
+            index, item = taken
+            outcome = await run(index, item, store := job.journal(index))
+            if outcome.stop is None:
+                job.finish(index, store, outcome)
+                if outcome.error is not None:
+                    progress.failed(index, outcome.error)
+            else:
+                job.leave(index, store, outcome.usage)
+                stops.append(outcome.stop)
+                if not isinstance(outcome.stop, BudgetError):  # Otherwise, calls in flight are paid for.
+                    lanes.cancel_scope.cancel()
+            await anyio.lowlevel.checkpoint()
+
+    try:
+        async with anyio.create_task_group() as background:
+            for task in (progress.show, *beside):
+                background.start_soon(task)
+            async with anyio.create_task_group() as lanes:
+                for _ in range(min(concurrency, job.items.count)):
+                    lanes.start_soon(lane)
+            background.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        stops.insert(0, ungroup(group))  # type: ignore[arg-type]
+    job.rows.sort()
+    if not stops:
+        return Summary(job.rows.succeeded, job.rows.failed, job.usage)
+    if isinstance(stops[0], BudgetError):
+        left = job.items.count - job.rows.succeeded - job.rows.failed
+        raise BudgetError(
+            f"{stops[0]} {left:,} of {job.items.count:,} items have no row yet. To go on, run the job again "
+            "with a larger budget; what it has spent so far counts."
+        )
+    raise stops[0]

@@ -1,0 +1,100 @@
+"""`espy worker`: run a batch's items for a Temporal server."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from typing import TYPE_CHECKING, Any
+
+from espy.cli.targets import load_object
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+    from espy import Agent
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shared_arguments(parser, needs_temporal=True)
+    parser.add_argument("--concurrency", type=int, default=16, metavar="N", help="items at once (default 16)")
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser, *, needs_temporal: bool) -> None:
+    """The arguments that `espy batch` has too."""
+    parser.add_argument("action", metavar="FILE.py:NAME", help="an `async def solve(agent, item)`")
+    agent = parser.add_argument_group("the agent")
+    agent.add_argument("-m", "--model", help="PROVIDER:NAME, local, or FILE.py:NAME")
+    agent.add_argument("--agent", metavar="FILE.py:NAME", help="an Agent, or a function that returns one")
+    agent.add_argument("-s", "--system", metavar="TEXT", help="the system prompt")
+    server = parser.add_argument_group(
+        "Temporal", "The API key and certificates come from TEMPORAL_API_KEY and TEMPORAL_TLS_*."
+    )
+    server.add_argument("--temporal", metavar="HOST:PORT", required=needs_temporal, help="the server")
+    server.add_argument("--namespace", metavar="NAME", help="default: TEMPORAL_NAMESPACE, or `default`")
+    server.add_argument("--task-queue", metavar="NAME", help="default: espy-FILE.py:NAME")
+    server.add_argument("--tls", action=argparse.BooleanOptionalAction, help="default: on with an API key")
+
+
+def load_action(args: argparse.Namespace) -> tuple[Any, str]:
+    """The action, and its name, which is the same wherever its file lies."""
+    from espy.batch.item import name_of
+
+    name_of(action := load_object(args.action))
+    return action, os.path.basename(args.action)
+
+
+def load_agent(args: argparse.Namespace) -> Agent:
+    from espy import Agent
+
+    is_file = args.model and args.model.rpartition(":")[0].endswith(".py")
+    model = load_object(args.model) if is_file else args.model
+    if args.agent is None:
+        return Agent(args.system, model)
+    found = load_object(args.agent)
+    agent = found() if callable(found) else found
+    if not isinstance(agent, Agent):
+        raise ValueError(f"--agent {args.agent} must be an Agent, or return one, not {type(agent).__name__}.")
+    agent = agent.fork()
+    agent.model, agent.system = model or agent.model, args.system or agent.system
+    return agent
+
+
+async def connect(args: argparse.Namespace) -> Client:
+    from espy import temporal
+
+    return await temporal.connect(args.temporal, namespace=args.namespace, tls=args.tls)
+
+
+def run(args: argparse.Namespace) -> int:
+    import asyncio
+
+    import anyio
+
+    from espy.temporal import run_worker
+
+    action, name = load_action(args)
+    agent = load_agent(args)
+
+    async def serve() -> None:
+        client = await connect(args)
+        with anyio.CancelScope() as scope:
+            loop = asyncio.get_running_loop()
+
+            def stop(number: int, _: object) -> None:
+                signal.signal(number, signal.SIG_DFL)  # A second one ends the worker at once.
+                loop.call_soon_threadsafe(scope.cancel)
+
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, stop)
+            await run_worker(
+                action,
+                client,
+                agent=agent,
+                concurrency=args.concurrency,
+                task_queue=args.task_queue,
+                name=name,
+            )
+
+    asyncio.run(serve())
+    return 0
