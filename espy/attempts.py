@@ -8,10 +8,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
+import attrs
 
-from espy.budget import Hold, Need
+from espy.budget import Budget, Hold, Need, stalled
 from espy.errors import ProviderError, RateLimitError
-from espy.runs import JOURNAL, Run, current
+from espy.runs import JOURNAL, LOCK, Run, current
+from espy.turns import BLOCKED_THREADS
 from espy.usage import REFUSED, Usage
 
 T = TypeVar("T")
@@ -37,20 +39,48 @@ class Attempt:
 
     async def reserve(self, model: object) -> None:
         """Wait until `model` is taking requests and every budget has room."""
-        run, need = self._run, self._need
         try:
             await _calm(model)
-            # Always in one order, or two calls could each hold what the other waits for.
-            for budget in sorted(run.budgets, key=id) if run else ():
-                assert run is not None
-                need = Need(need.model, need.price, need.bound, need.estimate, self.output)
-                self.holds += (await budget._reserve(need, run.holds),)
-                self.output = self.holds[-1].output
-            await _calm(model)  # A 429 may have come during the wait.
+            if self._run is not None and self._run.budgets:
+                with stalled(self._run.holds):
+                    await self._wait_for_room(self._run)
+                await _calm(model)  # A 429 may have come during the wait.
         except BaseException:
             for hold in self.holds:
                 hold.budget._settle(hold, None)
             raise
+
+    async def _wait_for_room(self, run: Run) -> None:
+        """Queue for one budget at a time and hold nothing meanwhile, so that no two waits form a cycle."""
+        queue: Budget | None = None
+        try:
+            while True:
+                with LOCK:
+                    if (full := self._take(run, newcomer=queue is None)) is None:
+                        return
+                    if queue is not None and queue is not full:
+                        queue._leave(self)
+                    queue, waiter = full, full._join(self, urgent=_is_urgent(run, full))
+                await waiter.wait()
+        finally:
+            if queue is not None:
+                queue._leave(self)
+
+    def _take(self, run: Run, *, newcomer: bool) -> Budget | None:
+        """Take a hold in every budget; or take none, and return the budget that has no room."""
+        need, holds = self._need, []
+        for budget in run.budgets:
+            if newcomer and budget._queue and not _is_urgent(run, budget):
+                return budget
+            if (hold := budget._offer(need, budget._awaiting(run), BLOCKED_THREADS.get())) is None:
+                return budget
+            holds.append(hold)
+            if hold.output < need.output:
+                need = attrs.evolve(need, output=hold.output)
+        for hold in holds:
+            hold.budget._grant(hold)
+        self.holds, self.output = tuple(holds), need.output
+        return None
 
     def settle(self, usage: Usage | None) -> None:
         """Count what the request used. With no count, each budget loses the whole reservation."""
@@ -61,6 +91,11 @@ class Attempt:
             cost = hold.usd if hold.budget.usd is not None else self._need.price
             reserved = Usage(requests=1, input_tokens=hold.tokens - output, output_tokens=output, cost=cost)
             hold.budget._settle(hold, usage or reserved)
+
+
+def _is_urgent(run: Run, budget: Budget) -> bool:
+    """Whether those ahead of it in the queue may be waiting for it."""
+    return bool(budget._awaiting(run) or BLOCKED_THREADS.get())
 
 
 def usage_of(error: BaseException) -> Usage | None:

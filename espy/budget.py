@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from espy.errors import BudgetError
-from espy.runs import LOCK
+from espy.errors import BudgetError, DeadlockError
+from espy.runs import LOCK, Run
 from espy.usage import ListPrice, Price, Usage
 from espy.waking import Waiter
+
+if TYPE_CHECKING:
+    from espy.turns import Turn
 
 DEFAULT_MAX_TOKENS = 4096
 
@@ -49,14 +54,42 @@ class Need:
 
 @attrs.define(eq=False)
 class Hold:
-    """One call's slot and reservation in one budget."""
+    """One call's slot and reservation in one budget.
+
+    Attributes:
+        slot: Whether it takes a slot of its own.
+        lender: The call whose slot it shares, which is `lent` meanwhile.
+        stalls: How many waits its listeners are in. It cannot end before they do.
+    """
 
     budget: Budget
     output: int
     tokens: int
     usd: float
     slot: bool
-    blocked: int = 0  # How many calls of its own listeners are waiting; it cannot end before them.
+    lender: Hold | None
+    lent: bool = False
+    stalls: int = 0
+    thread: int = attrs.field(factory=threading.get_ident)
+
+
+@contextmanager
+def stalled(holds: tuple[Hold, ...], turn: Turn | None = None) -> Iterator[None]:
+    """The calls with these holds stand still while their listener waits for room, or for `turn`."""
+    with LOCK:
+        for hold in holds:
+            hold.stalls += 1
+            if turn is not None:  # Whoever has the turn may be anywhere in the queue.
+                hold.budget._behind.append((hold, turn))
+                hold.budget._wake(everyone=True)
+    try:
+        yield
+    finally:
+        with LOCK:
+            for hold in holds:
+                hold.stalls -= 1
+                if turn is not None:
+                    hold.budget._behind.remove((hold, turn))
 
 
 def _limit(name: str, value: Any, least: int, kinds: Any = int) -> Any:
@@ -97,8 +130,9 @@ class Budget:
         self._holds: set[Hold] = set()
         self._slots, self._reserved_tokens, self._reserved_usd = 0, 0, 0.0
         self._streams: dict[Hold, Callable[[], None]] = {}
-        self._queue: deque[list[Waiter]] = deque()
-        self._listening: list[Waiter] = []
+        self._queue: OrderedDict[object, Waiter] = OrderedDict()
+        self._urgent: dict[object, Waiter] = {}  # Those in the queue who must not wait for its head.
+        self._behind: list[tuple[Hold, Turn]] = []
 
     @property
     def spent(self) -> Usage:
@@ -117,55 +151,35 @@ class Budget:
         limits = {name: getattr(self, name) for name in ("requests", "tokens", "usd", "concurrency")}
         return f"Budget({', '.join(f'{name}={n}' for name, n in limits.items() if n is not None)})"
 
-    async def _reserve(self, need: Need, around: tuple[Hold, ...]) -> Hold:
-        """Wait for room, first come first served. `around` are the holds of the calls that wait for this."""
-        if mine := [hold for hold in around if hold in self._holds]:
-            return await self._reserve_inside(need, mine)
-        with LOCK:
-            if not self._queue and (hold := self._try(need)):
-                return hold
-            ticket = [Waiter()]
-            self._queue.append(ticket)
-        try:
-            while True:
-                self._hurry_streams()
-                await ticket[0].wait()
-                with LOCK:
-                    if hold := self._try(need):
-                        return hold
-                    ticket[0] = Waiter()
-        finally:
-            with LOCK:
-                first = self._queue[0] is ticket
-                self._queue.remove(ticket)
-                if first and self._queue:
-                    self._queue[0][0].wake()
+    def _awaiting(self, run: Run) -> list[Hold]:
+        """The calls that cannot end before `run` does: their listener made it, or wants its turn."""
+        behind = [hold for hold, turn in self._behind if turn.holder in set(run.lineage())]
+        return [hold for hold in (*behind, *run.holds) if hold in hold.budget._holds]
 
-    async def _reserve_inside(self, need: Need, mine: list[Hold]) -> Hold:
-        """A listener's call shares its call's slot, and skips the queue, which may wait for that call."""
-        with LOCK:
-            for each in mine:
-                each.blocked += 1
-        try:
-            while True:
-                with LOCK:
-                    if hold := self._try(need, inside=True):
-                        return hold
-                    self._listening.append(waiter := Waiter())
-                self._hurry_streams()
-                await waiter.wait()
-        finally:
-            with LOCK:
-                for each in mine:
-                    each.blocked -= 1
+    def _offer(self, need: Need, around: list[Hold], frozen: tuple[int, ...]) -> Hold | None:
+        """A hold to `_grant` if there is room now, `None` if there may be later, and otherwise an error.
 
-    def _try(self, need: Need, *, inside: bool = False) -> Hold | None:
-        """A hold if there is room now, `None` if there may be later, and otherwise `BudgetError`."""
+        Args:
+            around: The calls that wait for this one.
+            frozen: The threads whose event loops wait for this one.
+        """
         if self.requests is not None and self._spent.requests + len(self._holds) >= self.requests:
             raise self._exhausted(f"all {self.requests} requests are used")
+        moving = (hold for hold in self._holds if not (around and (hold.stalls or hold in around)))
+        alone = next(moving, None) is None  # So waiting would free nothing.
+        if hold := self._fit(need, around, alone):
+            return hold
+        stuck = [hold for hold in self._holds if hold.thread in frozen] if frozen else []
+        if stuck and all(hold.thread in frozen or hold.stalls for hold in self._holds):
+            raise DeadlockError(
+                f"ask_sync would wait for ever: {self!r} is taken up by calls on the event loop that "
+                "ask_sync is blocking. Use `await agent.ask(...)`."
+            )
+        return None
+
+    def _fit(self, need: Need, around: list[Hold], alone: bool) -> Hold | None:
         tokens = math.inf if self.tokens is None else self.tokens - self._spent.total_tokens
         usd = math.inf if self.usd is None else self.usd - self._spent_usd
-        alone = all(hold.blocked for hold in self._holds) if inside else not self._holds
         if alone:
             tokens, usd = tokens - self._reserved_tokens, usd - self._reserved_usd
         output = self._affordable(need, tokens, usd)
@@ -175,17 +189,16 @@ class Budget:
             raise self._exhausted(
                 f"{' and '.join(left)} left, for a request of about {need.estimate:,} tokens"
             )
-        if output is None or (not inside and self._slots == self.concurrency):
+        if output is None:
             return None
+        lender = next((hold for hold in around if hold.budget is self and not hold.lent), None)
+        slot = lender is None and self._slots != self.concurrency
         # Reserve before sending, or two forks spend the same tokens.
         price = 0.0 if self.usd is None else need.cost(need.bound, output)
         fits = need.bound + output <= tokens - self._reserved_tokens and price <= usd - self._reserved_usd
-        if not (fits or alone):
+        if not (alone or (fits and (slot or lender))):
             return None
-        hold = Hold(self, output, int(min(need.bound + output, tokens)), min(price, usd), not inside)
-        self._count(hold, 1)
-        self._holds.add(hold)
-        return hold
+        return Hold(self, output, int(min(need.bound + output, tokens)), min(price, usd), slot, lender)
 
     def _affordable(self, need: Need, tokens: float, usd: float) -> int | None:
         """The output limit, lowered to what is left after the input; `None` if that is nothing."""
@@ -195,6 +208,10 @@ class Budget:
             rate = (need.cost(need.estimate, 1000) - base) / 1000
             room = min(room, (usd - base) / rate if rate else math.inf if usd >= base else -1)
         return int(min(need.output, room)) if room >= min(need.output, 1) else None
+
+    def _grant(self, hold: Hold) -> None:
+        self._count(hold, 1)
+        self._holds.add(hold)
 
     def _settle(self, hold: Hold, usage: Usage | None) -> None:
         """Give the hold back and count `usage`, which is `None` if the request was never sent."""
@@ -209,19 +226,40 @@ class Budget:
 
     def _count(self, hold: Hold, sign: int) -> None:
         self._slots += sign * hold.slot
+        if hold.lender is not None:
+            hold.lender.lent = sign > 0
         self._reserved_tokens += sign * hold.tokens
         self._reserved_usd = self._reserved_usd + sign * hold.usd if self._holds or sign > 0 else 0.0
 
-    def _wake(self) -> None:
-        while self._listening:
-            self._listening.pop().wake()
+    def _join(self, who: object, *, urgent: bool) -> Waiter:
+        """Take a place in the queue, or keep the one that `who` has."""
+        waiter = self._queue[who] = Waiter()
+        if urgent:
+            self._urgent[who] = waiter
+        self._hurry_streams()
+        return waiter
+
+    def _leave(self, who: object) -> None:
+        with LOCK:
+            first = next(iter(self._queue)) is who
+            del self._queue[who]
+            self._urgent.pop(who, None)
+            if first and self._queue:
+                next(iter(self._queue.values())).wake()
+
+    def _wake(self, *, everyone: bool = False) -> None:
         if self._queue:
-            self._queue[0][0].wake()
+            for waiter in (
+                next(iter(self._queue.values())),
+                *(self._queue if everyone else self._urgent).values(),
+            ):
+                waiter.wake()
+            self._urgent.clear()
 
     def _held_by_stream(self, hold: Hold, hurry: Callable[[], None]) -> None:
         with LOCK:
             self._streams[hold] = hurry
-            if self._queue or self._listening:
+            if self._queue:
                 self._hurry_streams()
 
     def _hurry_streams(self) -> None:
