@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 import weakref
@@ -82,9 +81,9 @@ class Agent:
         data: Any = None,
         verbose: bool = False,
     ) -> None:
-        if not isinstance(system, str | None):
+        if not (system is None or isinstance(system, str)):
             raise TypeError(f"An Agent's first argument is its system prompt, not {type(system).__name__}.")
-        if not isinstance(budget, Budget | None):
+        if not (budget is None or isinstance(budget, Budget)):
             raise TypeError(f"budget takes a Budget, such as Budget(usd=1), not {budget!r}.")
         self.system, self.budget, self.name, self.data = system, budget, name, data
         self._model = default_model() if model is None else as_model(model)
@@ -330,7 +329,8 @@ class Agent:
         It copies no message, and its usage adds to this agent's. A `speculative` fork may be thrown
         away, so it, its own forks and its sub-agents refuse tools that are not `repeatable`.
         """
-        fork = copy.copy(self)
+        fork = object.__new__(type(self))
+        vars(fork).update(vars(self))
         fork._messages, fork._tools = self._messages.copy(), Toolbox(self._tools)
         fork._turn, fork._meter, fork._committed = Turn(), Meter(), None
         fork._ancestors = (weakref.ref(self._meter), *(ref for ref in self._ancestors if ref() is not None))

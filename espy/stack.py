@@ -31,10 +31,10 @@ class MessageStack(MutableSequence[Message]):
         self._items: list[Message]
         self._shared = False
         self._transient: tuple[tuple[Message, ActionRun | None], ...] = ()
-        if isinstance(messages, MessageStack):
+        if type(messages) is MessageStack:
             self._become(messages)
         else:
-            self._items = _checked(messages)
+            self._items = _checked(messages) if messages else []
 
     def push(self, message: Content | Message, role: Role = "user", transient: bool = False) -> Message:
         """Add a message, or make one from text and images, and return it.

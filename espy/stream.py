@@ -110,8 +110,10 @@ class Stream:
             return await waiter.wait()
         if self._limited and self._stop_reason is None:
             self._stop_reason = self._limit_reached()
-        started, self._loop = self._loop is not None, self._loop or Loop()
-        self._scope = anyio.CancelScope(deadline=self._deadline)
+        if not (started := self._loop is not None):
+            # Finding the backend's own class is a third of the cost of a scope, and each piece needs one.
+            self._loop, self._scope_class = Loop(), type(anyio.CancelScope())
+        self._scope = self._scope_class(deadline=self._deadline)
         try:
             with self._scope:
                 if self._stop_reason is None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
-from typing import Any, Protocol, TypeAlias
+from types import FunctionType
+from typing import Any, Protocol, TypeAlias, cast
 
 from espy.runs import current
-from espy.tools import Tool
+from espy.tools import NAME, Tool
 
 
 class Toolkit(Protocol):
@@ -22,18 +24,19 @@ ToolLike: TypeAlias = Callable[..., Any] | Toolkit
 Tools: TypeAlias = ToolLike | Iterable["Tools"]
 
 
-def _flatten(tools: Any) -> Iterator[Tool[..., Any]]:
-    if isinstance(tools, Tool):
-        yield tools
-    elif hasattr(tools, "as_tool"):
-        raise TypeError("To use an agent as a tool, pass agent.as_tool().")
-    elif not inspect.isroutine(tools) and not isinstance(tools, type) and hasattr(tools, "tools"):
-        yield from _flatten(tools.tools)
-    elif isinstance(tools, Iterable) and not isinstance(tools, str | bytes | Mapping | type):
-        for each in tools:
-            yield from _flatten(each)
-    else:
-        yield Tool(tools)
+def _flatten(tools: Iterable[Any], found: list[Any]) -> list[Any]:
+    for each in tools:
+        if (type(each) is FunctionType and NAME.fullmatch(each.__name__)) or isinstance(each, Tool):
+            found.append(each)
+        elif inspect.isroutine(each) or isinstance(each, type | str | bytes | Mapping):
+            found.append(Tool(each))
+        elif hasattr(each, "as_tool"):
+            raise TypeError("To use an agent as a tool, pass agent.as_tool().")
+        elif hasattr(each, "tools") or isinstance(each, Iterable):
+            _flatten(getattr(each, "tools", each), found)
+        else:
+            found.append(Tool(each))
+    return found
 
 
 class Toolbox(MutableSequence[Tool[..., Any]]):
@@ -42,15 +45,20 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
     __slots__ = ("_by_name",)
 
     def __init__(self, tools: Tools = ()) -> None:
-        self._by_name: dict[str, Tool[..., Any]]  # Shared with copies, so replaced and never changed.
-        if isinstance(tools, Toolbox):
+        # Shared with copies, so replaced and not changed; except that a plain function is made a Tool at
+        # first use, which keeps building an agent for each request cheap.
+        self._by_name: dict[str, Any]
+        if type(tools) is Toolbox:
             self._by_name = tools._by_name
         else:
             self._fill(tools)
 
     def get(self, name: str) -> Tool[..., Any] | None:
         """The tool with this name."""
-        return self._by_name.get(name)
+        found = self._by_name.get(name)
+        if type(found) is FunctionType:
+            found = self._by_name[name] = Tool(found, name=name)
+        return cast("Tool[..., Any] | None", found)
 
     def offered(self) -> list[Tool[..., Any]]:
         """The tools that a model may be offered here: none inside a `ToolStart` listener.
@@ -62,7 +70,7 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         return offer(self, toolless=bool(run and run.toolless), speculative=bool(run and run.speculative))
 
     def __getitem__(self, index: Any) -> Any:
-        return self._by_name[index] if isinstance(index, str) else list(self)[index]
+        return {each.name: each for each in self}[index] if isinstance(index, str) else list(self)[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         tools = list(self)
@@ -93,7 +101,7 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         return len(self._by_name)
 
     def __iter__(self) -> Iterator[Tool[..., Any]]:
-        return iter(self._by_name.values())
+        return filter(None, map(self.get, self._by_name))
 
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, Toolbox | list | tuple) else NotImplemented
@@ -102,11 +110,12 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         return f"Toolbox({list(self._by_name)})"
 
     def _fill(self, tools: Any) -> None:
-        by_name: dict[str, Tool[..., Any]] = {}
-        for each in _flatten(tools):
-            if each.name in by_name:
-                raise ValueError(f"Two tools are named {each.name!r}. Rename one with tool(fn, name=...).")
-            by_name[each.name] = each
+        found = _flatten(tools if type(tools) in (list, tuple) else [tools], [])
+        names = [each.__name__ if type(each) is FunctionType else each.name for each in found]
+        by_name = dict(zip(names, found, strict=True))
+        if len(by_name) < len(names):
+            [(name, _)] = Counter(names).most_common(1)
+            raise ValueError(f"Two tools are named {name!r}. Rename one with tool(fn, name=...).")
         self._by_name = by_name
 
 

@@ -1,4 +1,4 @@
-"""Random programs of nested actions, forks, failures and cancellations, against a plain list as the oracle."""
+"""Random programs of nested actions, forks, failures and cancellations, with a plain list as oracle."""
 
 import itertools
 import random
