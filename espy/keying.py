@@ -68,7 +68,7 @@ def _of_schema(schema: Schema) -> str:
 
 
 def _facts(root: dict[str, Any]) -> list[tuple[str, str, Any]]:
-    """Each field's name, types, choices and description, however the schema orders, nests or shares them."""
+    """Each field's name, types and choices, however the schema orders, nests or shares them."""
     facts: list[tuple[str, str, Any]] = []
     seen: set[tuple[str, int]] = set()
     todo: list[tuple[str, Any]] = [("", root)]
@@ -83,7 +83,6 @@ def _facts(root: dict[str, Any]) -> list[tuple[str, str, Any]]:
         facts += [(field, "choice", choice) for choice in choices]
         facts += [(field, "type", kind) for kind in _listed(node.get("type")) if not choices]
         facts += [(field, "required", name) for name in _listed(node.get("required"))]
-        facts += [(field, "description", str(text).split()) for text in _listed(node.get("description"))]
         if isinstance(properties := node.get("properties"), dict):
             facts += [(field, "field", name) for name in properties]
             todo += properties.items()

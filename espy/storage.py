@@ -8,12 +8,12 @@ import re
 import shutil
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from espy.errors import StorageError
 
-__all__ = ["RecordLog", "check_format", "read_records", "write_atomically"]
+__all__ = ["RecordLog", "check_format", "locked", "read_records", "write_atomically"]
 
 MAX_RECORD_BYTES = 512 * 2**20
 
@@ -39,6 +39,32 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+@contextmanager
+def locked(path: str | os.PathLike[str], kind: str) -> Iterator[None]:
+    """Be the file's only writer inside the block, or raise `StorageError`. A killed process lets go."""
+    import filelock
+
+    folder, name = os.path.split(os.path.realpath(path))
+    lock = filelock.FileLock(os.path.join(folder, f".{name}.espy-lock"), blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise StorageError(
+            f"The {kind} {os.fspath(path)} is in use by another process, or is already open in this one. "
+            "Wait for that to end, or name another file."
+        ) from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
+    holder = os.getpid()
+    try:
+        yield
+    finally:
+        if os.getpid() == holder:
+            with suppress(OSError):  # While it is still held: filelock never takes a lock that has no name.
+                os.unlink(lock.lock_file)
+            lock.release()
 
 
 def check_format(header: object, kind: str, version: int, source: str) -> None:
@@ -124,20 +150,11 @@ class RecordLog:
     def __init__(
         self, path: str | os.PathLike[str], kind: str, version: int, header: Mapping[str, Any] | None = None
     ) -> None:
-        import filelock
-
         self.path, self._kind, self._version = os.fspath(path), kind, version
         self.header: dict[str, Any] = {"format": f"espy-{kind}", "version": version, **(header or {})}
         self._writing, self._size = threading.Lock(), 0
         with ExitStack() as stack:
-            try:
-                lock = filelock.FileLock(f"{os.path.realpath(path)}.lock", blocking=False, thread_local=False)
-                stack.enter_context(lock)
-            except filelock.Timeout:
-                raise StorageError(
-                    f"The {kind} {self.path} is in use by another process, or is already open in this one. "
-                    "Wait for that to end, or name another file."
-                ) from None
+            stack.enter_context(locked(path, kind))
             self._file = stack.enter_context(open(path, "a+b", buffering=0))
             for record, end in _scan(self.path, kind, version):
                 self.header, self._size = self.header if self._size else record, end

@@ -9,7 +9,7 @@ from espy import Agent, default_model, estimate_tokens
 from espy.memory import Summarize
 
 SCRIPT = [
-    "I am planning five days in Lisbon in May, with 900 euros to spend. I don't eat fish. Where should I stay?",
+    "I have five days in Lisbon in May, with 900 euros to spend. I don't eat fish. Where should I stay?",
     "I like old trams, tiled buildings and long walks, but not crowds. What should I see on the first day?",
     "I would also like one day outside the city, somewhere that I can reach by train. Where should I go?",
     "I will take only a small backpack, and I expect to be on my feet all day. What should I pack?",

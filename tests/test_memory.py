@@ -23,6 +23,7 @@ from espy import (
     ToolStart,
     estimate_tokens,
     io_completion,
+    journal,
     react,
     stream_completion,
 )
@@ -320,6 +321,23 @@ async def test_the_agents_listeners_do_not_hear_the_summary():
     agent.on(Token, lambda event: heard.append(event.text))
     await agent.ask("new")
     assert heard == ["ok"]
+
+
+async def test_a_summary_is_not_among_an_actions_tokens():
+    agent = Agent(None, ScriptedModel(["the gist", "ok"]), messages=chat(9), listeners=[Summarize(10)])
+    async with agent.events(io_completion, prompt="new") as run:
+        assert [event.text async for event in run if isinstance(event, Token)] == ["ok"]
+
+
+async def test_a_shared_summary_replays_from_a_journal(tmp_path):
+    buffers = []
+    for live in (True, *[False] * 8):
+        model = ScriptedModel(["the gist", *"xxxxx"] if live else [])
+        agent = Agent(None, model, messages=chat(9), listeners=[Summarize(10)])
+        with journal(tmp_path / "journal", live=live):
+            await agent.do_action(SelfConsistency(5), prompt="new")
+        buffers.append(texts(agent.messages))
+    assert all(buffer == buffers[0] for buffer in buffers)
 
 
 async def test_the_samples_of_a_vote_share_one_summary():

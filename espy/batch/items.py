@@ -56,7 +56,7 @@ def _checked(value: Any, where: str, max_bytes: int) -> bytes:
     try:
         line = encode(value)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{where} is not a JSON value: {error}.") from None
+        raise ValueError(f"{where} is not a JSON value: {error}. Write it as text or null.") from None
     if len(line) > max_bytes:
         raise _too_large(where, max_bytes)
     level = [json.loads(line)] if line.count(b"[") + line.count(b"{") > MAX_DEPTH else []
@@ -101,7 +101,10 @@ def _lines(name: str, encoding: str | None) -> Iterator[str]:
                 if len(line) > MAX_ITEM_BYTES:
                     raise _too_large(f"{name}, line {number + 1}", MAX_ITEM_BYTES)
                 if b"\0" in line.encode():
-                    raise UnicodeError
+                    raise ValueError(
+                        f"{name}, line {number + 1} has a NUL character. Remove it; or if the file is UTF-16, "
+                        "save it as UTF-8 or give --encoding utf-16."
+                    )
                 number += 1
                 yield line.removeprefix("\ufeff")
     except UnicodeError:
@@ -129,7 +132,7 @@ def _json_lines(lines: Iterator[str], name: str, suffix: str) -> Located:
             )
             raise ValueError(
                 f"{where} is not JSON ({why}): {line.strip()[:40]!r}. Put one whole JSON value on each line, "
-                "with text in double quotes. A CSV file's name must end in .csv."
+                "with text in double quotes (jq -c '.[]' splits an array). A CSV file's name must end in .csv."
             ) from None
         count += 1
         yield where, value

@@ -26,6 +26,8 @@ class Progress:
     def __init__(self, job: Job, shown: bool) -> None:
         self._job, self._shown, self._failures = job, shown, 0
         self._began, self._before = time.monotonic(), self._done
+        if shown and not job.items.count:
+            say("the input has no items")
         if shown and self._before:
             say(f"{job.output} already has {self._before:,} of {job.items.count:,} rows")
 

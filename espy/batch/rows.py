@@ -58,6 +58,8 @@ def encode(value: Any) -> bytes:
         text = _encoder.encode(value)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError("it holds NaN or Infinity" if "Out of range" in str(error) else error) from None
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # JSON allows these, but str.splitlines breaks at them.
             text = text.replace(character, f"\\u{ord(character):04x}")

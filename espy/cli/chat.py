@@ -13,11 +13,12 @@ from typing import Any
 
 import anyio
 
-from espy import ActionCancelledError, Agent, CompletionModel, Image, StorageError, default_model
+from espy import ActionCancelledError, Agent, CompletionModel, Image, default_model
 from espy.cli.answering import Answerer
 from espy.cli.approving import on_interrupt
 from espy.cli.options import add_agent_arguments, agent_options, check_price, images_of
 from espy.cli.terminal import describe, say
+from espy.storage import locked
 
 _HELP = "Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, and \\ continues a line."
 
@@ -40,26 +41,10 @@ async def _chat(args: argparse.Namespace) -> int:
         options["listeners"] += answerer.listeners
         if args.session:
             args.session = args.session.expanduser().absolute()  # A tool may change the current folder.
-            stack.enter_context(_held(args.session))
+            stack.enter_context(locked(args.session, "session"))  # Two chats would lose each other's turns.
         agent = _open(args.session, options)
         check_price(args, agent.model)
         return await _Chat(agent, answerer, args.session, images).run()
-
-
-@contextmanager
-def _held(session: Path) -> Iterator[None]:
-    """Two chats on one file would each overwrite the other's turns."""
-    import filelock
-
-    lock = filelock.FileLock(f"{session.resolve()}.lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise StorageError(f"{session} is in use by another chat. End that, or name another file.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _open(session: Path | None, options: dict[str, Any]) -> Agent:

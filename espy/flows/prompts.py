@@ -5,19 +5,16 @@ A state is text: the question, then one line for each step, and a last line that
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Literal
 
 import attrs
 
-from espy import Agent, function_completion
+from espy import Agent, BudgetError, function_completion, io_completion
+from espy.flows.branches import is_survivable, run_all, warn_of
 from espy.flows.search import Node
 
 _SCORES = {"right": 1.0, "unsure": 0.5, "wrong": 0.0}
-
-
-@attrs.frozen
-class Proposals:
-    options: list[str]
 
 
 @attrs.frozen
@@ -27,18 +24,32 @@ class Judgement:
 
 
 async def propose(fork: Agent, node: Node[Any], *, breadth: int, depth: int) -> list[str]:
-    """Up to `breadth` next steps; at the last level, final answers."""
+    """Sample next steps, or at the last level whole answers.
+
+    Each is a plain reply of its own: asked for a list, a small model gives plans and works nothing out.
+    """
     if node.depth + 1 < depth:
         label = f"Step {node.depth + 1}"
-        task = (
-            f"Give up to {breadth} different options for the next step towards the answer. "
-            "Each option is one short sentence that works something out and states its result."
+        prompt = (
+            f"We are solving this one step at a time.\n\n{node.state}\n\n"
+            f"Write {label} only, on one line, with its result."
         )
     else:
-        label, task = "Answer", "Give the final answer in one short sentence, as the only option."
-    reply = await fork.do_action(function_completion, Proposals, prompt=f"{node.state}\n\n{task}")
-    lines = dict.fromkeys(" ".join(option.split()) for option in reply.options if option.strip())
-    return [f"{node.state}\n{label}: {line}" for line in lines][:breadth]
+        label = "Answer"
+        prompt = f"{node.state}\n\nFinish the solution briefly, step by step, and end with the final answer."
+    count = max(breadth, 2) if node.parent is None else 2
+    outcomes = await run_all(
+        [partial(fork.fork().do_action, io_completion, prompt=prompt) for _ in range(count)],
+        keep=is_survivable,
+    )
+    errors = [error for _, error in outcomes if error is not None]
+    if broke := next((error for error in errors if isinstance(error, BudgetError)), None):
+        raise broke
+    if len(errors) == count:
+        raise errors[0]
+    warn_of(errors, "a step's samples")
+    lines = (" ".join(text.split()).removeprefix(f"{label}:").strip() for text, _ in outcomes if text)
+    return [f"{node.state}\n{label}: {line}" for line in lines if line]
 
 
 async def evaluate(fork: Agent, state: Any, *, root: Any) -> float:

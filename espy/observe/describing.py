@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
-from espy import Message
+from pydantic_core import to_json
 
+_SCALARS = frozenset({str, int, bool})
 MAX_DEPTH = 50
 MAX_REPR = 20_000
 
@@ -31,20 +33,25 @@ def _stand_in(value: object) -> object:
     return dict(value) if isinstance(value, Mapping) else safe_repr(value)
 
 
-compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_stand_in).encode
+_compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=_stand_in).encode
 _readable = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_stand_in).encode
 
 
 def as_json(value: object) -> str:
     """Compact ASCII JSON, in which whatever JSON cannot hold stands as its `repr`."""
+    if type(value) is str:
+        return quoted(value)
     try:
-        text = compact(value)
+        # The usual arguments of a tool. The providers keep this encoder in the CPU's cache.
+        if type(value) is dict and _SCALARS.issuperset(map(type, value.values())):
+            return to_json(value).decode()
+        text = _compact(value)
         # What can only just be written here may be too deep for a reader with a fuller stack.
         if len(text) < 2 * MAX_DEPTH or text.count("[") + text.count("{") <= MAX_DEPTH:
             return text
     except Exception:
         pass
-    return compact(_mended(value, ()))
+    return _compact(_mended(value, ()))
 
 
 def as_text(value: object) -> str:
@@ -83,11 +90,3 @@ def error_text(error: BaseException) -> str:
 def given(args: object) -> bool:
     """Whether an action has `args`. Comparing with `==` would trip over an array."""
     return not (args is None or (type(args) is tuple and not args))
-
-
-def message_fields(message: Message) -> dict[str, Any]:
-    """What a message says: without its usage, which is its call's, or a provider's opaque echo."""
-    fields = message.to_dict()
-    fields.pop("usage", None)
-    fields.pop("echo", None)
-    return fields

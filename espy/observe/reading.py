@@ -10,23 +10,25 @@ from espy.storage import read_records
 
 Json = dict[str, Any]
 
-_NUMBER = (int, float)
+_TIMES = ("time", "duration", "first_token")
 _NEEDED: dict[str, dict[str, Any]] = {
     "value": {"value": object},
-    "action": {"time": _NUMBER, "name": str},
-    "model": {"time": _NUMBER, "name": str, "messages": list},
-    "tool": {"time": _NUMBER, "name": str},
+    "action": {"time": int, "name": str},
+    "model": {"time": int, "name": str, "messages": list},
+    "tool": {"time": int, "name": str},
     "edit": {},
-    "end": {"time": _NUMBER, "duration": _NUMBER},
-    "note": {"time": _NUMBER, "name": str, "data": dict},
+    "end": {"time": int, "duration": int},
+    "note": {"time": int, "name": str, "data": dict},
 }
 _OPTIONAL: dict[str, Any] = {"parent": str, "agent": str, "status": str, "usage": dict, "messages": list}
+_OPTIONAL |= dict.fromkeys(_TIMES, int)
 
 
 def read_trace(path: str) -> Json:
     """The trace's `steps` in the order that they began, and the `values` and `lists` that they refer to.
 
     A step has its start's fields, its edits', its end's (that time as `end`) and its `notes`.
+    Times are in seconds.
     """
     steps: dict[str, Json] = {}
     values: Json = {}
@@ -40,6 +42,7 @@ def read_trace(path: str) -> Json:
                 f"{path} is damaged: record {number} {fault}. It was left unchanged; mend or move it."
             )
         name = record["id"]
+        record |= {key: record[key] / 1e6 for key in _TIMES if key in record}
         if "messages" in record:
             record["list"] = name + "+" * (kind == "edit")
             lists.setdefault(record["list"], record.pop("messages"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -20,11 +21,12 @@ from espy import (
     Note,
     Schema,
     Token,
+    ToolCall,
     ToolEnd,
     ToolStart,
     Usage,
 )
-from espy.observe.describing import as_json, error_text, given, message_fields
+from espy.observe.describing import as_json, error_text, given
 from espy.observe.observer import OpenSteps, status_of
 from espy.observe.sharing import Shared
 
@@ -35,51 +37,52 @@ class Step:
 
     Attributes:
         seen: What was recorded of its start.
-        tools: The ends of its latest tool calls, each with the result that was recorded.
+        tools: The ends of its latest tool calls, each with the result that was heard, and its JSON.
     """
 
     start: Any
     seen: Any = None
-    first_token: float | None = None
-    tools: list[tuple[ToolEnd, str]] = attrs.field(factory=list)
+    first_token: int | None = None
+    tools: list[tuple[ToolEnd, object, str]] = attrs.field(factory=list)
 
 
 class Recorder:
     """Turns each event into lines of JSON.
 
-    The lines are put together as text, which takes a third of the time that encoding a dict does.
+    This runs between a reply and the next request, so lines are put together as text, and times are
+    whole microseconds: encoding dicts and floats costs much more.
     """
 
     def __init__(self) -> None:
-        self._shared = Shared()
+        self.forget()
         self._open: OpenSteps[Step] = OpenSteps()
         self._notes: weakref.WeakSet[Note] = weakref.WeakSet()
 
     def lines(self, event: Event) -> list[str]:
         """What to append for this event: nothing if it has been heard before."""
         step, kind = self._open.get(event.run_id), type(event)
-        if kind in _STARTS:
-            if step is None:
-                self._start(event, *_STARTS[kind])
-        elif isinstance(event, Note):
-            self._note(event)
-        elif step is not None and kind is Token:
-            step.first_token = step.first_token or time.time()
+        if step is None and kind in _STARTS:
+            self._start(event, *_STARTS[kind])
         elif step is not None and kind in _ENDS:
             del self._open[event.run_id]
             self._end(event, step, _ENDS[kind])
+        elif step is not None and kind is Token:
+            step.first_token = step.first_token or time.time_ns() // 1000
+        elif isinstance(event, Note):
+            self._note(event)
         lines, self._shared.lines = self._shared.lines, []
         return lines
 
     def forget(self) -> None:
         """Refer to nothing written so far, since some of it was lost."""
         self._shared = Shared()
+        self._tools: tuple[list[Schema] | None, str] = None, ""  # The latest list of them, and its id.
 
     def _write(self, kind: str, run_id: str, fields: str) -> None:
         self._shared.lines.append(f'{{"type":"{kind}","id":"{run_id}"{fields}}}')
 
     def _start(self, event: Event, kind: str, describe: Callable[[Recorder, Any, Step], str]) -> None:
-        step, fields = Step(event), f',"time":{time.time():.6f}'
+        step, fields = Step(event), f',"time":{time.time_ns() // 1000}'
         if event.parent_id is not None:
             fields += f',"parent":"{event.parent_id}"'
             if (parent := self._open.get(event.parent_id)) and parent.tools:
@@ -92,7 +95,7 @@ class Recorder:
     def _end(self, event: Any, step: Step, describe: Callable[[Recorder, Any, Step], str]) -> None:
         if step.tools:
             self._review_tools(step)
-        fields = f',"time":{time.time():.6f},"duration":{event.duration:.6f}'
+        fields = f',"time":{time.time_ns() // 1000},"duration":{int(event.duration * 1e6)}'
         if (error := event.error) is not None:
             said = {"type": type(error).__name__, "message": error_text(error)}
             fields += f',"status":"{status_of(error)}","error":{self._shared.inline(said)}'
@@ -104,7 +107,7 @@ class Recorder:
         if event not in self._notes:
             self._notes.add(event)
             name, data = quoted(str(event.name)), self._shared.inline(event.data)
-            self._write("note", event.run_id, f',"time":{time.time():.6f},"name":{name},"data":{data}')
+            self._write("note", event.run_id, f',"time":{time.time_ns() // 1000},"name":{name},"data":{data}')
 
     def _action_start(self, event: ActionStart, _: Step) -> str:
         fields = f',"name":{quoted(event.name)}'
@@ -121,7 +124,7 @@ class Recorder:
         step.seen = _request(event)
         fields = f',"name":{quoted(str(event.model))}{self._request(event, step.seen, edited=False)}'
         if event.output is not None:
-            fields += f',"output":{{"$ref":"{self._shared.ids([event.output], _schema_fields)[0]}"}}'
+            fields += f',"output":{{"$ref":"{self._shared.id(event.output, _schema_json)}"}}'
         return fields
 
     def _model_end(self, event: ModelEnd, step: Step) -> str:
@@ -129,19 +132,19 @@ class Recorder:
             self._write("edit", event.run_id, self._request(step.start, sent, edited=True))
         fields = "" if event.model == step.start.model else f',"answered_by":{quoted(str(event.model))}'
         if step.first_token is not None:
-            fields += f',"first_token":{step.first_token:.6f}'
+            fields += f',"first_token":{step.first_token}'
         return fields if event.message is None else fields + self._message("reply", event.message)
 
     def _request(self, event: ModelStart, request: tuple[Any, ...], *, edited: bool) -> str:
         system, messages, tools, params = request
         shared, name = self._shared, event.run_id + "+" * edited
-        fields = f',"messages":{shared.listing(name, shared.ids(messages, message_fields), edited=edited)}'
+        fields = f',"messages":{shared.listing(name, shared.ids(messages, _message_json), edited=edited)}'
         if system is not None or edited:
             fields += f',"system":{shared.inline(system)}'
         if tools or edited:
-            listed = '","'.join(shared.ids(tools, _schema_fields))
-            stored = shared.store(f'["{listed}"]' if tools else "[]")
-            fields += f',"tools":{{"$ref":"{stored}"}}'
+            if tools != self._tools[0]:
+                self._tools = tools, shared.store(as_json(shared.ids(tools, _schema_json)))
+            fields += f',"tools":{{"$ref":"{self._tools[1]}"}}'
         if params or edited:
             # Some gateways take their key in the body.
             shown = {key: "..." if key == "extra_body" else value for key, value in params.items()}
@@ -159,31 +162,66 @@ class Recorder:
             self._write("edit", event.run_id, f',"args":{args}')
         result = self._shared.inline(event.result)
         if parent := self._open.get(event.parent_id):
-            parent.tools.append((event, result))
+            parent.tools.append((event, event.result, result))
         return f',"result":{result}' + (',"denied":true' if step.start.denied is not None else "")
 
     def _review_tools(self, step: Step) -> None:
         """Record the results that listeners changed after we had heard them."""
         while step.tools:
-            event, recorded = step.tools.pop()
+            event, heard, recorded = step.tools.pop()
+            if event.result is heard and type(heard) is str:
+                continue
             if (result := self._shared.inline(event.result)) != recorded:
                 self._write("edit", event.run_id, f',"result":{result}')
 
     def _message(self, field: str, message: Message) -> str:
-        return f',"{field}":{{"$ref":"{self._shared.ids([message], message_fields)[0]}"}}'
+        return f',"{field}":{{"$ref":"{self._shared.id(message, _message_json)}"}}'
 
 
 def _request(event: ModelStart) -> tuple[Any, ...]:
     return event.system, list(event.messages), list(event.tools), dict(event.params)
 
 
-def _schema_fields(tool: Any) -> dict[str, Any]:
+def _message_json(message: Message) -> str:
+    """As `to_dict` has it, less its usage, which is its call's, and a provider's opaque echo."""
+    content = message.content
+    text = quoted(content) if isinstance(content, str) else as_json(message.to_dict()["content"])
+    fields = f'"role":"{message.role}","content":{text}'
+    if message.name:
+        fields += f',"name":{quoted(message.name)}'
+    if message.tool_call_id:
+        fields += f',"tool_call_id":{quoted(message.tool_call_id)}'
+    if message.is_error:
+        fields += ',"is_error":true'
+    if message.finish_reason:
+        fields += f',"finish_reason":{quoted(message.finish_reason)}'
+    if message.reasoning:
+        fields += f',"reasoning":{quoted(message.reasoning)}'
+    if message.tool_calls:
+        fields += f',"tool_calls":[{",".join(map(_call_json, message.tool_calls))}]'
+    return f"{{{fields}}}"
+
+
+def _call_json(call: ToolCall) -> str:
+    malformed = "" if call.malformed is None else f',"malformed":{quoted(call.malformed)}'
+    return f'{{"id":{quoted(call.id)},"name":{quoted(call.name)},"args":{as_json(call.args)}{malformed}}}'
+
+
+def _schema_json(tool: Any) -> str:
     schema: Schema = getattr(tool, "schema", tool)  # A listener may have added a Tool.
-    return {"name": schema.name, "description": schema.description, "parameters": schema.parameters}
+    return as_json({"name": schema.name, "description": schema.description, "parameters": schema.parameters})
 
 
 def _usage(usage: Usage) -> str:
-    return f',"usage":{as_json(usage.to_dict())}' if usage.requests or usage.total_tokens else ""
+    if not (usage.requests or usage.input_tokens):
+        return ""
+    cost = usage.cost
+    return (
+        f',"usage":{{"requests":{usage.requests},"input_tokens":{usage.input_tokens},'
+        f'"output_tokens":{usage.output_tokens},"cached_tokens":{usage.cached_tokens},'
+        f'"reasoning_tokens":{usage.reasoning_tokens},"cache_write_tokens":{usage.cache_write_tokens},'
+        f'"cost":{float(cost) if cost is not None and math.isfinite(cost) else "null"}}}'
+    )
 
 
 _STARTS: dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]] = {

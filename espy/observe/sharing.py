@@ -4,35 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any, TypeVar
+
+import attrs
 
 from espy.observe.describing import as_json
 
 T = TypeVar("T")
 MAX_INLINE = 200  # Characters of JSON. Anything longer is stored once and referred to.
-MAX_DIGESTS = 50_000
-MAX_LISTED = 500_000  # Message ids, over all the lists kept.
+MAX_DIGESTS = 100_000  # Forgetting them only means that a value still in use is written once more.
+MAX_LISTED = 1_000_000  # Message ids, over all the lists kept. Then each is spelled out once more.
+OVERHEAD = 25  # What keeping a list weighs, in ids.
 TAIL = 4  # How many of a list's last messages lead to it; the very last may be transient, or a fork's own.
 
 
-class Recent(Generic[T]):
-    """A mapping that forgets what has gone unused, and so never weighs much more than twice `limit`."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._weight = limit, 0
-        self._young: dict[Hashable, T] = {}
-        self._old: dict[Hashable, T] = {}
-
-    def get(self, key: Hashable) -> T | None:
-        return self._young.get(key) or self._old.get(key)
-
-    def put(self, keys: Sequence[Hashable], value: T, weight: int = 1) -> None:
-        if self._weight > self._limit:
-            self._old, self._young, self._weight = self._young, {}, 0
-        self._weight += weight
-        for key in keys:
-            self._young[key] = value
+@attrs.define(on_setattr=attrs.setters.NO_OP)
+class _List:
+    name: str
+    ids: list[str]
 
 
 class Shared:
@@ -40,8 +31,9 @@ class Shared:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._written: Recent[bool] = Recent(MAX_DIGESTS)
-        self._lists: Recent[tuple[str, list[str]]] = Recent(MAX_LISTED)
+        self._written: set[str] = set()
+        self._lists: tuple[dict[str, _List], ...] = {}, {}  # By the ids that lead to them.
+        self._listed = 0
         self._ids: dict[int, str] = {}
         self._watched: dict[int, weakref.ref[Any]] = {}
 
@@ -55,44 +47,51 @@ class Shared:
     def store(self, text: str) -> str:
         """The id of this JSON. Being a digest, it is the same in each process that adds to the trace."""
         digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-        if not self._written.get(digest):
+        if digest not in self._written:
+            if len(self._written) >= MAX_DIGESTS:
+                self._written.clear()
+            self._written.add(digest)
             self.lines.append(f'{{"type":"value","id":"{digest}","value":{text}}}')
-        self._written.put((digest,), True)
         return digest
 
-    def ids(self, items: Sequence[T], fields: Callable[[T], object]) -> list[str]:
-        """The ids of frozen objects. Each is encoded only once while it lives."""
-        found = list(map(self._ids.get, map(id, items)))
-        return [known or self._learn(item, fields) for known, item in zip(found, items, strict=True)]
+    def ids(self, items: Sequence[T], encode: Callable[[T], str]) -> list[str]:
+        """The ids of frozen objects."""
+        known = self._ids.get
+        return [known(id(item)) or self.id(item, encode) for item in items]
 
-    def _learn(self, item: T, fields: Callable[[T], object]) -> str:
+    def id(self, item: T, encode: Callable[[T], str]) -> str:
+        """The id of a frozen object, which is encoded only once while it lives."""
         key, ids, watched = id(item), self._ids, self._watched
-
-        def forget(_: object) -> None:
-            del ids[key], watched[key]
-
-        digest = self.store(as_json(fields(item)))
-        watched[key] = weakref.ref(item, forget)
-        ids[key] = digest
-        return digest
+        if key not in ids:
+            digest = self.store(encode(item))
+            watched[key] = weakref.ref(item, lambda _: (ids.pop(key), watched.pop(key)))
+            ids[key] = digest
+        return ids[key]
 
     def listing(self, name: str, ids: list[str], *, edited: bool) -> str:
         """The JSON for a list of message ids, which later lists can take slices of under `name`.
 
         Lists that a listener has edited are like each other and not like the rest, so they are kept apart.
         """
-        base = next(filter(None, (self._lists.get((edited, each)) for each in reversed(ids))), None)
-        parts = [f'"{each}"' for each in ids] if base is None else _parts(ids, *base)
-        if ids:
-            keys = [(edited, each) for each in (ids[0], *ids[-TAIL:])]
-            self._lists.put(keys, (name, ids), len(ids) + 50)
+        if self._listed > MAX_LISTED:
+            self._listed, self._lists = 0, ({}, {})
+        lists = self._lists[edited]
+        base = next(filter(None, map(lists.get, reversed(ids))), None)
+        if base is not None and ids[: (known := len(base.ids))] == base.ids:
+            # A conversation that has only grown takes its own place, so it is kept once however long.
+            parts = [f'["{base.name}",0,{known}]', *map(quoted, ids[known:])]
+            base.name, base.ids = name, ids
+        else:
+            parts = list(map(quoted, ids)) if base is None else _parts(ids, base.name, base.ids)
+            base, known = _List(name, ids), 0
+        self._listed += len(ids) - known + OVERHEAD
+        for each in ids[:1] + ids[-TAIL:]:
+            lists[each] = base
         return f"[{','.join(parts)}]"
 
 
 def _parts(ids: list[str], name: str, base: list[str]) -> list[str]:
     """`ids` as slices of `base` where they run alike, and one by one elsewhere."""
-    if ids[: len(base)] == base:
-        return [f'["{name}",0,{len(base)}]', *(f'"{each}"' for each in ids[len(base) :])]
     places: dict[str, int] = {}
     for place, each in enumerate(base):
         places.setdefault(each, place)
@@ -105,5 +104,5 @@ def _parts(ids: list[str], name: str, base: list[str]) -> list[str]:
             parts.append(f'["{name}",{start},{stop}]')
         else:
             at += start == stop
-            parts.append(f'"{ids[at - 1]}"')
+            parts.append(quoted(ids[at - 1]))
     return parts

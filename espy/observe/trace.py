@@ -55,8 +55,17 @@ class Trace(Observer):
         return f"Trace({self.path!r})"
 
     def _hear(self, event: Event) -> None:
-        if not self._closed:
-            self._file.record(event)
+        file = self._file
+        if self._closed:
+            return
+        if file.inherited:
+            raise StorageError(f"{self.path} is the parent process's. Give this one a Trace of its own.")
+        try:
+            if lines := file.recorder.lines(event):
+                file.log.append("\n".join(lines).encode())
+        except BaseException:
+            file.recorder.forget()
+            raise
 
 
 class _File:
@@ -67,16 +76,6 @@ class _File:
         self.key, self.log = (pid, path), RecordLog(path, KIND, VERSION)
         self.recorder, self.lock = Recorder(), threading.RLock()
         self.users, self.inherited = 0, False
-
-    def record(self, event: Event) -> None:
-        if self.inherited:
-            raise StorageError(f"{self.log.path} is the parent process's. Give this one a Trace of its own.")
-        try:
-            if lines := self.recorder.lines(event):
-                self.log.append("\n".join(lines).encode())
-        except BaseException:
-            self.recorder.forget()
-            raise
 
     def release(self) -> None:
         with _opening:

@@ -10,7 +10,7 @@ MAX_BYTES = 32 * 2**20
 
 
 def files_in(folder: Path, endings: tuple[str, ...]) -> list[Path]:
-    """Its files with these lower-case endings, at any depth, in order; but no hidden ones, and no linked folder's."""
+    """Its files with these lower-case endings, at any depth, in order; none hidden or in a linked folder."""
 
     def refuse(error: OSError) -> None:
         raise error  # A folder that went unread would look as if its files had been deleted.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +20,6 @@ from espy.rag.store import Document, Store
 
 _BATCH = 128  # Chunks to a call of the embedder.
 _LONGEST_QUERY = 3000  # Characters, which any script fits into an embedding model's 8,192 tokens.
-_LINE_END = re.compile(r"\r\n?")
 
 
 class Embedder(Protocol):
@@ -175,7 +173,8 @@ class Index:
         """The document, and whether the file has it already."""
         if self._embedder is None and self._store.embedder is not None:
             raise self._store.mismatch(None)
-        text = unicodedata.normalize("NFC", _LINE_END.sub("\n", _storable(text))).lstrip("\ufeff").strip()
+        lines = unicodedata.normalize("NFC", _storable(text)).lstrip("\ufeff").splitlines()
+        text = "\n".join(line.rstrip() for line in lines).strip()
         digest = hashlib.sha256(text.encode()).hexdigest()
         document = Document(
             f"text-{digest[:12]}" if source is None else _source(source),

@@ -70,9 +70,10 @@ async def test_any_json_value_is_an_item(agent, out):
     assert results(out) == items
 
 
-async def test_no_items_make_an_empty_output(agent, out):
+async def test_no_items_make_an_empty_output(agent, out, capsys):
     assert (await run_batch(echo, [], out, agent=agent)).succeeded == 0
     assert out.read_text() == ""
+    assert "the input has no items" in capsys.readouterr().err
 
 
 async def test_a_failed_item_does_not_stop_the_rest(agent, out, capsys):

@@ -181,7 +181,7 @@ def test_a_paused_agent_is_taken_up_and_its_file_is_held(terminal, espy, server)
 
     assert "Paid up." in say(child, "y")
     assert paid() == ["ann"]
-    assert "in use by another chat" in espy("chat", "--session", "chat.json").err
+    assert "in use by another process" in espy("chat", "--session", "chat.json").err
 
 
 def test_ask_can_confirm_too(terminal, server):

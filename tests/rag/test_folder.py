@@ -64,6 +64,7 @@ async def test_an_interrupted_folder_goes_on_where_it_stopped(tmp_path):
         TEXT.encode("utf-16-be"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("\n", " \t\n").encode(),
         TEXT.replace("é", "e\u0301").encode(),
     ],
 )

@@ -16,7 +16,7 @@ from tests.rag.embedders import Bag
 
 @pytest.fixture(params=["keywords", "hybrid"])
 def index(request):
-    with Index(":memory:", Bag() if request.param == "hybrid" else None) as index:
+    with Index(":memory:", Bag(width=499) if request.param == "hybrid" else None) as index:
         yield index
 
 

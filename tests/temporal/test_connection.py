@@ -27,10 +27,10 @@ async def behind_tls(address, authority):
                 await sink.send(data)
 
     async def relay(client):
-        async with client, await anyio.connect_tcp("127.0.0.1", int(address.split(":")[1])) as upstream:
-            async with anyio.create_task_group() as pumps:
-                pumps.start_soon(pump, client, upstream)
-                await pump(upstream, client)
+        upstream = await anyio.connect_tcp("127.0.0.1", int(address.split(":")[1]))
+        async with client, upstream, anyio.create_task_group() as pumps:
+            pumps.start_soon(pump, client, upstream)
+            await pump(upstream, client)
 
     port = free_port()
     plain = await anyio.create_tcp_listener(local_host="127.0.0.1", local_port=port)

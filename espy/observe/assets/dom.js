@@ -23,7 +23,7 @@ function el(spec, ...children) {
 const isObject = (value) => value?.constructor === Object;
 const listOf = (value) => (Array.isArray(value) ? value : []);
 const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
-const oneLine = (value) => asText(value).slice(0, 200).replace(/\s+/g, " ").trim();
+const oneLine = (value) => asText(value).slice(0, 200).trim().replace(/\s*\n\s*/g, " ↵ ");
 
 const thousands = new Intl.NumberFormat("en");
 const figures = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });

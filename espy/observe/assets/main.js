@@ -126,6 +126,8 @@ new ResizeObserver(() => drawRows()).observe($("steps"));
 
 showTotals();
 drawAxis();
+// The branches of a search or a vote start folded, so that they can be compared.
+for (const step of steps) step.collapsed = hasNote(step.above, "search", "vote");
 listRows();
-select(steps.find((step) => step.notes.some((note) => ["search", "vote"].includes(note.name))) ?? steps[0]);
+select(steps.find((step) => hasNote(step, "search", "vote")) ?? steps[0]);
 $("steps").focus();

@@ -14,7 +14,6 @@ function isVote(data) {
 
 function voteView({ answer, counts, samples, errors, stopped }) {
   const cast = counts.reduce((sum, [, count]) => sum + count, 0);
-  const winner = Math.max(0, counts.findIndex(([text]) => asText(text) === asText(answer)));
   const why = { confidence: "stopped early: the leader was clear", budget: "stopped: the budget ran out" };
   const summary = [
     plural(samples ?? cast, "sample"),
@@ -23,12 +22,14 @@ function voteView({ answer, counts, samples, errors, stopped }) {
   ];
   const rows = counts.map(([text, count], place) =>
     el(
-      place === winner ? "li.winner" : "li",
+      place === 0 ? "li.winner" : "li",
       el("span.answer", { title: asText(text).slice(0, 1000) }, marked(oneLine(text))),
       el("span.track", el("i", { style: { width: `${(100 * count) / cast}%` } })),
       el("b", count),
       el("span.share", `${Math.round((100 * count) / (cast || 1))}%`),
     ),
   );
-  return section(["Vote", el("small", summary.filter(Boolean).join(" · "))], el("ol.vote", rows));
+  // Samples are counted by their keys, and a key may be only a part of the answer.
+  const whole = answer !== counts[0]?.[0] && facts("dl.fields", [["Answer", textBlock(answer)]]);
+  return section(["Vote", el("small", summary.filter(Boolean).join(" · "))], el("ol.vote", rows), whole);
 }

@@ -1,6 +1,6 @@
 // A tree-of-thought search, drawn from left to right.
 
-const NODE = { height: 26, row: 32, gap: 38, narrowest: 132, widest: 280 };
+const NODE = { height: 26, row: 32, gap: 36, character: 6.6, narrowest: 130, widest: 320 };
 const MANY_NODES = 120; // Past this, a node's weakest dead ends start folded.
 const KEPT_ENDS = 2;
 
@@ -72,6 +72,19 @@ function thoughtOf(node) {
   return state;
 }
 
+/** As wide as each column's text needs, but narrower, down to a point, if the tree then fits the room. */
+function columnWidths(drawn, columns, room) {
+  const needs = Array(columns).fill(70);
+  for (const node of drawn) {
+    const characters = oneLine(thoughtOf(node)).length + (node.error ? 5 : scoreText(node.score).length);
+    needs[node.depth] = Math.max(needs[node.depth], Math.ceil(characters * NODE.character) + 20);
+  }
+  const capped = (cap) => needs.map((need) => Math.min(need, cap));
+  let cap = NODE.widest;
+  while (cap > NODE.narrowest && capped(cap).reduce((sum, width) => sum + NODE.gap + width) > room) cap -= 5;
+  return capped(cap);
+}
+
 function searchView(data) {
   const { nodes, best } = searchNodes(data);
   for (const node of nodes) node.folded = nodes.length > MANY_NODES;
@@ -113,9 +126,10 @@ function searchView(data) {
 
   function draw() {
     const { drawn, columns, rows } = layOut(nodes);
-    const room = ($("details").clientWidth - 76 + NODE.gap) / columns - NODE.gap;
-    const width = Math.floor(Math.min(NODE.widest, Math.max(NODE.narrowest, room)));
-    const left = (node) => node.depth * (width + NODE.gap);
+    const widths = columnWidths(drawn, columns, $("details").clientWidth - 84);
+    const lefts = [0];
+    for (const width of widths) lefts.push(lefts.at(-1) + width + NODE.gap);
+    const left = (node) => lefts[node.depth];
     const middle = (node) => node.row * NODE.row + NODE.height / 2;
     const curve = (node) => {
       const [from, to, bend] = [middle(node.above), middle(node), left(node) - NODE.gap / 2];
@@ -125,8 +139,8 @@ function searchView(data) {
       const children = drawn.filter((node) => node.above && node.verdict === verdict);
       return el(`path.${verdict}`, { d: children.map(curve).join("") });
     });
-    const place = (node) => ({ left: `${left(node)}px`, top: `${node.row * NODE.row}px`, width: `${width}px` });
-    canvas.style.width = `${columns * (width + NODE.gap) - NODE.gap}px`;
+    const place = (node) => ({ left: `${left(node)}px`, top: `${node.row * NODE.row}px`, width: `${widths[node.depth]}px` });
+    canvas.style.width = `${lefts.at(-1) - NODE.gap}px`;
     canvas.style.height = `${(rows - 1) * NODE.row + NODE.height}px`;
     const buttons = drawn.map((node) => nodeButton(node, place(node)));
     canvas.replaceChildren(el("svg", { "aria-hidden": "true" }, edges), el("div", buttons));

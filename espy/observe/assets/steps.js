@@ -36,6 +36,13 @@ function barView(step) {
   return el(`i.${step.kind}.${statusClass(step)}`, { style: { left: `${start}%`, width: `${end - start}%` } });
 }
 
+/** The first calls inside a folded step, whose bars its own row then shows. */
+function foldedCalls(step) {
+  const inside = step.collapsed ? step.children.slice(0, 40) : [];
+  for (const each of inside) inside.push(...each.children.slice(0, 40 - inside.length));
+  return inside.filter((each) => each.kind !== "action");
+}
+
 function rowView(step) {
   const parent = step.children.length > 0;
   const around = view.matches && !view.matches.has(step);
@@ -63,7 +70,7 @@ function rowView(step) {
     ),
     el("span.number", step.tokens > 0 && abridged.format(step.tokens)),
     el("span.number", step.end !== undefined && timeSpan(step.duration)),
-    el("span.lane", barView(step)),
+    el("span.lane", barView(step), foldedCalls(step).map(barView)),
   );
 }
 
@@ -135,8 +142,9 @@ function filterRows(matches) {
   view.kept = matches && new Set(matches);
   for (const step of view.kept ?? []) {
     // A set's loop also visits what is added to it, so this climbs to the roots.
-    if (step.above) view.kept.add(step.above);
-    step.collapsed = false;
+    if (!step.above) continue;
+    view.kept.add(step.above);
+    step.above.collapsed = false;
   }
   listRows();
   select(!matches || view.matches.has(view.selected) ? view.selected : view.rows.find((step) => view.matches.has(step)));

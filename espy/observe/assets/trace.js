@@ -124,7 +124,11 @@ let activeTime = 0;
 const callText = (call) => `${call?.name}(${asText(call?.malformed ?? call?.args)})`;
 const saidIn = (message) => [textOf(message), ...listOf(message?.tool_calls).map(callText)].join(" ");
 
+const hasNote = (step, ...names) => Boolean(step?.notes.some((note) => names.includes(note.name)));
+
 function previewOf(step) {
+  // The states of a search tend to begin alike.
+  if (step.args && hasNote(step.above, "search")) return oneLine(asText(valueOf(step.args)).trim().split("\n").at(-1));
   if (step.kind === "model") return oneLine(step.reply ? saidIn(valueOf(step.reply)) : valueOf(step.error)?.message);
   if (step.kind === "tool") return oneLine(valueOf(step.args));
   return oneLine(step.prompt ? textOf(valueOf(step.prompt)) : valueOf(step.args ?? step.result));
