@@ -29,7 +29,7 @@ def _flatten(tools: Iterable[Any], found: list[Any]) -> list[Any]:
         if (type(each) is FunctionType and NAME.fullmatch(each.__name__)) or isinstance(each, Tool):
             found.append(each)
         elif inspect.isroutine(each) or isinstance(each, type | str | bytes | Mapping):
-            found.append(Tool(each))
+            found.append(Tool(cast(Any, each)))  # Tool says what is wrong with those that are no function.
         elif hasattr(each, "as_tool"):
             raise TypeError("To use an agent as a tool, pass agent.as_tool().")
         elif hasattr(each, "tools") or isinstance(each, Iterable):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.loopback"] if (Path(__file__).parent / "loopback.py").exists() else []
+pytest_plugins = ["tests.loopback"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -102,8 +102,8 @@ def _lines(name: str, encoding: str | None) -> Iterator[str]:
                     raise _too_large(f"{name}, line {number + 1}", MAX_ITEM_BYTES)
                 if b"\0" in line.encode():
                     raise ValueError(
-                        f"{name}, line {number + 1} has a NUL character. Remove it; or if the file is UTF-16, "
-                        "save it as UTF-8 or give --encoding utf-16."
+                        f"{name}, line {number + 1} has a NUL character. Remove it; or if the file is "
+                        "UTF-16, save it as UTF-8 or give --encoding utf-16."
                     )
                 number += 1
                 yield line.removeprefix("\ufeff")
@@ -131,8 +131,9 @@ def _json_lines(lines: Iterator[str], name: str, suffix: str) -> Located:
                 f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             )
             raise ValueError(
-                f"{where} is not JSON ({why}): {line.strip()[:40]!r}. Put one whole JSON value on each line, "
-                "with text in double quotes (jq -c '.[]' splits an array). A CSV file's name must end in .csv."
+                f"{where} is not JSON ({why}): {line.strip()[:40]!r}. Put one whole JSON value on each "
+                "line, with text in double quotes (jq -c '.[]' splits an array). A CSV file's name must end "
+                "in .csv."
             ) from None
         count += 1
         yield where, value

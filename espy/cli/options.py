@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, redirect_std
 from typing import Any
 
 from espy import Agent, Budget, Image, Model, Toolbox, Usage
-from espy.cli.targets import load_object
+from espy.cli.targets import load_model, load_object
 
 
 def _number(kind: Callable[[str], float], wanted: str) -> Callable[[str], float]:
@@ -54,8 +54,7 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
     """The arguments for `Agent` or `Agent.load`. What they open stays open until `stack` closes."""
     with redirect_stdout(sys.stderr):  # A user's file may print, and stdout is for the answer.
         tools = await _tools(args.tool, stack)
-        is_file = args.model and args.model.rpartition(":")[0].endswith(".py")
-        model = load_object(args.model) if is_file else args.model
+        model = load_model(args.model)
     if args.vote and (risky := [tool.name for tool in tools if not tool.repeatable]):
         raise ValueError(
             f"--vote would run {', '.join(risky)} once for each sample. Leave out --vote, or mark the tool "

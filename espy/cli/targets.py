@@ -11,8 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-__all__ = ["load_object"]
-
 _modules: dict[Path, ModuleType] = {}
 
 
@@ -41,6 +39,11 @@ def load_object(target: str) -> Any:
             raise ValueError(f"{file} has nothing named {name!r}.{hint}")
         found = getattr(found, part)
     return found
+
+
+def load_model(given: str | None) -> Any:
+    """What `-m` names: a spec, as it is, or the object at `file.py:name`."""
+    return load_object(given) if given and given.rpartition(":")[0].endswith(".py") else given
 
 
 def _run(path: Path, shown: str) -> ModuleType:

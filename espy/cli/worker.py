@@ -7,7 +7,7 @@ import os
 import signal
 from typing import TYPE_CHECKING, Any
 
-from espy.cli.targets import load_object
+from espy.cli.targets import load_model, load_object
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -47,8 +47,7 @@ def load_action(args: argparse.Namespace) -> tuple[Any, str]:
 def load_agent(args: argparse.Namespace) -> Agent:
     from espy import Agent
 
-    is_file = args.model and args.model.rpartition(":")[0].endswith(".py")
-    model = load_object(args.model) if is_file else args.model
+    model = load_model(args.model)
     if args.agent is None:
         return Agent(args.system, model)
     found = load_object(args.agent)

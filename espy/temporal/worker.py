@@ -78,9 +78,8 @@ async def run_worker(
             with anyio.CancelScope(shield=True):
                 if not failures:
                     await worker.shutdown()
-    raise ConnectionError(f"The worker lost Temporal: {failures[0].__cause__ or failures[0]}") from failures[
-        0
-    ]
+    [failure] = failures
+    raise ConnectionError(f"The worker lost Temporal: {failure.__cause__ or failure}") from failure
 
 
 class _HeartbeatJournal(ItemJournal):

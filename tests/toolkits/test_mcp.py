@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager
 import anyio
 import pytest
 import uvicorn
-from espy.testing import ScriptedModel
 from mcp import StdioServerParameters, types
 from mcp.server import Server
 
 from espy import Agent, EspyError, Image, ToolCall, ToolError
+from espy.testing import ScriptedModel
 from espy.toolkits import MCP
 from tests.toolkits import mcp_server
 from tests.toolkits.servers import named

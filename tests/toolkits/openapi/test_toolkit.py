@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from espy.testing import ScriptedModel
 
 from espy import Agent, Image, ToolCall, ToolError
+from espy.testing import ScriptedModel
 from espy.toolkits import OpenAPIToolkit
 from tests.toolkits.openapi.specs import UNUSED, toolkit
 
