@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from espy.budget import stalled
 from espy.errors import DeadlockError
 from espy.runs import LOCK, Run
 from espy.waking import Waiter
@@ -49,7 +50,8 @@ class Turn:
         try:
             if self.hurry is not None:
                 self.hurry()
-            await ticket[1].wait()
+            with stalled(run.holds, self):
+                await ticket[1].wait()
         except BaseException:
             with LOCK:
                 if self.holder is run:
