@@ -94,6 +94,28 @@ async def test_a_retry_waits_as_asked_and_the_wait_can_be_cancelled(server):
     assert len(server.requests) == 3
 
 
+async def test_a_429_holds_up_every_fork_of_the_model(server):
+    arrived = {}
+
+    def respond(request):
+        arrived.setdefault(request.text, time.monotonic())
+        return "ok"
+
+    server.respond = respond
+    agent, start = Agent(None, server.model()), time.monotonic()
+    server.error(429, headers={"retry-after": "1"})
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(agent.fork().ask, "refused")
+        while not agent.usage.requests:
+            await anyio.sleep(0.01)
+        for number in range(5):
+            group.start_soon(agent.fork().ask, f"fork {number}")
+
+    assert min(arrived.values()) - start >= 1
+    assert len(server.requests) == 7
+
+
 async def test_a_401_in_one_branch_comes_out_plain(server):
     server.respond = lambda request: Raw([b"{}"], 401) if request.text == "b" else Raw([STALL])
 
