@@ -90,16 +90,16 @@ async def tree_cost(strategy: str, nodes: int, budget: Budget | None) -> tuple[f
 
 
 async def show_scaling() -> None:
-    print("CPU time by the size of the tree (best of 3)")
-    for strategy, limits in (("beam", {}), ("beam", {"concurrency": 50}), ("dfs", {}), ("mcts", {})):
-        costs = []
-        for nodes in (1_000, 10_000):
-            runs = [await tree_cost(strategy, nodes, Budget(**limits) if limits else None) for _ in range(3)]
-            costs.append(min(runs))
-        sizes = ", ".join(f"{size:,} nodes {seconds:.2f} s" for seconds, size in costs)
-        print(
-            f"  {strategy} {Budget(**limits) if limits else ''}: {sizes}; {costs[1][0] / costs[0][0]:.1f} times"
-        )
+    # A small tree ends before Python's first full collection, so the collector's share is shown apart.
+    for collector, switch in (("off", gc.disable), ("on", gc.enable)):
+        switch()
+        print(f"CPU time by the size of the tree, with the garbage collector {collector} (best of 3)")
+        for strategy, limits in (("beam", {}), ("beam", {"concurrency": 50}), ("dfs", {}), ("mcts", {})):
+            budget, costs = Budget(**limits) if limits else None, []
+            for nodes in (1_000, 10_000):
+                costs.append(min([await tree_cost(strategy, nodes, budget) for _ in range(3)]))
+            sizes = ", ".join(f"{size:,} nodes {seconds:.2f} s" for seconds, size in costs)
+            print(f"  {strategy} {budget or ''}: {sizes}; {costs[1][0] / costs[0][0]:.1f} times")
 
 
 def main() -> None:

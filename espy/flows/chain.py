@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 import attrs
 
 from espy import Agent, Stream
+from espy.flows.checks import refuse_action, takes_input
 from espy.flows.search import Search
 from espy.flows.self_consistency import SelfConsistency
 
@@ -37,6 +37,7 @@ class Chain:
 
     async def __call__(self, agent: Agent, args: Any = None) -> Any:
         """Run the steps."""
+        refuse_action(self, args)
         if args is None and isinstance(self.steps[0], str) and "{input}" in self.steps[0]:
             raise ValueError("The chain's first prompt has an {input}. Give it: do_action(chain, input).")
         result = args
@@ -56,10 +57,7 @@ async def _as_input(result: Any) -> Any:
 
 
 def _takes_input(action: Callable[..., Any]) -> bool:
-    while isinstance(action, SelfConsistency):
-        action = action.action
-    try:
-        inspect.signature(action).bind_partial("agent", "input")
-    except TypeError:
-        return False
-    return True
+    """A vote, or its `vote` method, hands its input on to the action that it samples."""
+    while isinstance(vote := getattr(action, "__self__", action), SelfConsistency):
+        action = vote.action
+    return takes_input(action)

@@ -7,12 +7,16 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from espy.flows.search import Search
+
 # "-5", ".5" and "5" are three answers, though a dash and a dot are punctuation.
 _SIGN = re.compile(r"(?<!-)-[^\s-]|(?<!\.)\.\d")
 
 
 def plain(answer: Any) -> Any:
-    """Text without its case, or the space and punctuation around it. Any other value is left as it is."""
+    """Text without its case, or the space and punctuation around it. A search stands for its best state."""
+    if isinstance(answer, Search):
+        answer = answer.best.state
     if not isinstance(answer, str):
         return answer
     text = unicodedata.normalize("NFC", answer.casefold())

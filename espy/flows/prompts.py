@@ -5,6 +5,7 @@ A state is text: the question, then one line for each step, and a last line that
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from espy.flows.branches import is_survivable, run_all, warn_of
 from espy.flows.search import Node
 
 _SCORES = {"right": 1.0, "unsure": 0.5, "wrong": 0.0}
+_LABEL = re.compile(r"^\**(?:step \d+|(?:final )?answer)\**[:.]\**(?!\d)", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -48,8 +50,19 @@ async def propose(fork: Agent, node: Node[Any], *, breadth: int, depth: int) -> 
     if len(errors) == count:
         raise errors[0]
     warn_of(errors, "a step's samples")
-    lines = (" ".join(text.split()).removeprefix(f"{label}:").strip() for text, _ in outcomes if text)
+    lines = (_news(text, str(node.state)) for text, _ in outcomes if text)
     return [f"{node.state}\n{label}: {line}" for line in lines if line]
+
+
+def _news(reply: str, state: str) -> str:
+    """The reply on one line, less its labels and the lines before its last that only repeat the state."""
+    known, lines = _unlabelled(state), _unlabelled(reply)
+    return " ".join([line for line in lines[:-1] if line not in known] + lines[-1:])
+
+
+def _unlabelled(text: str) -> list[str]:
+    lines = (_LABEL.sub("", " ".join(line.split())).strip() for line in text.splitlines())
+    return [line for line in lines if line]
 
 
 async def evaluate(fork: Agent, state: Any, *, root: Any) -> float:

@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 
 from espy import Agent, BudgetError, InvalidOutputError, PartialStream, Paused, Stream, io_completion
 from espy.flows.branches import is_survivable, run_all, warn_of
-from espy.flows.checks import is_count, is_function
+from espy.flows.checks import is_count, is_function, takes_input
 from espy.flows.keys import Counts, Key, plain
 
 T = TypeVar("T", default=str)
@@ -81,6 +81,11 @@ class SelfConsistency(Generic[T]):
 
     async def vote(self, agent: Agent, args: Any = ()) -> Vote[T]:
         """Vote, adopt the winner's buffer and return the whole count. This is an action too."""
+        if not takes_input(self.action) and args not in ((), None):
+            raise TypeError(
+                f"The vote's action takes no args, but got {args!r:.80}. "
+                "Give a question as do_action(vote, prompt=...)."
+            )
         return await self._vote(agent, lambda fork: fork.do_action(self.action, args))
 
     async def _vote(self, agent: Agent, action: Callable[[Agent], Awaitable[Any]]) -> Vote[T]:

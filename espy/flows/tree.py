@@ -108,9 +108,7 @@ class Tree:
             node.error = error
             if error is None:
                 results.append((node, value))
-            elif isinstance(
-                error, BudgetError
-            ):  # First, since a reply that it cut off is a ProviderError too.
+            elif isinstance(error, BudgetError):  # One that cut a reply off is a ProviderError too.
                 self.broke = self.broke or error
             else:
                 self.errors.append(error)

@@ -14,7 +14,7 @@ from typing_extensions import TypeVar
 from espy import Agent
 from espy.flows import prompts, strategies
 from espy.flows.branches import describe, warn_of
-from espy.flows.checks import is_count, is_function
+from espy.flows.checks import is_count, is_function, refuse_action
 from espy.flows.search import Node, Reason, Search
 from espy.flows.tree import Finished, Tree, best_first
 
@@ -65,6 +65,7 @@ class TreeOfThought(Generic[S]):
 
     async def __call__(self, agent: Agent, state: S) -> Search[S]:
         """Search from `state`. With the default `propose`, the question may be the `prompt` instead."""
+        refuse_action(self, state)
         root = Node(state if self.propose else _question(agent, state))
         evaluate = self.evaluate or partial(prompts.evaluate, root=root.state)
         tree = Tree(agent, root, self._propose, evaluate, self.solved, self.key)

@@ -39,5 +39,5 @@ def read(file: Path, folder: Path, encoding: str | None) -> str:
             'encoding="cp1252"'
         ) from None
     if "\0" in text:
-        raise ValueError("it is not text")
+        raise ValueError("it is not text: it has a NUL character")
     return text

@@ -102,3 +102,16 @@ def test_wrong_steps_are_refused_where_they_are_written():
         Chain()
     with pytest.raises(TypeError, match="one prompt or one action"):
         Chain(["a", "b"])
+
+
+async def test_a_whole_vote_can_follow_a_prompt():
+    agent = Agent(None, ScriptedModel(["first", "a", "a"]))
+    assert (await agent.do_action(Chain("Go.", SelfConsistency(2).vote))).counts == {"a": 2}
+
+
+@pytest.mark.parametrize("flow", [Chain("Improve {input}"), TreeOfThought()], ids=["chain", "search"])
+async def test_a_flow_that_wraps_nothing_is_refused_as_an_around_listener(flow):
+    agent = Agent(None, ScriptedModel([]))
+    agent.around("flow", flow)
+    with pytest.raises(TypeError, match="not an `around` listener"):
+        await agent.ask("?", "flow")

@@ -19,7 +19,7 @@ from espy import (
     stream_completion,
     tool,
 )
-from espy.flows import SelfConsistency
+from espy.flows import SelfConsistency, TreeOfThought
 from espy.testing import ScriptedModel
 from tests.flows.helpers import Gate, notes_of
 
@@ -296,3 +296,16 @@ async def test_a_vote_leaves_a_note_for_traces():
 def test_a_wrong_setting_is_named_where_it_is_written(settings, error):
     with pytest.raises(error, match=next(iter(settings))):
         SelfConsistency(**{"samples": 3, **settings})
+
+
+async def test_a_question_given_as_args_is_pointed_to_prompt():
+    with pytest.raises(TypeError, match=r"'Why\?'.*prompt="):
+        await saying().do_action(SelfConsistency(3), "Why?")
+
+
+async def test_searches_vote_by_their_best_state():
+    async def propose(fork, state):
+        return [await fork.ask(state)]
+
+    flow = SelfConsistency(3, TreeOfThought(propose, lambda fork, state: 1, depth=1))
+    assert (await saying("no", "Yes.", "yes").do_action(flow.vote, "?")).counts == {"yes": 2, "no": 1}
