@@ -2,9 +2,10 @@
 
 import warnings
 
+import anyio
 import pytest
 
-from espy import Agent, Budget, ProviderError, journal
+from espy import Agent, Budget, ModelEnd, ProviderError, journal
 from espy.flows import Chain, SelfConsistency, TreeOfThought, fan_out
 from espy.testing import ScriptedModel
 from tests.flows.helpers import pick, shuffled_model
@@ -78,6 +79,21 @@ async def test_no_result_depends_on_which_reply_came_first(flow):
         for seed, budget in enumerate([None, Budget(concurrency=2), Budget(tokens=15_000)], 1):
             assert await outcome(flow, shuffled_model(answers(world), seed), budget) == expected
     assert len(seen) > 4
+
+
+@every_flow
+async def test_a_cancelled_flow_rolls_back_and_leaves_its_budget_free(flow):
+    for world in range(4):
+        expected = await outcome(flow, shuffled_model(answers(world), seed=0))
+        budget = Budget(tokens=200_000, concurrency=2)
+        agent = Agent(None, shuffled_model(answers(world), world), budget=budget)
+        with anyio.CancelScope() as scope, warnings.catch_warnings(action="ignore", category=UserWarning):
+            agent.on(ModelEnd, lambda _, scope=scope: scope.cancel())
+            await agent.do_action(flow, prompt="Go.")
+        assert (scope.cancelled_caught, list(agent.messages)) == (True, [])
+
+        with anyio.fail_after(10):
+            assert await outcome(flow, shuffled_model(answers(world), world), budget) == expected
 
 
 @every_flow

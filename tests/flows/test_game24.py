@@ -1,6 +1,10 @@
 """Replays of the GPT-4 logs that Yao et al. 2023 published with Tree of Thoughts."""
 
 import json
+import runpy
+import statistics
+from fractions import Fraction
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +43,29 @@ async def test_voting_over_the_logged_samples_solves_five(puzzles):
         )
         solved += puzzle["samples_correct"][puzzle["samples"].index(answer)]
     assert solved == 5
+
+
+async def test_stopping_early_saves_samples_and_changes_no_winner(puzzles):
+    used = 0
+    for puzzle in puzzles:
+        agent = Agent(None, ScriptedModel(puzzle["samples"]))
+        answer = await agent.do_action(SelfConsistency(100, confidence=0.95), prompt="?")
+        assert answer == statistics.mode(puzzle["samples"])
+        used += agent.usage.requests
+    assert used == 3615
+
+
+async def test_the_examples_checker_drops_illegal_steps_and_does_the_arithmetic():
+    game = runpy.run_path(str(Path(__file__).parents[2] / "examples/game_of_24.py"))
+    steps = {"3 3 8 8": "3 * 8 = 99\n12 + 12\n8 / 3", "8/3 3 8": "8 * 8\n3 - 8/3", "1/3 8": "8 / 1/3"}
+
+    def reply(messages):
+        _, proposing, numbers = messages[-1].text.rpartition("\nNumbers: ")
+        return steps.get(numbers.removesuffix("\nSteps:"), "") if proposing else '{"value": "sure"}'
+
+    flow = TreeOfThought(game["propose"], game["evaluate"], solved=game["solved"])
+    root = game["State"](tuple(map(Fraction, [3, 3, 8, 8])))
+    found = await Agent(None, ScriptedModel(reply)).do_action(flow, root)
+
+    assert [node.state.steps for node in found.root.children] == [("3 * 8 = 24",), ("8 / 3 = 8/3",)]
+    assert found.best.state.steps == ("8 / 3 = 8/3", "3 - 8/3 = 1/3", "8 / 1/3 = 24")
