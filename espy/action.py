@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from espy import approval, listeners
-from espy.errors import ActionCancelledError, ungroup
+from espy.errors import ActionCancelledError, Paused, ungroup
 from espy.events import ActionEnd, ActionStart
 from espy.limits import Limits
 from espy.listeners import ListenerSpec, Registration, emit, grace, hearing
 from espy.messages import Content, Message
 from espy.runs import CURRENT, Run, current
+from espy.stack import OutsideEdits
 from espy.stream import Stream, open_stream
 from espy.turns import Turn
 from espy.waking import Signal, Waiter
@@ -36,6 +37,7 @@ class ActionRun(Run):
         mark: The state to roll back to. A tool that starts moves it forward.
         inner: The turn that the actions nested in this one, on the same agent, take.
         settled: Whether the outcome is decided, so that its transient messages are due to go.
+        edits: What others have done to the buffer since it returned a stream.
         streams: The streams opened inside it that it must see ended.
     """
 
@@ -53,13 +55,16 @@ class ActionRun(Run):
             raise TypeError(
                 f"An action is an async function of the agent, not {fn!r:.80}. For text, use ask()."
             )
-        super().__init__(agent, current())
+        origin = CURRENT.get()
+        # A task that a listener has left behind waits for its agent as any other caller does.
+        left_behind = origin is not None and origin.listener and origin.ended and origin.agent is agent
+        super().__init__(agent, None if left_behind else current())
         self.join_agent()
         self.outer, self.action = self.action, self
         self.fn, self.args, self.trigger, self.name = fn, args, trigger, _name_of(fn)
         self.triggers = listeners.triggers_of(trigger)
         self.limits = Limits(self.name, timeout, cancel)
-        self.muted = getattr(CURRENT.get(), "muted", ())  # Even for a task that has outlived its listener.
+        self.muted = origin.muted if origin else ()  # Even for a task that has outlived its listener.
         for spec in per_call:
             self.listeners += (listeners.registration_of(spec),)
             self.listeners[-1].owner = self
@@ -143,7 +148,7 @@ class ActionRun(Run):
 
     async def _act(self) -> Any:
         if self.arounds:
-            return await listeners.call(self, self.arounds[0], self.agent, self._wrapped())
+            return await self._go_around()
         fn, args = self.fn, self.args
         empty = args is None or (type(args) is tuple and not args)
         result = fn(self.agent) if empty and not _requires_args(fn) else fn(self.agent, args)
@@ -151,10 +156,13 @@ class ActionRun(Run):
             raise TypeError(f"An action must be async, and {self.name} is not. Write `async def`.")
         return await result
 
-    def _wrapped(self) -> Callable[[Agent], Any]:
-        """What the outermost `around` listener is given: the rest, as an action of its own."""
+    async def _go_around(self) -> Any:
+        """Call the outermost `around` listener with the rest, as an action of its own."""
+        mark, forks = self.mark, []
 
         async def action(agent: Agent) -> Any:
+            if agent._is_fork_of(self.agent) and not agent._speculative:
+                forks.append((agent, agent._committed))
             run = ActionRun(agent, self.fn, self.args)
             run.arounds, run.muted = self.arounds[1:], self.muted
             result = await run.perform()
@@ -164,14 +172,27 @@ class ActionRun(Run):
             return result
 
         action.__name__ = self.name
-        return action
+        try:
+            return await listeners.call(self, self.arounds[0], self.agent, action)
+        except BaseException as error:
+            # The fork stood in for this agent, which must not forget its side effects or its paused calls.
+            paused = getattr(error, "agent", None) if isinstance(error, Paused) else None
+            acted = [fork for fork, before in forks if fork._committed is not before]
+            if self.mark is mark and (fork := paused if paused in acted else next(iter(acted), None)):
+                self.agent.adopt(fork)
+                if isinstance(error, Paused) and fork is paused:
+                    error.agent = self.agent
+            raise
 
     def _last_until(self, stream: Stream) -> None:
         assert self.turn is not None
         stream._extend(self)
         self.turn.hold_for_stream(stream._hurry)
+        self.edits = OutsideEdits(self.agent.messages, self)
 
     async def end_with_stream(self, text: str, error: Exception | None) -> None:
+        assert self.mark is not None
+        self.mark = approval.State(self.edits.apply(self.mark.messages), self.mark.waiting)
         if error is not None:
             return await self._fail(error)
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -90,6 +90,7 @@ class Agent:
         self._messages, self._tools = MessageStack(messages), Toolbox(tools)
         self._listeners: tuple[Registration, ...] = ()
         self._waiting: tuple[Waiting, ...] = ()
+        self._aside: Mapping[object, tuple[Waiting, ...]] = {}  # Paused calls whose siblings are running.
         self._committed: State | None = None  # The state as of its latest side effect.
         self._turn, self._meter = Turn(), Meter()
         self._ancestors: tuple[weakref.ref[Meter], ...] = ()
@@ -332,12 +333,15 @@ class Agent:
         fork = object.__new__(type(self))
         vars(fork).update(vars(self))
         fork._messages, fork._tools = self._messages.copy(), Toolbox(self._tools)
-        fork._turn, fork._meter, fork._committed = Turn(), Meter(), None
+        fork._turn, fork._meter, fork._committed, fork._aside = Turn(), Meter(), None, {}
         fork._ancestors = (weakref.ref(self._meter), *(ref for ref in self._ancestors if ref() is not None))
         fork._speculative |= speculative
         if journal := JOURNAL.get():
             fork._place = journal.place_fork(self)
         return fork
+
+    def _is_fork_of(self, other: Agent) -> bool:
+        return any(ref() is other._meter for ref in self._ancestors)
 
     def adopt(self, fork: Agent) -> None:
         """Take a fork's buffer, with its pending calls and side effects, as this agent's own."""
@@ -396,7 +400,7 @@ class Agent:
     @property
     def pending(self) -> list[ToolCall]:
         """The paused calls that are not yet approved or denied, those of paused sub-agents included."""
-        return approval.undecided(self._waiting)
+        return approval.undecided(self._all_waiting())
 
     def approve(self, call_id: str, args: Mapping[str, Any] | None = None) -> None:
         """Let a pending call run, with other `args` if given, at the next `do_action(react)`."""
@@ -407,7 +411,15 @@ class Agent:
         self._decide(call_id, str(reason or ""))
 
     def _decide(self, call_id: str, decision: Approval | str) -> None:
-        self._waiting = approval.decide(self._waiting, call_id, decision)
+        approval.check_id(self._all_waiting(), call_id)
+        decide = functools.partial(approval.decide, call_id=call_id, decision=decision)
+        self._waiting = decide(self._waiting)
+        self._aside = {step: decide(waiting) for step, waiting in self._aside.items()}
+        for run in self._running():  # A rollback must not bring back an approval that was withdrawn.
+            run.mark = run.mark and State(run.mark.messages, decide(run.mark.waiting))
+
+    def _all_waiting(self) -> tuple[Waiting, ...]:
+        return sum(self._aside.values(), self._waiting)
 
     # Saving
 
@@ -442,9 +454,15 @@ class Agent:
 
     def _commit(self, state: State) -> None:
         """Make `state` the furthest that any running action can roll back to."""
-        self._committed, turn = state, self._turn
+        self._committed = state
+        for run in self._running():
+            run.mark = state
+
+    def _running(self) -> Iterator[ActionRun]:
+        turn = self._turn
         while (run := turn.holder) is not None:
-            run.mark, turn = state, run.inner
+            yield run
+            turn = run.inner
 
 
 def _observers(verbose: bool) -> list[ListenerSpec]:

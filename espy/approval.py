@@ -69,6 +69,7 @@ def told_apart(waiting: Sequence[Waiting], earlier: Sequence[Waiting]) -> tuple[
     """Two sub-agents may pick the same id. An id that was shown `earlier` must go on meaning its call."""
     shown = {id(each) for each in _leaves(earlier)}
     taken = {each.id for each in _leaves(earlier) if each.decision is None}
+    taken |= {each.id for each in _leaves(waiting) if id(each) in shown}
 
     def named(each: Waiting) -> Waiting:
         if id(each) in shown:
@@ -84,10 +85,13 @@ def undecided(waiting: Sequence[Waiting]) -> list[ToolCall]:
     return [attrs.evolve(each.call, id=each.id) for each in _leaves(waiting) if each.decision is None]
 
 
-def decide(waiting: Sequence[Waiting], call_id: str, decision: Approval | str) -> tuple[Waiting, ...]:
+def check_id(waiting: Sequence[Waiting], call_id: str) -> None:
     if all(each.id != call_id for each in _leaves(waiting)):
         ids = ", ".join(call.id for call in undecided(waiting)) or "none"
         raise ValueError(f"No pending call has the id {call_id!r:.80}. Pending: {ids}.")
+
+
+def decide(waiting: Sequence[Waiting], call_id: str, decision: Approval | str) -> tuple[Waiting, ...]:
     return _mapped(
         waiting, lambda each: attrs.evolve(each, decision=decision) if each.id == call_id else each
     )

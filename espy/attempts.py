@@ -19,6 +19,7 @@ from espy.usage import REFUSED, Usage
 T = TypeVar("T")
 LONGEST_WAIT = 120.0  # A server that asks for more is answered with the error instead.
 
+_NOTHING = Usage()
 _jitter = random.Random()  # Its own, so that a seeded program's numbers don't depend on retries.
 _resume_at: dict[int, float] = {}  # By the id of a rate-limited model, which may not be hashable.
 
@@ -28,14 +29,16 @@ class Attempt:
 
     Attributes:
         output: The output limit that every budget allows.
+        used, charged: Once it is settled, what it added to the usage, and what it cost its last budget.
     """
 
-    __slots__ = ("_need", "_run", "holds", "output")
+    __slots__ = ("_need", "_run", "charged", "holds", "output", "used")
 
     def __init__(self, run: Run | None, need: Need) -> None:
         self._run, self._need = run, need
         self.holds: tuple[Hold, ...] = ()
         self.output = need.output
+        self.used = self.charged = _NOTHING
 
     async def reserve(self, model: object) -> None:
         """Wait until `model` is taking requests and every budget has room."""
@@ -84,13 +87,19 @@ class Attempt:
 
     def settle(self, usage: Usage | None) -> None:
         """Count what the request used. With no count, each budget loses the whole reservation."""
+        if usage is not None and usage.total_tokens and not usage.requests:  # From a user's own model.
+            usage = attrs.evolve(usage, requests=1)
+        self.used = self.charged = usage or Usage(requests=1, cost=self._need.price)
         if self._run is not None:
-            self._run.charge(usage or Usage(requests=1, cost=self._need.price))
+            self._run.charge(self.used)
         for hold in self.holds:
-            output = min(hold.output, hold.tokens)
-            cost = hold.usd if hold.budget.usd is not None else self._need.price
-            reserved = Usage(requests=1, input_tokens=hold.tokens - output, output_tokens=output, cost=cost)
-            hold.budget._settle(hold, usage or reserved)
+            if usage is None:
+                output = min(hold.output, hold.tokens)
+                cost = hold.usd if hold.budget.usd is not None else self._need.price
+                self.charged = Usage(
+                    requests=1, input_tokens=hold.tokens - output, output_tokens=output, cost=cost
+                )
+            hold.budget._settle(hold, self.charged)
 
 
 def _is_urgent(run: Run, budget: Budget) -> bool:

@@ -11,13 +11,18 @@ from typing import Any, TypeVar
 import anyio
 import sniffio
 
+from espy.limits import Limits
 from espy.turns import BLOCKED_THREADS
-from espy.waking import Loop, Signal, in_loop
+from espy.waking import ABANDONED, Loop, Signal, in_loop
 
 T = TypeVar("T")
 
 
-def run_blocking(fn: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def fn() -> T:
+        with Limits("ask_sync", None, ABANDONED.get()):
+            return await action()
+
     if in_loop():
         return _beside_the_loop(fn)
     try:

@@ -43,6 +43,7 @@ class ModelCall(Run):
         self.join_agent()
         self.model = agent.model
         self.replayed = False
+        self.attempts: list[Attempt] = []
         self._journal = JOURNAL.get()
 
     async def items(
@@ -174,7 +175,7 @@ class ModelCall(Run):
         capped = any(budget.tokens is not None or budget.usd is not None for budget in self.budgets)
         bound, estimate = size_of(request) if capped else (0, 0)
         need = Need(model.name, getattr(model, "price", None), bound, estimate, _max_tokens(request, model))
-        attempt = Attempt(self, need)
+        self.attempts.append(attempt := Attempt(self, need))
         await attempt.reserve(model)
         if hurry is not None:
             for hold in attempt.holds:

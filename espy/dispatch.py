@@ -14,8 +14,8 @@ from espy.approval import Approval, State, Waiting, result_of
 from espy.errors import Paused, ReplayError, StorageError, ToolError, ungroup
 from espy.events import ToolEnd, ToolStart
 from espy.listeners import emit, grace, hearing
-from espy.messages import Message, ToolCall
-from espy.runs import CURRENT, JOURNAL, LOCK, Run, current
+from espy.messages import Content, Message, ToolCall
+from espy.runs import CURRENT, JOURNAL, LOCK, Meter, Run, current
 from espy.toolbox import Toolbox, offer
 from espy.tools import ToolContext
 from espy.values import as_content
@@ -27,10 +27,10 @@ INTERRUPTED = "interrupted, outcome unknown"
 
 
 class Suspended(Exception):
-    """A sub-agent has paused, and can go on from `state`."""
+    """A sub-agent has paused, or failed with `error` as it resumed, and can go on from `state`."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, error: Exception | None = None) -> None:
+        self.state, self.error = state, error
 
 
 async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolbox) -> list[Message]:
@@ -53,6 +53,9 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
         agent._waiting = paused
         await _end_all(runs, error)
         raise
+    untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
+    if held := [*untouched, *(run.waiting for run in runs if run.waiting)]:
+        agent._aside = {**agent._aside, id(runs): approval.told_apart(held, paused)}
     try:
         if len(runs) == 1:
             await runs[0].go()
@@ -60,6 +63,8 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
             async with anyio.create_task_group() as group:
                 for run in runs:
                     group.start_soon(run.go)
+    except BaseExceptionGroup as exits:  # Only the likes of SystemExit get here.
+        raise exits.exceptions[0] from None
     finally:
         results = _keep(agent, runs, paused)
     for run in runs:
@@ -80,8 +85,12 @@ async def _end_all(runs: list[ToolRun], error: BaseException) -> None:
 
 def _keep(agent: Agent, runs: list[ToolRun], paused: tuple[Waiting, ...]) -> list[Message]:
     """File the results, and put them beyond the reach of a rollback."""
-    untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
-    agent._waiting = approval.told_apart([*untouched, *(run.waiting for run in runs if run.waiting)], paused)
+    aside = agent._aside.get(id(runs), ())  # With the decisions that were made meanwhile.
+    agent._aside = {step: waiting for step, waiting in agent._aside.items() if step != id(runs)}
+    places = {run.call.id: place for place, run in enumerate(runs)}
+    waiting = [*aside, *(run.waiting for run in runs if run.allowed and run.waiting)]
+    waiting.sort(key=lambda each: places.get(each.call.id, -1))
+    agent._waiting = approval.told_apart(waiting, [*paused, *aside]) if waiting else ()
     results = [run.message() for run in runs if run.waiting is None]
     if runs:
         last = bool(agent._waiting or (agent.messages and agent.messages[-1].role == "assistant"))
@@ -95,6 +104,7 @@ class ToolRun(Run):
     """One tool call.
 
     Attributes:
+        content: What the model is shown of `result`, fixed at once since the tool may go on changing that.
         resumed: The paused call that this one goes on with.
         waiting: Set if it is to stay paused.
         failure: An error that must leave `run_tools`, once the other calls have finished.
@@ -107,6 +117,7 @@ class ToolRun(Run):
         self.tools = Toolbox() if self.toolless else tools
         self.tool = self.tools.get(call.name)
         self.result: Any = INTERRUPTED
+        self.content: Content = INTERRUPTED
         self.error: BaseException | None = ToolError(INTERRUPTED)
         self.waiting: Waiting | None = None
         self.failure: Exception | None = None
@@ -149,7 +160,7 @@ class ToolRun(Run):
             if self.allowed:
                 await self._run_once()
         except Suspended as pause:
-            self.waiting = Waiting(self.call, inner=pause.state)
+            self.waiting, self.failure = Waiting(self.call, inner=pause.state), pause.error
         except Exception as error:
             self.failure = self.error = error
         except BaseException as error:
@@ -163,21 +174,24 @@ class ToolRun(Run):
             self.failure = self.failure or error
 
     async def _run_once(self) -> None:
-        if self.approval is not None:
+        if self.approval is not None and not (self.tool and self.tool.repeatable):
             with LOCK:
                 used, self.approval.used = self.approval.used, True
             if used:
                 return self._fail(ToolError("Not run again: another fork of this agent has run this call."))
         if (journal := JOURNAL.get()) is None:
             return await self._run()
-        outcome = await journal.start_tool(self, self.call, self.tool)
-        if outcome is None:
-            await self._run()
-            journal.end_tool(self, self.result, self.error is not None)
-        else:
+        if (outcome := await journal.start_tool(self)) is not None:
             self.replayed = True
-            self.result, failed = outcome
-            self.error = ToolError(self.result) if failed else None
+            result, failed = outcome
+            return self._finish(result, ToolError(result) if failed else None)
+        self.meters += (own := Meter(),)  # The calls of its ToolStart listeners have records of their own.
+        try:
+            await self._run()
+        except anyio.get_cancelled_exc_class():
+            journal.stop_tool(self)
+            raise
+        journal.end_tool(self, own.total)
 
     async def _run(self) -> None:
         call = self.call
@@ -187,19 +201,20 @@ class ToolRun(Run):
         if call.malformed is not None and not self.args:
             return self._fail(ToolError(f"The arguments are not a valid JSON object: {call.malformed:.500}"))
         try:
-            self.result = await self.tool.run(self.args, ToolContext(self.agent, call.id))
-            self.error = None
+            self._finish(await self.tool.run(self.args, ToolContext(self.agent, call.id)))
         except Exception as raised:
             error = ungroup(raised)
-            if isinstance(error, Paused | Suspended | ReplayError) or (
-                isinstance(error, StorageError) and (journal := JOURNAL.get()) and journal.broken
-            ):
+            broken = isinstance(error, StorageError) and (journal := JOURNAL.get()) and journal.broken
+            if broken or error is self.listener_error or isinstance(error, Paused | Suspended | ReplayError):
                 raise error from error.__cause__
             self._fail(error)
 
+    def _finish(self, result: Any, error: BaseException | None = None) -> None:
+        self.result, self.content, self.error = result, as_content(result), error
+
     def _fail(self, error: BaseException) -> None:
         text = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
-        self.result, self.error = "\n".join([text, *getattr(error, "__notes__", ())]), error
+        self._finish("\n".join([text, *getattr(error, "__notes__", ())]), error)
 
     async def end(self, interruption: BaseException | None) -> None:
         try:
@@ -219,9 +234,9 @@ class ToolRun(Run):
                     with grace(interruption):
                         await emit(self, listeners, event)
                 finally:
-                    self.result = event.result
+                    self._finish(event.result, self.error)
         finally:
             self.ended = True
 
     def message(self) -> Message:
-        return result_of(self.call, as_content(self.result), is_error=self.error is not None)
+        return result_of(self.call, self.content, is_error=self.error is not None)

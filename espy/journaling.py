@@ -17,9 +17,9 @@ from espy import keying
 from espy.dispatch import INTERRUPTED, ToolRun
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError
 from espy.messages import Message, ToolCall
-from espy.records import Entry, decode, describe_failure, limits_of
+from espy.records import Entry, decode, describe_failure, describe_usage, limits_of, seconds_run
 from espy.request import Request
-from espy.runs import JOURNAL, Run, current
+from espy.runs import JOURNAL, Run, current, next_number
 from espy.saving import DAMAGE
 from espy.storage import RecordLog, read_records
 from espy.usage import Usage
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 VERSION = 1
+_QUIET_ROUNDS = 20  # Of the event loop. A replayed step takes two or three.
 _PATIENCE = 2.0  # Seconds, past the recorded ones, that a replay gives the code to stop a call again.
 
 # How many forks of each agent this task has made since it last began an action or a call.
@@ -74,6 +75,7 @@ def journal(path: str | os.PathLike[str] | JournalStore, *, live: bool = True) -
         else:
             book = Journal(read_records(path, "journal", VERSION), None, os.fspath(path))
         _FORKED.set(None)
+        stack.callback(book.close)
         stack.callback(JOURNAL.reset, JOURNAL.set(book))
         yield
 
@@ -84,13 +86,6 @@ class _FileStore:
 
     async def flush(self) -> None:
         self._sync()  # Not in a thread: a cancellation here would leave a start with no tool behind it.
-
-
-def _charge(run: Run | None, usage: Usage) -> None:
-    if run is not None:
-        run.charge(usage)
-        for budget in run.budgets:
-            budget.charge(usage)
 
 
 class Journal:
@@ -106,17 +101,52 @@ class Journal:
         self._known: dict[tuple[str, str], Entry] = {}
         self._unanswered: dict[str, list[str]] = {}  # By request, the keys of this run's calls that failed.
         self._retried: set[str] = set()  # The keys of failed calls that their run made again, with success.
+        self._standing: set[str] = set()  # Those of failed calls that a side effect may have depended on.
+        self._failed: dict[str, tuple[int, set[int]]] = {}  # This run's: when, and inside which runs.
+        self._replays = 0
         self._token = object()
-        self.broken = False
+        self.broken = self._closed = False
         for number, record in enumerate(records, 1):
             try:
                 self._known[record["kind"], record["key"]] = decode(record)
                 self._retried.update(record.get("after", ()))
+                self._standing.update(record.get("despite", ()))
             except DAMAGE as error:
                 cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
                 raise StorageError(
                     f"{source} is damaged at record {number}: {cause}. It was left unchanged."
                 ) from error
+        self._caught_up = -1 if self._known else 0  # The count of replays when they last stood still.
+
+    def close(self) -> None:
+        """A stream or a task that outlives the block goes on, unrecorded."""
+        self._closed = True
+
+    def _charge(self, run: Run | None, entry: Entry) -> None:
+        self._replays += 1
+        if run is not None:
+            run.charge(entry.usage)
+            for budget in run.budgets:
+                budget.charge(entry.charged or entry.usage)
+
+    async def _catch_up(self) -> None:
+        """Let the forks that are replaying go first, or a live call could spend what they have spent."""
+        while (count := self._replays) != self._caught_up:
+            for _ in range(_QUIET_ROUNDS):
+                await anyio.lowlevel.checkpoint()
+            if count == self._replays:
+                self._caught_up = count
+
+    def _note_failure(self, key: str, run: Run) -> None:
+        self._failed[key] = next_number(), {each.number for each in run.lineage()}
+
+    def _built_on(self, run: Run) -> list[str]:
+        """The failures that this tool call may follow from: all but those of the branches beside it."""
+        own = {each.number for each in run.lineage()}
+        keys = [key for key, (when, around) in self._failed.items() if all(n > when for n in own - around)]
+        for key in keys:
+            del self._failed[key]
+        return keys
 
     def _next(self, stem: str) -> str:
         self._counts[stem] += 1
@@ -151,6 +181,8 @@ class Journal:
 
     def _write(self, kind: str, key: str, **fields: Any) -> None:
         assert self._store is not None
+        if self._closed:
+            return
         try:
             self._store.append({"kind": kind, "key": key, **fields})
         except (OSError, ValueError, TypeError) as error:
@@ -160,7 +192,7 @@ class Journal:
     def _recall(self, kind: str, key: str, run: Run | None, what: str) -> Entry | None:
         """The record, charged as it was the first time; or `None` if the call is to be made."""
         if (found := self._known.get((kind, key))) is not None:
-            _charge(run, found.usage)
+            self._charge(run, found)
         elif self._store is None:
             raise self._miss(what)
         return found
@@ -175,14 +207,15 @@ class Journal:
         """The call's key, and the record to replay, if any.
 
         A failed call is made again, since its cause may have passed; but not offline, nor if the same
-        budget would refuse it, nor if the code has itself tried again and paid for an answer.
+        budget would refuse it, nor if the code has itself tried again and paid for an answer. Nor if the code
+        went on to a side effect: with another history, that would be a new call and would happen again.
         """
         while ("reply", key := self._next(stem)) not in self._known:
             failure = self._known.get(("failure", key))
             if failure is None or self._store is None or failure.budgets == limits_of(call):
                 return key, failure
             if key not in self._retried:
-                return key, None
+                return key, failure if key in self._standing else None
             if failure.value is not None:
                 return key, failure
         return key, self._known["reply", key]
@@ -194,13 +227,14 @@ class Journal:
         key, found = self._find_call(call, stem)
         if found is not None:
             call.replayed = True
-            _charge(call, found.usage)
+            self._charge(call, found)
             await anyio.lowlevel.checkpoint()
             for piece in found.pieces if streamed else ():
                 yield piece
             if isinstance(found.value, Message):
                 yield found.value
                 return
+            self._note_failure(key, call)
             if found.value is not None:
                 self._unanswered.setdefault(stem, []).append(key)
                 raise found.value
@@ -209,7 +243,7 @@ class Journal:
             last = request.messages[-1].text if request.messages else ""
             raise self._miss(f"a reply to the model call that ends with {last[:60]!r}")
         if self._known and call.budgets:
-            await anyio.lowlevel.checkpoint()  # The replays beside this call are charged before it reserves.
+            await self._catch_up()
         async with aclosing(self._record(call, stem, key, live)) as items:
             async for item in items:
                 yield item
@@ -217,7 +251,7 @@ class Journal:
     async def _record(
         self, call: ModelCall, stem: str, key: str, live: AsyncGenerator[str | Message, None]
     ) -> AsyncGenerator[str | Message, None]:
-        began, earlier, answered = time.monotonic(), self._unanswered.pop(stem, []), False
+        began, earlier, answered = time.perf_counter(), self._unanswered.pop(stem, []), False
         said: list[str] = []
         try:
             async with aclosing(live):
@@ -229,7 +263,7 @@ class Journal:
                             "pieces": [*map(len, said)] * ("".join(said) == item.text),
                             "after": earlier,
                         }
-                        fields = {"message": item.to_dict(), "usage": call.meter.total.to_dict()}
+                        fields = {"message": item.to_dict(), **describe_usage(call)}
                         answered = True
                         self._write("reply", key, **fields, **{k: v for k, v in extras.items() if v})
                     yield item
@@ -238,10 +272,13 @@ class Journal:
             if not answered and (is_failure or not isinstance(error, Exception)):
                 self._unanswered.setdefault(stem, []).extend([*earlier, key])
                 about = describe_failure(error, call) if is_failure else {"error": None}
-                about |= {"said": said, "seconds": round(time.monotonic() - began, 3)}
-                with suppress(StorageError):  # Nothing paid for is lost, and a cancellation must go on.
-                    self._write("failure", key, **about, usage=call.meter.total.to_dict())
+                self._write_failure(key, call, began, **about, said=said, **describe_usage(call))
             raise
+
+    def _write_failure(self, key: str, run: Run, began: float, **fields: Any) -> None:
+        self._note_failure(key, run)
+        with suppress(StorageError):  # Nothing paid for is lost, and a cancellation must go on.
+            self._write("failure", key, **fields, seconds=seconds_run(run, began))
 
     async def value(self, request: Any, live: Callable[[], Awaitable[tuple[T, Usage]]]) -> T:
         """The JSON result of some other paid request, such as an embedding."""
@@ -264,33 +301,48 @@ class Journal:
         key = f"{stem}.{self._counts[stem] + 1}"
         return ("result", key) in self._known or self._is_lost(key, tool)
 
-    async def start_tool(
-        self, run: Run, call: ToolCall, tool: Tool[..., Any] | None
-    ) -> tuple[Any, bool] | None:
+    async def start_tool(self, run: ToolRun) -> tuple[Any, bool] | None:
         """Give the run its place. Returns the recorded result and whether it failed, or `None` to run it."""
+        call, tool = run.call, run.tool
         key = run.place = self._next(keying.of_call(run.place, call))
+        approved = (
+            keying.digest(run.approval.args) if run.approval and run.approval.args is not None else None
+        )
+        if (start := self._known.get(("start", key))) and start.value != approved:
+            raise ReplayError(
+                f"{self._source} says that {call.name} has already run with other arguments than are now "
+                "approved. Approve the same ones, or use a new journal."
+            )
+        stopped = None if ("result", key) in self._known else self._known.get(("failure", key))
+        if stopped and key in self._standing:  # Whatever stopped it must do so again.
+            self._note_failure(key, run)
+            await anyio.sleep(stopped.seconds + _PATIENCE)
         if self._is_lost(key, tool):
             return INTERRUPTED, True
         if self._store is None and ("start", key) in self._known and ("result", key) not in self._known:
             return None  # A sub-agent that paused: its own calls replay up to the pause.
         if found := self._recall("result", key, run, f"this call of {call.name}"):
             return found.value, found.failed
-        if self._store is not None:
-            self._write("start", key, tool=call.name)
-            if tool is not None and not tool.repeatable:
+        if self._store is not None and not self._closed:
+            has_effect = tool is not None and not tool.repeatable
+            extras = {"approved": approved, "despite": has_effect and self._built_on(run)}
+            self._write("start", key, tool=call.name, **{k: v for k, v in extras.items() if v})
+            if has_effect:
                 await self._store.flush()
         return None
 
-    def end_tool(self, run: Run, result: Any, failed: bool) -> None:
+    def stop_tool(self, run: ToolRun) -> None:
+        if self._store is not None:
+            self._write_failure(run.place, run, run.began, error=None)
+
+    def end_tool(self, run: ToolRun, usage: Usage) -> None:
         if self._store is None:
             return
-        content = as_content(result)
+        result, content, failed = run.result, run.content, run.error is not None
         # Listeners get a replayed value back as JSON, where that shows the model the very same text.
         try:
             is_json = not isinstance(result, str) and as_content(json.loads(content)) == content  # type: ignore[arg-type]
         except (ValueError, TypeError, RecursionError):
             is_json = False
         stored = Message("tool", content).to_dict()["content"]
-        self._write(
-            "result", run.place, content=stored, json=is_json, error=failed, usage=run.meter.total.to_dict()
-        )
+        self._write("result", run.place, content=stored, json=is_json, error=failed, usage=usage.to_dict())

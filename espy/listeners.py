@@ -13,8 +13,8 @@ import anyio
 import attrs
 
 from espy.errors import UnknownTriggerWarning
-from espy.events import Event, ModelStart, ToolStart, Trigger
-from espy.runs import CURRENT, Run
+from espy.events import Event, ModelStart, ToolEnd, ToolStart, Trigger
+from espy.runs import CURRENT, Run, current
 
 if TYPE_CHECKING:
     from espy.agent import Agent
@@ -132,7 +132,10 @@ def hearing(run: Run, kind: type[Event]) -> list[Registration]:
     """The listeners for this kind of event. Callers build no event when there are none."""
     if not (run.listeners or run.agent._listeners):
         return []
-    return [r for r in in_reach(run) if (r.key is kind or r.key is Event) and r not in run.muted]
+    muted = run.muted
+    if muted and kind in (ToolStart, ToolEnd):  # A guard must hear the tools of a task that has outlived it.
+        muted = tuple(each.listener for each in run.lineage() if each.listener)
+    return [r for r in in_reach(run) if (r.key is kind or r.key is Event) and r not in muted]
 
 
 def warn_if_unknown(triggers: list[Trigger], registrations: list[Registration]) -> None:
@@ -149,6 +152,7 @@ async def call(run: Run, registration: Registration, *args: Any) -> Any:
     """Call a sync or async listener, deaf to what it starts itself."""
     inside = Run(run.agent, run)
     inside.id = run.id  # What a listener starts is shown as part of the run that fired it.
+    inside.listener, inside.caller = registration, current()
     inside.muted += (registration,)
     inside.toolless |= isinstance(args[0], ToolStart)
     if isinstance(args[0], ModelStart):
@@ -158,6 +162,11 @@ async def call(run: Run, registration: Registration, *args: Any) -> Any:
     try:
         result = registration.fn(*args)
         return await result if inspect.isawaitable(result) else result
+    except Exception as error:
+        for each in run.lineage():
+            if registration in each.listeners:
+                each.listener_error = error
+        raise
     finally:
         inside.ended = True
         CURRENT.reset(token)

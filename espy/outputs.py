@@ -24,7 +24,9 @@ def read_json(text: str) -> Any:
 
     candidates = [text, *re.findall(r"```(?:json)?(.*?)```", text, re.DOTALL | re.IGNORECASE)[:1]]
     if start := re.search(r"[{\[]", text):
-        candidates.append(text[start.start() : max(text.rfind("}"), text.rfind("]")) + 1])
+        end = max(text.rfind("}"), text.rfind("]")) + 1
+        if start[0] == "{" or not re.match(r"[ ,]+\w", text[end:]):  # In mid-sentence, [1] is a citation.
+            candidates.append(text[start.start() : end])
     for candidate in candidates:
         try:
             return from_json(candidate.encode(errors="replace"), allow_inf_nan=False)
@@ -71,8 +73,8 @@ class Output:
         try:
             return self._shape.validate(self.unwrap(value))
         except Mismatch:
-            with suppress(Mismatch):  # A bare dict whose one key happens to be "value".
-                return self._shape.validate(value)
+            with suppress(Mismatch):  # A bare dict whose one key is "value", or a bare 1 that stands for "1".
+                return self._shape.validate(text.strip() if isinstance(value, int | float) else value)
             raise
 
     def read_partial(self, text: str) -> Any:

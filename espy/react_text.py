@@ -15,7 +15,7 @@ import attrs
 from espy.errors import IncompleteReplyError
 from espy.messages import Message, ToolCall
 from espy.react import loop
-from espy.request import Request
+from espy.request import Request, Schema
 from espy.tools import Tool
 
 if TYPE_CHECKING:
@@ -57,12 +57,13 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     tools = agent.tools.offered()
 
     def rewrite(request: Request) -> Request:
-        system = "\n\n".join(filter(None, (request.system, _instructions(tools))))
+        system = "\n\n".join(filter(None, (request.system, _instructions(request.tools))))
         messages = tuple(map(_in_words, request.messages))
-        return attrs.evolve(request, system=system, messages=messages, hints={"stop": ["\nObservation:"]})
+        hints = {"stop": ["\nObservation:"]}
+        return attrs.evolve(request, system=system, messages=messages, tools=(), hints=hints)
 
     async def step() -> Message | None:
-        reply = await agent.complete(rewrite=rewrite)
+        reply = await agent.complete(tools=tools, rewrite=rewrite)
         if reply.tool_calls:  # The server has parsed them already.
             return reply
         try:
@@ -75,15 +76,15 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     return await loop(agent, step, "react_text", max_steps)
 
 
-def _format(tools: Sequence[Tool[..., Any]]) -> str:
+def _format(tools: Sequence[Tool[..., Any] | Schema]) -> str:
     return _FORMAT.format(names=", ".join(tool.name for tool in tools) or "none")
 
 
-def _instructions(tools: Sequence[Tool[..., Any]]) -> str:
+def _instructions(tools: Sequence[Schema]) -> str:
     lines = []
     for tool in tools:
         shared = {"$defs": tool.parameters["$defs"]} if "$defs" in tool.parameters else {}
-        arguments = json.dumps(tool.args | shared, ensure_ascii=False)
+        arguments = json.dumps(tool.parameters.get("properties", {}) | shared, ensure_ascii=False)
         lines.append(f"- {tool.name}: {tool.description}\n  Arguments: {arguments}")
     return "\n".join(["You have these tools:", *lines, "", _format(tools)])
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from espy import errors
-from espy.call import CutByBudgetError
+from espy.action import ActionRun
+from espy.call import CutByBudgetError, ModelCall
 from espy.errors import BudgetError, ProviderError
 from espy.runs import Run
 from espy.saving import load_message
@@ -28,8 +31,10 @@ class Entry:
     """A record, decoded.
 
     Attributes:
-        value: A reply, a tool's result, a JSON value or an error; `None` for a start or a stopped call.
+        value: A reply, a tool's result, a JSON value or an error; `None` for a stopped call. For a start,
+            a digest of the arguments that an approval put in, if any.
         pieces: The text that had streamed.
+        charged: What it cost a budget, where that is not `usage`.
         seconds: How long a stopped call had run.
         budgets: The limits under which a call was refused.
     """
@@ -40,17 +45,19 @@ class Entry:
     failed: bool = False
     seconds: float = 0.0
     budgets: Any = None
+    charged: Usage | None = None
 
 
 def decode(record: Mapping[str, Any]) -> Entry:
     kind, usage = record["kind"], Usage.from_dict(record.get("usage", {}))
+    charged = Usage.from_dict(record["charged"]) if "charged" in record else None
     if kind == "reply":
         reply, end = load_message(record["message"]), 0
         text = reply.text
         pieces = tuple(text[end : (end := end + size)] for size in record.get("pieces") or [len(text)])
         if "".join(pieces) != text:
             raise ValueError("its pieces are not its text")
-        return Entry(usage, reply, pieces)
+        return Entry(usage, reply, pieces, charged=charged)
     if kind == "result":
         content = load_message({"role": "tool", "content": record["content"]}).content
         value = json.loads(record["content"]) if record.get("json") else content
@@ -61,10 +68,27 @@ def decode(record: Mapping[str, Any]) -> Entry:
             error = _FAILURES.get(record["error"], ProviderError)(record["text"])
             vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
         pieces = tuple(map(str, record.get("said", ())))
-        return Entry(usage, error, pieces, seconds=float(record["seconds"]), budgets=record.get("budgets"))
+        seconds, budgets = float(record["seconds"]), record.get("budgets")
+        return Entry(usage, error, pieces, seconds=seconds, budgets=budgets, charged=charged)
     if kind in ("start", "value"):
-        return Entry(usage, record["value"] if kind == "value" else None)
+        return Entry(usage, record["value"] if kind == "value" else record.get("approved"))
     raise ValueError(f"no record is of the kind {kind!r}")
+
+
+def describe_usage(call: ModelCall) -> dict[str, Any]:
+    """The call's own usage: its listeners' calls have records of their own."""
+    used = sum((attempt.used for attempt in call.attempts), Usage()).to_dict()
+    charged = sum((attempt.charged for attempt in call.attempts), Usage()).to_dict()
+    return {"usage": used} if charged == used else {"usage": used, "charged": charged}
+
+
+def seconds_run(run: Run, began: float) -> float:
+    """How long a stopped call had run; or the action whose timeout stopped it, which a replay must await."""
+    timed = [
+        each for each in run.lineage() if isinstance(each, ActionRun) and each.limits.deadline < math.inf
+    ]
+    expired = [each.began for each in timed if each.began is not None and each.limits.error()]
+    return round(time.perf_counter() - min(expired, default=began), 3)
 
 
 def limits_of(run: Run) -> list[list[float | None]]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from espy.listeners import Registration
 
 _PROCESS = os.urandom(4).hex()  # Several processes may add to one trace.
-_numbers = itertools.count(1)
+next_number = itertools.count(1).__next__
 
 LOCK = threading.RLock()
 """Guards turns, budgets and meters, since `ask_sync` lets several threads' loops share them."""
@@ -42,6 +42,9 @@ class Run:
         budgets, meters: Everything that a model call made here is charged to.
         holds: The reservations of the model calls whose listener this is.
         listeners: Per-call listeners, and those that follow an agent into other agents.
+        listener_error: What one of those has raised in here, which no tool may turn into its result.
+        listener, caller: On a listener's call, its registration and the run whose task makes the call.
+        number: Later runs have higher ones.
         muted: The listeners that are running, which what they start must not fire.
         place: A name for this spot that is the same each time the program runs, for the journal.
         preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
@@ -54,6 +57,9 @@ class Run:
     meters: tuple[Meter, ...] = ()
     holds: tuple[Hold, ...] = ()
     listeners: tuple[Registration, ...] = ()
+    listener_error: Exception | None = None
+    listener: Registration | None = None
+    caller: Run | None = None
     muted: tuple[Registration, ...] = ()
     place = ""
     preparing = False
@@ -62,7 +68,8 @@ class Run:
     ended = False
 
     def __init__(self, agent: Agent, parent: Run | None) -> None:
-        self.id = f"{_PROCESS}-{next(_numbers):x}"
+        self.number = next_number()
+        self.id = f"{_PROCESS}-{self.number:x}"
         self.agent = agent
         self.parent = parent
         if parent is not None:

@@ -43,7 +43,7 @@ def to_dict(agent: Agent) -> dict[str, Any]:
         "system": agent.system,
         "model": {"name": model.name, "params": params, "standard": _is_standard(model)},
         "usage": agent.usage.to_dict(),
-        **_dump_state(agent._state()),
+        **_dump_state(State(agent.messages, agent._all_waiting())),
     }
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import attrs
 
 from espy.messages import Content, Message, Role
-from espy.runs import current_action
+from espy.runs import current, current_action
 
 if TYPE_CHECKING:
     from espy.action import ActionRun
@@ -25,12 +25,13 @@ def _checked(messages: Iterable[Message]) -> list[Message]:
 class MessageStack(MutableSequence[Message]):
     """A mutable sequence of messages. A copy costs nothing until one side changes."""
 
-    __slots__ = ("_items", "_shared", "_transient")
+    __slots__ = ("_items", "_shared", "_transient", "_watchers")
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self._items: list[Message]
         self._shared = False
         self._transient: tuple[tuple[Message, ActionRun | None], ...] = ()
+        self._watchers: tuple[OutsideEdits, ...] = ()
         if type(messages) is MessageStack:
             self._become(messages)
         else:
@@ -47,6 +48,8 @@ class MessageStack(MutableSequence[Message]):
         elif transient:
             message = attrs.evolve(message)  # It is found again by identity, so it must stand only once.
         self._own().append(message)
+        for watcher in self._watchers:
+            watcher.note(message)
         if transient:
             self._mark_transient(message, current_action())
         return message
@@ -92,12 +95,17 @@ class MessageStack(MutableSequence[Message]):
     def insert(self, index: int, value: Message) -> None:
         self[index:index] = [value]
 
+    def append(self, value: Message) -> None:
+        self.extend([value])
+
     def extend(self, values: Iterable[Message]) -> None:
-        items = _checked(values)
-        self._own().extend(items)
+        for message in _checked(values):
+            self.push(message)
 
     def clear(self) -> None:
         self._items, self._shared = [], False
+        for watcher in self._watchers:
+            watcher.note(None)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -147,3 +155,40 @@ class MessageStack(MutableSequence[Message]):
         if gone:
             self._items, self._shared = [each for each in self._items if id(each) not in gone], False
             self._transient = tuple(mark for mark in self._transient if id(mark[0]) not in gone)
+
+
+class OutsideEdits:
+    """The pushes and clears that come from outside an action while its stream is open.
+
+    They cannot wait for the turn, so at the stream's end they are made to count as having come after it.
+    """
+
+    def __init__(self, stack: MessageStack, action: ActionRun) -> None:
+        self._stack, self._action = stack, action
+        self._pushed: dict[int, Message] = {}
+        self._cleared = False
+        stack._watchers += (self,)
+        action.cleanups.append(self._stop)
+
+    def _stop(self) -> None:
+        self._stack._watchers = tuple(each for each in self._stack._watchers if each is not self)
+
+    def note(self, pushed: Message | None) -> None:
+        if (run := current()) is None or self._action not in run.lineage():
+            if pushed is None:
+                self._cleared = True
+            else:
+                self._pushed[id(pushed)] = pushed
+
+    def apply(self, mark: MessageStack) -> MessageStack:
+        """Move the edits behind the reply. Returns `mark`, with the edits made to it."""
+        stack = self._stack
+        if not (self._pushed or self._cleared):
+            return mark
+        late = [each for each in stack if id(each) in self._pushed]
+        mark = mark.copy()
+        mark._transient = stack._transient
+        for messages in (stack, mark):
+            early = [] if self._cleared else [each for each in messages if id(each) not in self._pushed]
+            messages[:] = early + late
+        return mark

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
@@ -48,6 +49,7 @@ class Stream:
         self._loop: Loop | None = None  # Where it is being read, once it is.
         self._scope: anyio.CancelScope | None = None  # Set while some task is reading.
         self._waiters: list[Waiter] = []
+        self._context = contextvars.copy_context()
         self._holder = current_action()
         if self._holder is not None:
             self._holder.streams[self] = None
@@ -137,7 +139,7 @@ class Stream:
                         yield
                     else:
                         for callback in self._callbacks:
-                            callback(item)
+                            self._context.run(callback, item)
                         self._message = item
         except Exception as error:
             await self._end(error)
@@ -195,7 +197,7 @@ class Stream:
 
         if not (self._done or self._hurried):
             self._hurried = True
-            (self._loop or Loop()).spawn(read_ahead)
+            (self._loop or Loop()).spawn(read_ahead, self._context.copy())
 
     def _extend(self, owner: ActionRun) -> None:
         """Make the action that returns this stream last until it ends, with its limits."""

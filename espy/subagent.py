@@ -25,9 +25,10 @@ def as_tool(agent: Agent, **given: Unpack[ToolOptions]) -> Tool[[str], Any]:
         fork, run = agent.fork(), current()
         # Called from inside a hand-written tool, it has no call of its own to go on with later.
         call = run if isinstance(run, ToolRun) and run.tool and run.tool.__wrapped__ is ask else None
+        resumed = call.resumed.inner if call and call.resumed else None
         try:
-            if call is not None and call.resumed is not None and call.resumed.inner is not None:
-                fork._restore(call.resumed.inner)
+            if resumed is not None:
+                fork._restore(resumed)
                 return await fork.do_action(react)
             return await fork.ask(prompt)
         except Paused as pause:
@@ -37,6 +38,8 @@ def as_tool(agent: Agent, **given: Unpack[ToolOptions]) -> Tool[[str], Any]:
         except Exception as error:
             if fork._committed is not None:
                 error.add_note(effects_in(fork.messages).strip())
+            elif resumed is not None:  # The approved call has not run, and is not to be lost.
+                raise Suspended(resumed, error) from None
             raise
 
     options: ToolOptions = {

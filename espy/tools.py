@@ -8,17 +8,19 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 import anyio
+import anyio.lowlevel
 import attrs
 from typing_extensions import ParamSpec, TypeVar
 
 from espy.errors import ToolError
 from espy.request import Schema
 from espy.values import Mismatch, drop_nulls
+from espy.waking import ABANDONED, Signal
 
 if TYPE_CHECKING:
     from espy.agent import Agent
@@ -27,7 +29,9 @@ if TYPE_CHECKING:
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+MAX_THREADS = 100
 
+_threads: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("espy.threads")
 _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()
 
 
@@ -184,16 +188,34 @@ class Tool(Generic[P, R]):
 
 async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     def in_thread() -> list[Any]:  # In a list, since trio won't let a thread return a coroutine.
-        result = fn(*args, **kwargs)
-        return [list(result) if inspect.isgenerator(result) else result]
+        ABANDONED.set(abandoned)
+        return [_listed(fn(*args, **kwargs))]
 
     if inspect.iscoroutinefunction(fn):
-        return await fn(*args, **kwargs)
-    # A thread cannot be stopped, but a timeout must not wait for it.
-    [result] = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
+        return _listed(await fn(*args, **kwargs))
+    abandoned = Signal()
+    try:  # A thread cannot be stopped, but a timeout must not wait for it.
+        [result] = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=_limiter())
+    except anyio.get_cancelled_exc_class():
+        abandoned.cancel()
+        raise
     if inspect.isasyncgen(result):
         return [item async for item in result]
-    return await result if inspect.isawaitable(result) else result
+    return _listed(await result) if inspect.isawaitable(result) else result
+
+
+def _listed(result: Any) -> Any:
+    """The model, a journal and listeners all read a result, and an iterator can be read only once."""
+    return list(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
+
+
+def _limiter() -> anyio.CapacityLimiter:
+    """Not anyio's own, and none inside a sync tool: a tool that holds a thread may be waiting for another."""
+    if ABANDONED.get() is not None:
+        return anyio.CapacityLimiter(1)
+    if (limiter := _threads.get(None)) is None:
+        _threads.set(limiter := anyio.CapacityLimiter(MAX_THREADS))
+    return limiter
 
 
 @overload
@@ -212,6 +234,7 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
             kept: Any = {key: getattr(fn, key) for key in ("name", "return_direct", "timeout", "repeatable")}
             kept |= {"description": fn._description, "parameters": fn._parameters, **options}
             made = Tool(fn.__wrapped__, **kept)
+            made._resumable = fn._resumable
         else:
             made = Tool(fn, **options)
         made._names = getattr(fn, "_names", names) if isinstance(fn, Tool) else names

@@ -40,8 +40,10 @@ class Turn:
             if self.holder is None:
                 self.holder = run
                 return
-            around = list(run.lineage())
-            self._check(run, set(around))
+            # An action that reads a stream waits for that stream's listeners too.
+            readers = [each.caller for each in run.lineage() if each.caller]
+            around = {each for start in (run, *readers) for each in start.lineage()}
+            self._check(run, around)
             ticket = (run, Waiter())
             self._queue = self._queue or deque()
             self._queue.append(ticket)

@@ -34,16 +34,20 @@ class Loop:
             else:
                 self._native.call_soon_threadsafe(fn)
 
-    def spawn(self, fn: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def spawn(
+        self, fn: Callable[[], Coroutine[Any, Any, None]], context: contextvars.Context | None = None
+    ) -> None:
         """Run `fn`, which must not raise, in a task that its starter's cancellation doesn't reach."""
 
         def start() -> None:
             if self._trio:
                 import trio
 
-                trio.lowlevel.spawn_system_task(fn)
+                trio.lowlevel.spawn_system_task(fn, context=context)
             else:
-                task = self._native.create_task(fn(), context=contextvars.Context())
+                task = self._native.create_task(
+                    fn(), context=contextvars.Context() if context is None else context
+                )
                 _background.add(task)
                 task.add_done_callback(_background.discard)
 
@@ -100,3 +104,7 @@ class Signal:
         if self._cancelled:
             callback()
         return lambda: self._callbacks.pop(callback, None)
+
+
+ABANDONED: contextvars.ContextVar[Signal | None] = contextvars.ContextVar("espy.abandoned", default=None)
+"""Inside a sync tool, what is cancelled once its caller has stopped waiting for its thread."""

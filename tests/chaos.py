@@ -15,7 +15,7 @@ from collections import Counter
 
 import anyio
 
-from espy import Agent, Budget, EspyError, Signal, ToolContext, react, stream_completion, tool
+from espy import ActionEnd, Agent, Budget, EspyError, Signal, ToolContext, react, stream_completion, tool
 from tests.loopback import RESET, STALL, WIRES, Raw, Reply, Server
 from tests.providers.rendering import render
 
@@ -109,6 +109,8 @@ class Chaos:
             before, signal, outcome = list(agent.messages), Signal(), "cancelled from outside"
             stop, delay = dice.choice([None, None, None, "timeout", "signal", "scope"]), dice.random() / 10
 
+            ends = []  # A stream that was read ahead, or a watched action, may end before its reader stops.
+
             async def cancel_later(signal=signal, delay=delay):
                 await anyio.sleep(delay)
                 signal.cancel()
@@ -119,12 +121,15 @@ class Chaos:
                 with anyio.move_on_after(delay if stop == "scope" else None):
                     try:
                         limits = {"cancel": signal, "timeout": delay if stop == "timeout" else None}
+                        limits["listeners"] = [(ActionEnd, ends.append)]
                         outcome = await self.act(agent, dice, limits)
                     except EspyError as error:
                         outcome = type(error).__name__
                 group.cancel_scope.cancel()
             self.outcomes[outcome] += 1
-            self.check(agent, before, succeeded=outcome == "ok")
+            succeeded = bool(ends) and ends[-1].error is None
+            assert outcome in ("ok", "closed", "cancelled from outside") if succeeded else outcome != "ok"
+            self.check(agent, before, succeeded)
 
     async def act(self, agent, dice, limits):
         kind = dice.choice(["ask", "ask", "typed", "stream", "close", "events"])

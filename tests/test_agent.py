@@ -330,3 +330,11 @@ def test_a_task_that_outlives_its_action_takes_an_ordinary_turn():
         assert texts(agent) == ["busy", "later", "re later"]
 
     asyncio.run(main())
+
+
+async def test_a_task_that_a_listener_leaves_behind_waits_for_the_action_to_end():
+    agent = echoing()
+    async with anyio.create_task_group() as group:
+        agent.on("title", lambda agent: group.start_soon(agent.ask, "title?") and None)
+        await agent.ask("a", "title")
+    assert texts(agent) == ["a", "re a", "title?", "re title?"]

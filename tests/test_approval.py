@@ -1,6 +1,9 @@
+import anyio
 import pytest
 
-from espy import Paused, ProviderError, ToolCall, ToolEnd, ToolStart, react, react_text, tool
+from espy import Agent, Event, Paused, ProviderError, ToolCall, ToolEnd, ToolStart, react, react_text, tool
+from espy.flows import SelfConsistency
+from espy.testing import ScriptedModel
 from tests.helpers import scripted, texts
 
 PAY, LOOK = ToolCall("p", "pay", {"amount": 5}), ToolCall("l", "look")
@@ -165,3 +168,102 @@ async def test_a_hand_written_tool_does_not_absorb_a_pause(guarded, ran):
         await agent.ask("go")
     assert (caught.value.agent, helper.pending, ran) == (helper, [PAY], [])
     assert agent.messages[-1].is_error
+
+
+@pytest.mark.parametrize("key", [ToolStart, Event])
+async def test_a_guard_still_guards_the_task_that_it_started_to_get_an_answer(guarded, ran, key):
+    agent = scripted(PAY, ToolCall("q", "pay", {"amount": 900}), tools=guarded().tools)
+
+    async def answer_and_resume():
+        while not agent.pending:
+            await anyio.sleep(0)
+        agent.approve("p")
+        with pytest.raises(Paused):
+            await agent.do_action(react)
+
+    async with anyio.create_task_group() as group:
+
+        @agent.on(key)
+        def guard(event):
+            if isinstance(event, ToolStart) and not event.approved:
+                event.pause()
+                if event.call == PAY:
+                    group.start_soon(answer_and_resume)
+
+        with pytest.raises(Paused):
+            await agent.ask("go")
+
+    assert (ran, [call.id for call in agent.pending]) == ([5], ["q"])
+
+
+async def test_a_call_can_be_seen_saved_and_approved_while_its_sibling_runs(guarded, ran):
+    async def look():
+        assert [each["call"]["id"] for each in agent.to_dict()["pending"]] == ["p"]
+        assert (agent.pending, agent.fork().pending) == ([PAY], [])
+        agent.approve("p", {"amount": 2})
+        return "approved"
+
+    agent = guarded([PAY, LOOK], "done")
+    agent.tools[1] = look
+    await paused(agent)
+    assert await agent.do_action(react) == "done"
+    assert texts(agent) == ["go", "", "paid 2", "approved", "done"]
+
+
+async def test_a_rollback_does_not_bring_back_a_withdrawn_approval(guarded, ran):
+    async def think_again(agent):
+        agent.deny("p", "no")
+        raise KeyError
+
+    agent = await paused(guarded(PAY, "done"))
+    agent.approve("p")
+    with pytest.raises(KeyError):
+        await agent.do_action(think_again)
+    await agent.do_action(react)
+    assert (ran, texts(agent)[2]) == ([], "Denied: no")
+
+
+async def test_every_sample_of_a_vote_may_run_an_approved_call_that_is_repeatable():
+    model = ScriptedModel(lambda sent: LOOK if sent[-1].role == "user" else sent[-1].text)
+    agent = Agent(None, model, tools=[tool(lambda: "120", name="look", repeatable=True)])
+    agent.on(ToolStart, ToolStart.pause)
+    await paused(agent)
+    agent.approve("l")
+    assert list((await agent.do_action(SelfConsistency(3, react).vote)).samples) == ["120"] * 3
+
+
+async def test_an_agent_keeps_the_pause_and_the_side_effects_of_the_fork_that_stood_in_for_it(guarded, ran):
+    agent = guarded(PAY, ProviderError("down"), "done")
+
+    @agent.around("aside")
+    async def aside(agent, action):
+        result = await action(fork := agent.fork())
+        agent.adopt(fork)
+        return result
+
+    with pytest.raises(Paused) as caught:
+        await agent.ask("go", "aside")
+    assert (caught.value.agent, agent.pending) == (agent, [PAY])
+    agent.approve("p")
+    with pytest.raises(ProviderError):
+        await agent.do_action(react, trigger="aside")
+    assert await agent.do_action(react, trigger="aside") == "done"
+    assert (ran, texts(agent)) == ([5], ["go", "", "paid 5", "done"])
+
+
+async def test_a_sub_agent_that_cannot_resume_keeps_its_approved_call(guarded, ran):
+    helper = guarded(PAY, "paid")
+    agent = await paused(scripted(ToolCall("m", "agent", {"prompt": "go"}), "done", tools=[helper.as_tool()]))
+    agent.approve("p")
+    tools, helper.tools = helper.tools, []
+    with pytest.raises(ValueError, match="needs the tool pay"):
+        await agent.do_action(react)
+    helper.tools = tools
+    assert (await agent.do_action(react), ran) == ("done", [5])
+
+
+async def test_a_callers_guard_that_fails_in_a_sub_agent_fails_the_call(guarded, ran):
+    agent = scripted(ToolCall("m", "agent", {"prompt": "go"}), "fine", tools=[guarded(LOOK).as_tool()])
+    with pytest.raises(KeyError):
+        await agent.ask("go", listeners=[(ToolStart, lambda event: {"m": None}[event.call.id])])
+    assert ran == []

@@ -220,3 +220,11 @@ async def test_any_reply_gives_a_value_or_an_invalid_output_error(reply):
             assert all(isinstance(tree, Tree) for tree in await read(agent))
         except InvalidOutputError:
             assert texts(agent) == []
+
+
+async def test_a_citation_is_no_list_and_a_bare_number_may_be_a_word():
+    assert await scripted("As [1] says, they are 2 and 3.", "Here: [2, 3].").ask("?", output=list[int]) == [
+        2,
+        3,
+    ]
+    assert await scripted("1").ask("?", output=Literal["1", "2"]) == "1"

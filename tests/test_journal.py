@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +22,7 @@ from espy import (
     Image,
     Message,
     ModelEnd,
+    ModelStart,
     Paused,
     Price,
     ProviderError,
@@ -320,6 +322,124 @@ async def test_a_call_that_the_code_retried_is_not_paid_for_again(path, error, l
     with journal(path, live=live):
         assert await run(silent()) == "Paid."
     assert paid == ["ann"]
+
+
+@pytest.mark.parametrize("fault", ["error", "vote", "slow model", "slow tool"])
+@pytest.mark.filterwarnings("ignore:1 of")
+async def test_a_failure_that_a_side_effect_followed_is_not_tried_again(path, fault):
+    async def reply(messages):
+        if messages[-1].text != "Hi":
+            return PAY if messages[-1].text == "Pay" else "Done."
+        if fault == "slow model":
+            await anyio.sleep_forever()
+        return next(greetings)
+
+    async def run(model):
+        agent = Agent(None, model, tools=[paying(paid), tool(anyio.sleep_forever, name="wait")])
+        assert all(each.schema for each in agent.tools)
+        action = SelfConsistency(3) if fault == "vote" else react
+        with journal(path):
+            with suppress(ProviderError, ActionTimeoutError):
+                await agent.do_action(action, prompt="Hi", timeout=0.5 if "slow" in fault else None)
+            await agent.ask("Pay")
+        return list(agent.messages)
+
+    paid = []
+    greetings = iter([ToolCall("w", "wait") if fault == "slow tool" else ProviderError("busy"), "a", "a"])
+    assert await run(ScriptedModel(reply)) == await run(silent())
+    assert paid == ["ann"]
+
+
+async def test_a_failure_beside_a_side_effect_is_tried_again(path):
+    async def run(greeting):
+        model = ScriptedModel(lambda sent: {"Hi": greeting, "Pay": PAY}.get(sent[-1].text, "Paid."))
+        with journal(path):
+            agent = Agent(None, model, tools=[paying(paid)])
+            return await fan_out(agent, Agent.ask, ["Hi", "Pay"], return_exceptions=True)
+
+    paid = []
+    assert isinstance((await run(ProviderError("busy")))[0], ProviderError)
+    assert (await run("Hello."), paid) == (["Hello.", "Paid."], ["ann"])
+
+
+async def test_a_result_is_what_the_tool_returned_when_it_returned(path):
+    async def run(*replies):
+        async def add(item: str):
+            cart.append(item)
+            return cart
+
+        cart = []
+        agent = Agent(None, ScriptedModel(replies), tools=[add, tool(lambda: map(str, [1]), name="once")])
+        with journal(path):
+            await agent.ask("Go")
+        return [message.text for message in agent.messages.filter("tool")]
+
+    calls = [ToolCall("a", "add", {"item": "x"}), ToolCall("b", "add", {"item": "x"}), ToolCall("c", "once")]
+    first = await run(calls, "Done.")
+    assert (sorted(first), await run()) == (['["1"]', '["x","x"]', '["x"]'], first)
+
+
+async def test_other_approved_arguments_are_not_answered_with_the_old_result(path):
+    async def run(to):
+        agent = Agent(None, ScriptedModel([PAY, "Paid."]), tools=[paying(paid)])
+        agent.on(ToolStart, ToolStart.pause)
+        with journal(path):
+            with pytest.raises(Paused):
+                await agent.ask("Pay")
+            agent.approve("c1", {"to": to})
+            return await agent.do_action(react)
+
+    paid = []
+    assert await run("bob") == await run("bob") == "Paid."
+    with pytest.raises(ReplayError, match="other arguments"):
+        await run("cy")
+    assert paid == ["bob"]
+
+
+@pytest.mark.parametrize("event", [ModelStart, ToolStart])
+async def test_a_replay_costs_a_budget_what_the_run_did(server, path, event):
+    async def run():
+        judge = Agent(None, ScriptedModel(lambda _: "Fine."), name="judge")
+        agent = Agent(None, server.model(), tools=[paying([])], budget=Budget(tokens=50_000))
+        agent.on(event, lambda _: judge.fork().ask("Is this fine?"))
+        with journal(path):
+            await agent.ask("Pay")
+        return agent.usage.to_dict(), agent.budget.spent.to_dict()
+
+    server.reply(tool_calls=[PAY])
+    server.reply("Paid.", usage=None)
+    first = await run()
+    assert (await run(), first[1]["output_tokens"] > 4096) == (first, True)
+
+
+async def test_a_live_fork_cannot_spend_what_another_has_yet_to_replay():
+    async def job(fork, name):
+        for number in range(8):
+            await fork.ask(f"{name}{number}")
+
+    async def run(store, names):
+        agent = Agent(None, ScriptedModel(lambda _: "x"), budget=Budget(requests=9))
+        with journal(store):
+            await fan_out(agent, job, names, return_exceptions=True)
+        return agent.budget.spent.requests, len(agent.model.requests)
+
+    assert await run(store := Memory(), ["a"]) == (8, 8)
+    assert await run(store, ["a", "b"]) == (9, 1)
+
+
+async def test_a_stream_that_is_read_ahead_stays_in_the_journal_and_may_outlive_it(path):
+    for live in (True, False):
+        judge = Agent(None, ScriptedModel(["Fine."] * 2 * live), name="judge")
+        agent = Agent(None, ScriptedModel(["one two", "three"]))
+        agent.on(ModelEnd, lambda _, judge=judge: judge.fork().ask("Is this fine?"))
+        with journal(path, live=live):
+            assert await anext(stream := await agent.do_action(stream_completion, prompt="a")) == "one "
+            await agent.ask("b")
+        assert [piece async for piece in stream] == ["two"]
+
+    with journal(path):
+        stream = await Agent(None, ScriptedModel(["four five"])).do_action(stream_completion, prompt="c")
+    assert [piece async for piece in stream] == ["four ", "five"]
 
 
 async def test_a_stream_that_was_left_early_replays_offline(server, path):

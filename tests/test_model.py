@@ -6,8 +6,9 @@ import sys
 import attrs
 import pytest
 
-from espy import Agent, AuthError, CompletionModel, Price, ProviderError, default_model
+from espy import Agent, AuthError, Budget, CompletionModel, Price, ProviderError, Usage, default_model
 from espy.providers.catalog import PROVIDERS
+from espy.testing import ScriptedModel
 from tests.loopback import KEY, WIRES
 from tests.providers.driving import HI
 
@@ -180,3 +181,16 @@ print(heavy & set(sys.modules), agent.ask_sync("go"), sorted(heavy & set(sys.mod
 """
     done = subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("set() hi ['httpx2', 'openai']\n", "")
+
+
+async def test_extra_body_cannot_raise_the_output_limit_that_a_budget_has_set(server):
+    server.reply("ok")
+    await Agent(None, server.model(extra_body={"max_tokens": 9000}), budget=Budget(tokens=100)).ask("Hi")
+    assert 0 < server.requests[0].body["max_tokens"] < 100
+
+
+async def test_a_failure_that_reports_only_tokens_is_a_request_too():
+    agent = Agent(None, ScriptedModel([ProviderError("down", usage=Usage(input_tokens=5))]))
+    with pytest.raises(ProviderError):
+        await agent.ask("Hi")
+    assert (agent.usage.requests, agent.usage.input_tokens) == (1, 5)

@@ -1,4 +1,5 @@
 import functools
+import threading
 
 import anyio
 import pytest
@@ -12,6 +13,7 @@ from espy import (
     BudgetError,
     IncompleteReplyError,
     Message,
+    ModelStart,
     ProviderError,
     StepLimitError,
     ToolCall,
@@ -21,6 +23,7 @@ from espy import (
     react_text,
     tool,
 )
+from espy.flows import fan_out
 from espy.testing import ScriptedModel
 from tests.helpers import scripted, texts
 from tests.loopback import WIRES
@@ -275,3 +278,45 @@ async def test_any_text_reply_leads_on_to_the_next_step(reply):
         assert sum(len(message.tool_calls) for message in agent.messages) == len(
             agent.messages.filter("tool")
         )
+
+
+async def test_a_listener_can_hide_a_tool_from_the_text_loop():
+    agent = scripted("Final Answer: ok", tools=[add, tool(add, name="secret")])
+    agent.on(ModelStart, lambda event: event.tools.pop())
+    await agent.do_action(react_text, prompt="go")
+    [request] = agent.model.requests
+    assert ("- add" in request.system, "secret" in request.system, request.tools) == (True, False, ())
+
+
+def calling(fn):
+    model = ScriptedModel(lambda sent: ToolCall("c", "fn") if sent[-1].role == "user" else sent[-1].text)
+    return Agent(None, model, tools=[tool(fn, name="fn")])
+
+
+async def test_sync_tools_that_fill_every_thread_can_still_ask_an_agent_with_a_sync_tool():
+    inner, all_in = calling(lambda: "found"), threading.Barrier(100, timeout=30)
+
+    def research():
+        all_in.wait()
+        return inner.fork().ask_sync("look")
+
+    assert await fan_out(calling(research), Agent.ask, ["go"] * 100) == ["found"] * 100
+
+
+async def test_cancelling_a_sync_tool_stops_the_agent_that_it_is_asking():
+    started, stopped = anyio.Event(), anyio.Event()
+
+    async def wait():
+        started.set()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            stopped.set()
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(calling(lambda: calling(wait).ask_sync("look")).ask, "go")
+        await started.wait()
+        group.cancel_scope.cancel()
+    with anyio.move_on_after(10):
+        await stopped.wait()
+    assert stopped.is_set()

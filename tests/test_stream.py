@@ -9,14 +9,17 @@ from espy import (
     ActionEnd,
     ActionTimeoutError,
     Agent,
+    DeadlockError,
     IncompleteReplyError,
     InvalidOutputError,
     Message,
+    ModelEnd,
     Signal,
+    io_completion,
     partial_completion,
     stream_completion,
 )
-from tests.helpers import scripted, texts
+from tests.helpers import echoing, scripted, texts
 
 
 @attrs.define
@@ -210,3 +213,30 @@ async def test_an_invalid_streamed_value_is_not_kept():
         async for _ in numbers:
             pass
     assert texts(agent) == []
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("clear", [False, True])
+async def test_what_is_pushed_or_cleared_after_a_break_comes_after_the_reply(fails, clear):
+    agent = echoing(messages=[Message("user", "old")])
+    listeners = [(ModelEnd, lambda _: 1 / 0)] * fails
+    async for _ in await agent.do_action(stream_completion, prompt="a", listeners=listeners):
+        break
+    if clear:
+        agent.messages.clear()
+    agent.messages.push("b")
+
+    assert await agent.do_action(io_completion) == "re b"
+    assert texts(agent) == [*([] if clear else ["old"] if fails else ["old", "a", "re a"]), "b", "re b"]
+
+
+async def test_reading_a_stream_whose_listener_needs_the_readers_turn_is_a_deadlock():
+    reader, speaker = echoing(), echoing()
+    speaker.on(ModelEnd, lambda _: reader.ask("log"))
+    stream = await speaker.do_action(stream_completion, prompt="a")
+
+    async def read(_):
+        return [piece async for piece in stream]
+
+    with pytest.raises(DeadlockError):
+        await reader.do_action(read, timeout=5)

@@ -103,7 +103,9 @@ class ItemJournal:
             raise self.refusal()
         entry: Entry = {"usage": self.usage.to_dict()}
         if not (self.exhausted and error):
-            entry["record"] = {name: value for name, value in record.items() if name != "usage"}
+            entry["record"] = {
+                name: value for name, value in record.items() if name not in ("usage", "charged")
+            }
         self.save(entry)
 
     async def flush(self) -> None:

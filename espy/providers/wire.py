@@ -17,6 +17,7 @@ from espy.providers.failures import reported
 from espy.request import Request, Schema
 from espy.usage import REFUSED, ListPrice, Price, Usage
 
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 ECHO_VERSION = 1
 
 
@@ -136,6 +137,8 @@ class Wire(ABC):
                 fields.pop(name, None)
             elif isinstance(value, Mapping) and isinstance(fields.get(name), dict):
                 fields[name] = {**fields[name], **value}
+            elif name in _OUTPUT_LIMITS and isinstance(value, int):  # A budget may have lowered max_tokens.
+                fields[name] = min(value, params.get("max_tokens") or value)
             else:
                 fields[name] = value
         offered = b',"tools":[%b]' % b",".join(tools) if tools else b""
