@@ -10,6 +10,13 @@ import attrs
 import docstring_parser
 
 BATTERIES = ["flows", "memory", "rag", "toolkits", "observe", "testing", "batch", "temporal", "storage"]
+GIVEN = {
+    "EventStream",
+    "Function",
+    "Handle",
+    "PartialStream",
+    "Stream",
+}  # Only espy calls their constructors.
 HEAD = """# API reference
 
 The names on this page are public, and programs written against them keep working. Any other may change.
@@ -19,7 +26,11 @@ The names on this page are public, and programs written against them keep workin
 def signature(name: str, value: Any) -> str:
     if not (inspect.isfunction(value) or inspect.isfunction(getattr(value, "__init__", None))):
         return name
-    if getattr(value, "_is_protocol", False) or not (inspect.isroutine(value) or inspect.isclass(value)):
+    if (
+        name in GIVEN
+        or getattr(value, "_is_protocol", False)
+        or not (inspect.isroutine(value) or inspect.isclass(value))
+    ):
         return name
     params = [
         each.replace(annotation=each.empty)
@@ -27,7 +38,7 @@ def signature(name: str, value: Any) -> str:
         if each.name not in ("self", "cls")
     ]
     text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(params)))
-    text = text.replace(repr(attrs.NOTHING), "...")
+    text = re.sub(rf"{attrs.NOTHING!r}|(?<==)'[^']{{40,}}'", "...", text)
     return f"{'await ' * inspect.iscoroutinefunction(value)}{name}{text}"
 
 

@@ -102,6 +102,12 @@ def test_the_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_the_api_reference_is_what_the_docstrings_say(run):
+    for extra in ("mcp", "numpy", "opentelemetry", "temporalio", "trafilatura"):
+        pytest.importorskip(extra, reason="needs every extra")
+    assert run(ROOT / "docs/build_api.py", stdin="") == (ROOT / "docs/api.md").read_text(encoding="utf-8")
+
+
 @pytest.mark.real_model
 @pytest.mark.timeout(600)
 @pytest.mark.xdist_group("real_model")
