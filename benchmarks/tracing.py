@@ -24,8 +24,7 @@ from espy.observe import Trace, write_page
 from espy.testing import ScriptedModel
 
 PEERBENCH = Path(__file__).resolve().parents[2] / "shared" / "peerbench"
-QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
-ROUNDS = 15
+ROUNDS = 31
 
 
 class Traced:
@@ -62,7 +61,7 @@ async def overhead(folder):
     low, middle, high = statistics.quantiles([100 * (b / a - 1) for a, b in pairs], n=4)
     print(
         f"overhead: tools {plain:.2f} ms of CPU, traced {traced:.2f} ms; "
-        f"median of {ROUNDS} pairs {middle:+.1f}% (quartiles {low:+.1f}% to {high:+.1f}%)"
+        f"median of {ROUNDS} pairs {middle:+.1f}% (quartiles {low:+.1f}% to {high:+.1f}%; the bar is +20%)"
     )
 
 
@@ -80,12 +79,16 @@ def forgetful(reply):
 async def growth(folder):
     for turns in (250, 500, 1000):
         path = folder / f"chat-{turns}.jsonl"
-        agent = Agent(None, forgetful(lambda messages: f"{len(messages)} " + "a" * 300), listeners=[Trace(path)])
+        agent = Agent(
+            None, forgetful(lambda messages: f"{len(messages)} " + "a" * 300), listeners=[Trace(path)]
+        )
         for turn in range(turns):
             await agent.ask(f"{turn} " + "q" * 300)
         print(f"growth: {turns} turns of 600 characters, {path.stat().st_size / turns:,.0f} bytes a turn")
 
-    agent = Agent(None, forgetful(lambda messages: messages[-1].text), listeners=[Trace(folder / "long.jsonl")])
+    agent = Agent(
+        None, forgetful(lambda messages: messages[-1].text), listeners=[Trace(folder / "long.jsonl")]
+    )
     tracemalloc.start()
     for calls in range(1, 120_001):
         await agent.fork().ask(f"Question {calls}")
@@ -102,7 +105,9 @@ async def large_trace(path):
 
     def reply(messages):
         last = messages[-1]
-        return f"It says {last.text}" if last.role == "tool" else ToolCall("c1", "look_up", {"item": last.text})
+        return (
+            f"It says {last.text}" if last.role == "tool" else ToolCall("c1", "look_up", {"item": last.text})
+        )
 
     async def one(fork, number):
         return await fork.ask(f"item-{number}.")
@@ -126,7 +131,7 @@ async def page(folder):
     print(f"page: 10,000 model and 5,000 tool calls, {size:.1f} MiB, written in {took:.2f} s of CPU")
 
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET.split())
+        browser = await playwright.chromium.launch(executable_path=chromium)
         tab = await browser.new_page(viewport={"width": 1440, "height": 900})
 
         async def timed(what, doing, until):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from espy.cli.terminal import say
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from espy.observe import write_page
 
-    page = args.output or args.trace.with_suffix(".html")
+    page = args.output or f"{os.path.splitext(args.trace)[0]}.html"
     write_page(args.trace, page)
     say(f"wrote {page}")
     return 0

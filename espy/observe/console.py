@@ -66,6 +66,7 @@ class Console(Observer):
             raise ValueError(f"limit is a number of characters above 0, or None; not {limit!r}.")
         super().__init__()
         self._rich = rich.console.Console(file=file, stderr=True, force_jupyter=False)
+        vars(self._rich)["on_broken_pipe"] = lambda: None  # rich's own would end the process.
         self._limit, self._numbers = limit, itertools.count(1)
         self._open: OpenSteps[_Step] = OpenSteps()
 
@@ -108,7 +109,6 @@ class Console(Observer):
             for place, line in enumerate(re.split(r"\r?\n", shorten(value, self._limit))):
                 text.append(f"\n{'' if place else _visible(label):>14} | ", "dim")
                 text.append(_visible(line), "red" if label == "error" else None)
-        # rich would exit the process if it met a closed pipe itself.
         with self._rich.capture() as captured:
             self._rich.print(text, soft_wrap=True)
         file, encoding = self._rich.file, self._rich.encoding

@@ -17,7 +17,7 @@ def default_observers(*, verbose: bool, trace: str | None) -> list[AgentListener
     """The process's own observers. All agents share them, so a sub-agent's steps are reported once."""
     keys: list[str | None] = [None] if verbose else []
     if trace:
-        keys.append(os.path.abspath(trace.replace("{pid}", str(os.getpid()))))
+        keys.append(os.path.abspath(os.path.expanduser(trace.replace("{pid}", str(os.getpid())))))
     with _making:
         for key in keys:
             if key not in _shared:

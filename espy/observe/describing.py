@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 _SCALARS = frozenset({str, int, bool})
 MAX_DEPTH = 50
+MAX_DIGITS = 600  # Of an int. Python can be set to refuse to read one of over 640.
 MAX_REPR = 20_000
 
 
@@ -38,13 +39,14 @@ _readable = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_stand
 
 
 def as_json(value: object) -> str:
-    """Compact ASCII JSON, in which whatever JSON cannot hold stands as its `repr`."""
+    """Compact JSON, in which whatever JSON cannot hold stands as its `repr`."""
     if type(value) is str:
         return quoted(value)
     try:
         # The usual arguments of a tool. The providers keep this encoder in the CPU's cache.
-        if type(value) is dict and _SCALARS.issuperset(map(type, value.values())):
-            return to_json(value).decode()
+        flat = type(value) is dict and _SCALARS.issuperset(map(type, value.values()))
+        if flat and len(data := to_json(value)) < MAX_DIGITS:
+            return data.decode()
         text = _compact(value)
         # What can only just be written here may be too deep for a reader with a fuller stack.
         if len(text) < 2 * MAX_DEPTH or text.count("[") + text.count("{") <= MAX_DEPTH:
@@ -64,7 +66,7 @@ def as_text(value: object) -> str:
 def _mended(value: Any, around: tuple[int, ...]) -> Any:
     if isinstance(value, str | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    if isinstance(value, int) and value.bit_length() < 2048:
+    if isinstance(value, int) and value.bit_length() < 3 * MAX_DIGITS:
         return value
     if id(value) in around or len(around) >= MAX_DEPTH:
         return "..."

@@ -29,15 +29,17 @@ class Observer(AgentListener):
             try:
                 self._hear(event)
             except Exception as error:
-                # Logged and not warned, since a warning filter can turn a warning into an error.
-                if type(error) not in self._reported:
-                    self._reported.add(type(error))
-                    logging.getLogger("espy").warning(
-                        "%s is missing events, and the run goes on: %r", type(self).__name__, error
-                    )
+                report(type(self).__name__, error, self._reported)
 
     def _hear(self, event: Event) -> None:
         raise NotImplementedError
+
+
+def report(observer: str, error: Exception, reported: set[type]) -> None:
+    """Log each kind of failure once. It is not a warning, since a filter can turn those into errors."""
+    if type(error) not in reported:
+        reported.add(type(error))
+        logging.getLogger("espy").warning("%s is missing events, and the run goes on: %r", observer, error)
 
 
 class OpenSteps(dict[str | None, T], Generic[T]):

@@ -39,7 +39,8 @@ def read_trace(path: str) -> Json:
             continue  # Added since, in a way that older readers can do without.
         if (fault := _fault(kind, record, values, lists)) is not None:
             raise StorageError(
-                f"{path} is damaged: record {number} {fault}. It was left unchanged; mend or move it."
+                f"{path} is damaged: record {number} after the header {fault}. "
+                "It was left unchanged; mend or move it."
             )
         name = record["id"]
         record |= {key: record[key] / 1e6 for key in _TIMES if key in record}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
@@ -47,19 +48,47 @@ class Step:
 
 
 class Recorder:
-    """Turns each event into lines of JSON.
+    """Turns events into `lines` of JSON.
 
-    This runs between a reply and the next request, so lines are put together as text, and times are
-    whole microseconds: encoding dicts and floats costs much more.
+    Just after a reply the CPU's caches are cold, so calls' events wait to be recorded together. Lines are
+    put together as text, and times are whole microseconds: encoding dicts and floats costs much more.
     """
 
     def __init__(self) -> None:
+        self.lines: list[str] = []
         self.forget()
+        self._waiting: deque[tuple[Event, int, Any]] = deque()
+        self._time = 0  # Of the event that is being recorded.
+        self._seen: Any = None  # Its request, as it was when heard.
         self._open: OpenSteps[Step] = OpenSteps()
         self._notes: weakref.WeakSet[Note] = weakref.WeakSet()
 
-    def lines(self, event: Event) -> list[str]:
-        """What to append for this event: nothing if it has been heard before."""
+    def hear(self, event: Any) -> bool:
+        """Take an event, and say whether that was the last of a run."""
+        kind = type(event)
+        self._waiting.append((event, time.time_ns(), _request(event) if kind is ModelStart else None))
+        if kind in _CAN_WAIT or (kind is ToolEnd and type(event.result) is str):
+            if kind is ModelStart and (parent := self._open.get(event.parent_id)) and parent.tools:
+                self.catch_up()  # Its tools' results are as the model will see them.
+            return event.parent_id is None and kind in _ENDS
+        self.catch_up()  # It holds the user's own objects, which may change.
+        return (
+            kind is not ActionStart and (event.run_id if kind is Note else event.parent_id) not in self._open
+        )
+
+    def catch_up(self) -> None:
+        """Record the events that are waiting."""
+        while self._waiting:
+            event, nanoseconds, self._seen = self._waiting.popleft()
+            self._time = nanoseconds // 1000
+            try:
+                self._record(event)
+            except BaseException:
+                self.forget()
+                raise
+
+    def _record(self, event: Event) -> None:
+        """An event that has been heard before adds nothing."""
         step, kind = self._open.get(event.run_id), type(event)
         if step is None and kind in _STARTS:
             self._start(event, *_STARTS[kind])
@@ -67,22 +96,20 @@ class Recorder:
             del self._open[event.run_id]
             self._end(event, step, _ENDS[kind])
         elif step is not None and kind is Token:
-            step.first_token = step.first_token or time.time_ns() // 1000
+            step.first_token = step.first_token or self._time
         elif isinstance(event, Note):
             self._note(event)
-        lines, self._shared.lines = self._shared.lines, []
-        return lines
 
     def forget(self) -> None:
         """Refer to nothing written so far, since some of it was lost."""
-        self._shared = Shared()
+        self._shared = Shared(self.lines)
         self._tools: tuple[list[Schema] | None, str] = None, ""  # The latest list of them, and its id.
 
     def _write(self, kind: str, run_id: str, fields: str) -> None:
-        self._shared.lines.append(f'{{"type":"{kind}","id":"{run_id}"{fields}}}')
+        self.lines.append(f'{{"type":"{kind}","id":"{run_id}"{fields}}}')
 
     def _start(self, event: Event, kind: str, describe: Callable[[Recorder, Any, Step], str]) -> None:
-        step, fields = Step(event), f',"time":{time.time_ns() // 1000}'
+        step, fields = Step(event), f',"time":{self._time}'
         if event.parent_id is not None:
             fields += f',"parent":"{event.parent_id}"'
             if (parent := self._open.get(event.parent_id)) and parent.tools:
@@ -95,7 +122,7 @@ class Recorder:
     def _end(self, event: Any, step: Step, describe: Callable[[Recorder, Any, Step], str]) -> None:
         if step.tools:
             self._review_tools(step)
-        fields = f',"time":{time.time_ns() // 1000},"duration":{int(event.duration * 1e6)}'
+        fields = f',"time":{self._time},"duration":{int(event.duration * 1e6)}'
         if (error := event.error) is not None:
             said = {"type": type(error).__name__, "message": error_text(error)}
             fields += f',"status":"{status_of(error)}","error":{self._shared.inline(said)}'
@@ -107,7 +134,7 @@ class Recorder:
         if event not in self._notes:
             self._notes.add(event)
             name, data = quoted(str(event.name)), self._shared.inline(event.data)
-            self._write("note", event.run_id, f',"time":{time.time_ns() // 1000},"name":{name},"data":{data}')
+            self._write("note", event.run_id, f',"time":{self._time},"name":{name},"data":{data}')
 
     def _action_start(self, event: ActionStart, _: Step) -> str:
         fields = f',"name":{quoted(event.name)}'
@@ -121,7 +148,7 @@ class Recorder:
         return "" if event.result is None else f',"result":{self._shared.inline(event.result)}'
 
     def _model_start(self, event: ModelStart, step: Step) -> str:
-        step.seen = _request(event)
+        step.seen = self._seen
         fields = f',"name":{quoted(str(event.model))}{self._request(event, step.seen, edited=False)}'
         if event.output is not None:
             fields += f',"output":{{"$ref":"{self._shared.id(event.output, _schema_json)}"}}'
@@ -216,14 +243,20 @@ def _usage(usage: Usage) -> str:
     if not (usage.requests or usage.input_tokens):
         return ""
     cost = usage.cost
-    return (
-        f',"usage":{{"requests":{usage.requests},"input_tokens":{usage.input_tokens},'
-        f'"output_tokens":{usage.output_tokens},"cached_tokens":{usage.cached_tokens},'
-        f'"reasoning_tokens":{usage.reasoning_tokens},"cache_write_tokens":{usage.cache_write_tokens},'
-        f'"cost":{float(cost) if cost is not None and math.isfinite(cost) else "null"}}}'
+    fields = (
+        f'"requests":{usage.requests},"input_tokens":{usage.input_tokens},'
+        f'"output_tokens":{usage.output_tokens},'
+        f'"cost":{float(cost) if cost is not None and math.isfinite(cost) else "null"}'
     )
+    if usage.cached_tokens or usage.reasoning_tokens or usage.cache_write_tokens:
+        fields += (
+            f',"cached_tokens":{usage.cached_tokens},"reasoning_tokens":{usage.reasoning_tokens},'
+            f'"cache_write_tokens":{usage.cache_write_tokens}'
+        )
+    return f',"usage":{{{fields}}}'
 
 
+_CAN_WAIT = frozenset({ModelStart, Token, ModelEnd, ToolStart})
 _STARTS: dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]] = {
     ActionStart: ("action", Recorder._action_start),
     ModelStart: ("model", Recorder._model_start),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, TypeVar
 
@@ -29,13 +30,12 @@ class _List:
 class Shared:
     """Knows what a trace already holds. The lines for what it lacks gather in `lines`."""
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
+    def __init__(self, lines: list[str]) -> None:
+        self.lines = lines
         self._written: set[str] = set()
         self._lists: tuple[dict[str, _List], ...] = {}, {}  # By the ids that lead to them.
         self._listed = 0
-        self._ids: dict[int, str] = {}
-        self._watched: dict[int, weakref.ref[Any]] = {}
+        self._ids: dict[int, tuple[str, weakref.ref[Any]]] = {}
 
     def inline(self, value: object) -> str:
         """The JSON for a field: the value if it is short, else a reference to it."""
@@ -57,16 +57,14 @@ class Shared:
     def ids(self, items: Sequence[T], encode: Callable[[T], str]) -> list[str]:
         """The ids of frozen objects."""
         known = self._ids.get
-        return [known(id(item)) or self.id(item, encode) for item in items]
+        return [found[0] if (found := known(id(item))) else self.id(item, encode) for item in items]
 
     def id(self, item: T, encode: Callable[[T], str]) -> str:
         """The id of a frozen object, which is encoded only once while it lives."""
-        key, ids, watched = id(item), self._ids, self._watched
+        key, ids = id(item), self._ids
         if key not in ids:
-            digest = self.store(encode(item))
-            watched[key] = weakref.ref(item, lambda _: (ids.pop(key), watched.pop(key)))
-            ids[key] = digest
-        return ids[key]
+            ids[key] = self.store(encode(item)), weakref.ref(item, partial(ids.pop, key))
+        return ids[key][0]
 
     def listing(self, name: str, ids: list[str], *, edited: bool) -> str:
         """The JSON for a list of message ids, which later lists can take slices of under `name`.
@@ -76,22 +74,39 @@ class Shared:
         if self._listed > MAX_LISTED:
             self._listed, self._lists = 0, ({}, {})
         lists = self._lists[edited]
-        base = next(filter(None, map(lists.get, reversed(ids))), None)
-        if base is not None and ids[: (known := len(base.ids))] == base.ids:
-            # A conversation that has only grown takes its own place, so it is kept once however long.
-            parts = [f'["{base.name}",0,{known}]', *map(quoted, ids[known:])]
-            base.name, base.ids = name, ids
-        else:
-            parts = list(map(quoted, ids)) if base is None else _parts(ids, base.name, base.ids)
-            base, known = _List(name, ids), 0
-        self._listed += len(ids) - known + OVERHEAD
+        parts, grown = _shortest(ids, filter(None, map(lists.get, reversed(ids))))
+        self._listed += len(ids) - (len(grown.ids) if grown else 0) + OVERHEAD
+        # A conversation that has only grown takes its own place, so it is kept once however long.
+        kept = grown or _List(name, ids)
+        kept.name, kept.ids = name, ids
         for each in ids[:1] + ids[-TAIL:]:
-            lists[each] = base
+            lists[each] = kept
         return f"[{','.join(parts)}]"
 
 
-def _parts(ids: list[str], name: str, base: list[str]) -> list[str]:
-    """`ids` as slices of `base` where they run alike, and one by one elsewhere."""
+def _shortest(ids: list[str], bases: Iterator[_List]) -> tuple[list[str], _List | None]:
+    """`ids` in few parts, and the list that it only adds to, if that is how they are written.
+
+    The first base may be another conversation's, when both were just told the same thing.
+    """
+    best: tuple[list[str], _List | None] | None = None
+    tried: set[str] = set()
+    for base in bases:
+        if base.name in tried:
+            continue
+        grown = ids[: (known := len(base.ids))] == base.ids
+        parts = [f'["{base.name}",0,{known}]', *map(quoted, ids[known:])] if grown else _parts(ids, base)
+        if best is None or len(parts) < len(best[0]):
+            best = parts, base if grown else None
+        tried.add(base.name)
+        if len(parts) <= 2 * TAIL or len(tried) >= 2 * TAIL:
+            break
+    return best or (list(map(quoted, ids)), None)
+
+
+def _parts(ids: list[str], earlier: _List) -> list[str]:
+    """`ids` as slices of an earlier list where they run alike, and one by one elsewhere."""
+    name, base = earlier.name, earlier.ids
     places: dict[str, int] = {}
     for place, each in enumerate(base):
         places.setdefault(each, place)

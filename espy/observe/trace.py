@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import weakref
+from collections import deque
 from typing import Self
 
 from espy import Event, StorageError
-from espy.observe.observer import Observer
+from espy.observe.observer import Observer, report
 from espy.observe.recorder import Recorder
 from espy.storage import RecordLog
 
 KIND, VERSION = "trace", 1
+DELAY = 0.5  # Seconds for which records gather. Writing each alone nearly doubles what tracing costs.
 
-_opening = threading.RLock()  # Re-entrant, since the garbage collector may release a file at any point.
+_lock = threading.RLock()
 _files: dict[tuple[int, str], _File] = {}
+_dropped: deque[_File] = deque()
 
 
 class Trace(Observer):
     """Appends each step and note to a JSON Lines file, for `espy view`. `ESPY_TRACE=path` adds one.
 
-    A record is in the file as soon as its event has happened, so a killed run keeps its trace. The
-    `Trace`s of one process may share a path. Closing is optional.
+    A run is all in the file when its outermost action ends. Until then records follow their events by half
+    a second at most, so a killed run keeps its trace. The `Trace`s of one process may share a path.
+    Closing is optional.
 
     Raises:
         StorageError: Another process is writing the file; or it is damaged, of another kind or newer.
@@ -32,18 +37,19 @@ class Trace(Observer):
         super().__init__()
         self.path = os.fspath(path)
         key = os.getpid(), os.path.realpath(os.path.expanduser(path))
-        with _opening:
+        with _lock:
             self._file = _files[key] = _files.get(key) or _File(*key)
             self._file.users += 1
-        self._lock = self._file.lock
-        self._release = weakref.finalize(self, self._file.release)
+        self._finalizer = weakref.finalize(self, _release, self._file, wait=False)
         self._closed = False
 
     def close(self) -> None:
         """Stop recording. Once no `Trace` here has the file open, another process may write it."""
         with self._lock:
             self._closed = True
-        self._release()
+        if self._finalizer.detach():
+            self._file.flush()
+            _release(self._file, wait=True)
 
     def __enter__(self) -> Self:
         return self
@@ -60,12 +66,11 @@ class Trace(Observer):
             return
         if file.inherited:
             raise StorageError(f"{self.path} is the parent process's. Give this one a Trace of its own.")
-        try:
-            if lines := file.recorder.lines(event):
-                file.log.append("\n".join(lines).encode())
-        except BaseException:
-            file.recorder.forget()
-            raise
+        with _lock:
+            if file.recorder.hear(event):
+                file.flush()
+            elif file.timer is None:
+                file.flush_soon()
 
 
 class _File:
@@ -74,21 +79,66 @@ class _File:
     def __init__(self, pid: int, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         self.key, self.log = (pid, path), RecordLog(path, KIND, VERSION)
-        self.recorder, self.lock = Recorder(), threading.RLock()
+        self.recorder = Recorder()
         self.users, self.inherited = 0, False
+        self.timer: threading.Timer | None = None
+        self._reported: set[type] = set()
 
-    def release(self) -> None:
-        with _opening:
-            self.users -= 1
-            if not (self.users or self.inherited):
-                del _files[self.key]
-                self.log.close()
+    def flush_soon(self) -> None:
+        """In a thread, since the loop may be blocked or gone by then, and a hung run is worth seeing."""
+        timer = threading.Timer(DELAY, self.flush, kwargs={"timed": True})
+        timer.daemon = True  # `_close_all` writes what is left at exit.
+        timer.start()
+        self.timer = timer
+
+    def flush(self, *, timed: bool = False) -> None:
+        if self.inherited:
+            return
+        with _lock:
+            if timed:
+                self.timer = None
+            try:
+                self.recorder.catch_up()
+                data = "\n".join(self.recorder.lines)
+                self.recorder.lines.clear()
+                if data:
+                    self.log.append(data.encode())
+            except Exception as error:
+                self.recorder.forget()
+                report("Trace", error, self._reported)
+
+    def close(self) -> None:
+        if not self.inherited and _files.pop(self.key, None):
+            self.flush()
+            self.log.close()
+
+
+def _release(file: _File, *, wait: bool) -> None:
+    """The garbage collector must not wait: it may run in a thread that the lock's holder is waiting for."""
+    _dropped.append(file)
+    if _lock.acquire(blocking=wait):
+        try:
+            while _dropped:
+                file = _dropped.popleft()
+                file.users -= 1
+                if not file.users:
+                    file.close()
+        finally:
+            _lock.release()
+
+
+@atexit.register
+def _close_all() -> None:
+    with _lock:
+        for file in list(_files.values()):
+            file.close()
 
 
 def _disown() -> None:
     for file in _files.values():
         file.inherited = True
+    _lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown)

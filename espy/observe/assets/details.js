@@ -77,10 +77,12 @@ function modelSections(step) {
 
 function callSections(step) {
   const boxed = (title, field) => field !== undefined && section(title, el("div.box", textBlock(valueOf(field))));
+  // A search's own repr would only say again, and worse, what its tree shows.
+  const drawn = hasNote(step, "search") && asText(valueOf(step.result)).startsWith("Search(");
   return [
     step.prompt && section("Prompt", messageView(valueOf(step.prompt))),
     boxed("Arguments", step.args),
-    !(step.error && step.result === null) && boxed(step.error ? "What the model was told" : "Result", step.result),
+    !drawn && !(step.error && step.result === null) && boxed(step.error ? "What the model was told" : "Result", step.result),
   ];
 }
 

@@ -20,7 +20,7 @@ function el(spec, ...children) {
   return node;
 }
 
-const isObject = (value) => value?.constructor === Object;
+const isObject = (value) => value != null && Object.getPrototypeOf(value) === Object.prototype;
 const listOf = (value) => (Array.isArray(value) ? value : []);
 const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
 const oneLine = (value) => asText(value).slice(0, 200).trim().replace(/\s*\n\s*/g, " ↵ ");

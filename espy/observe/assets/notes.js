@@ -9,7 +9,7 @@ function noteView(note) {
 }
 
 function isVote(data) {
-  return Array.isArray(data?.counts) && data.counts.every((pair) => Number.isFinite(pair?.[1]));
+  return Array.isArray(data?.counts) && data.counts.every((pair) => Array.isArray(pair) && Number.isFinite(pair[1]));
 }
 
 function voteView({ answer, counts, samples, errors, stopped }) {

@@ -1,6 +1,6 @@
 // A tree-of-thought search, drawn from left to right.
 
-const NODE = { height: 26, row: 32, gap: 36, character: 6.6, narrowest: 130, widest: 320 };
+const NODE = { height: 26, row: 32, gap: 36, narrowest: 130, widest: 320 };
 const MANY_NODES = 120; // Past this, a node's weakest dead ends start folded.
 const KEPT_ENDS = 2;
 
@@ -75,9 +75,11 @@ function thoughtOf(node) {
 /** As wide as each column's text needs, but narrower, down to a point, if the tree then fits the room. */
 function columnWidths(drawn, columns, room) {
   const needs = Array(columns).fill(70);
+  const ruler = el("canvas").getContext("2d");
+  ruler.font = `600 12px ${getComputedStyle(document.body).fontFamily}`;
   for (const node of drawn) {
-    const characters = oneLine(thoughtOf(node)).length + (node.error ? 5 : scoreText(node.score).length);
-    needs[node.depth] = Math.max(needs[node.depth], Math.ceil(characters * NODE.character) + 20);
+    const { width } = ruler.measureText(oneLine(thoughtOf(node)) + (node.error ? "error" : scoreText(node.score)));
+    needs[node.depth] = Math.max(needs[node.depth], Math.ceil(width) + 26);
   }
   const capped = (cap) => needs.map((need) => Math.min(need, cap));
   let cap = NODE.widest;

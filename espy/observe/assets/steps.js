@@ -67,6 +67,7 @@ function rowView(step) {
       statusBadge(step),
       [...new Set(step.notes.map((note) => note.name))].slice(0, 2).map((name) => el("span.badge.note", oneLine(name))),
       el("span.preview", marked(previewOf(step))),
+      hasNote(step.above, "search") && Number.isFinite(step.result) && el("span.badge", scoreText(step.result)),
     ),
     el("span.number", step.tokens > 0 && abridged.format(step.tokens)),
     el("span.number", step.end !== undefined && timeSpan(step.duration)),

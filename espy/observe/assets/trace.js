@@ -134,6 +134,8 @@ function previewOf(step) {
   return oneLine(step.prompt ? textOf(valueOf(step.prompt)) : valueOf(step.args ?? step.result));
 }
 
+const replies = new Set(steps.map((step) => step.reply?.$ref));
+
 /** The steps that hold what is sought. A message counts where it is new, and not in every later call. */
 function stepsMatching(pattern) {
   const holds = (value) =>
@@ -152,6 +154,6 @@ function stepsMatching(pattern) {
     const fields = [step.name, step.agent, step.trigger, step.system, step.args, step.result].map(valueOf);
     if (holds([fields, error?.type, error?.message, notes])) return true;
     const ids = step.list ? [...latestIds(step), ...lists.get(step.list).parts.map((part) => part.id)] : [];
-    return [...ids, step.prompt?.$ref, step.reply?.$ref].some((id) => id && says(id));
+    return [...ids.filter((id) => !replies.has(id)), step.prompt?.$ref, step.reply?.$ref].some((id) => id && says(id));
   });
 }
