@@ -35,8 +35,6 @@ def read_trace(path: str) -> Json:
     lists: dict[str, list[Any]] = {}
     for number, record in enumerate(read_records(path, KIND, VERSION), 1):
         kind = record.pop("type", None)
-        if isinstance(kind, str) and kind not in _NEEDED:
-            continue  # Added since, in a way that older readers can do without.
         if (fault := _fault(kind, record, values, lists)) is not None:
             raise StorageError(
                 f"{path} is damaged: record {number} after the header {fault}. "
@@ -61,8 +59,8 @@ def read_trace(path: str) -> Json:
 
 
 def _fault(kind: object, record: Json, values: Json, lists: Json) -> str | None:
-    if not isinstance(kind, str):
-        return "has no type"
+    if not (isinstance(kind, str) and kind in _NEEDED):
+        return f"has the unknown type {kind!r:.40}"
     expected = {"id": str, **{key: _OPTIONAL[key] for key in record if key in _OPTIONAL}, **_NEEDED[kind]}
     for key, types in expected.items():
         if key not in record or not isinstance(record[key], types):

@@ -38,8 +38,11 @@ class Trace(Observer):
         self.path = os.fspath(path)
         key = os.getpid(), os.path.realpath(os.path.expanduser(path))
         with _lock:
-            self._file = _files[key] = _files.get(key) or _File(*key)
-            self._file.users += 1
+            while True:
+                self._file = _files.get(key) or _files.setdefault(key, _File(*key))
+                self._file.users += 1
+                if _files.get(key) is self._file:  # Or the garbage collector has just closed it.
+                    break
         self._finalizer = weakref.finalize(self, _release, self._file, wait=False)
         self._closed = False
 
@@ -108,7 +111,8 @@ class _File:
                 report("Trace", error, self._reported)
 
     def close(self) -> None:
-        if not self.inherited and _files.pop(self.key, None):
+        if not self.inherited and _files.get(self.key) is self:
+            del _files[self.key]
             self.flush()
             self.log.close()
 

@@ -75,16 +75,12 @@ async def test_a_traced_agent_inside_an_untraced_action_is_in_the_file_when_it_e
     assert await echoing().do_action(outer) == ["re Hi"]
 
 
-async def test_the_stored_sample_is_what_is_written_today(path):
-    def timeless(trace):
-        varying = ("id", "parent", "time", "duration")
-        kept = [{k: v for k, v in record.items() if k not in varying} for record in records(trace)]
-        return {
-            record["type"]: set().union(*(r for r in kept if r["type"] == record["type"])) for record in kept
-        }
+async def test_the_stored_sample_has_the_fields_that_are_written_today(path):
+    def fields(trace):
+        return {(record["type"], name) for record in records(trace) for name in record}
 
     await tour(Trace(path))
-    assert timeless(path) == timeless(SAMPLE)
+    assert fields(path) == fields(SAMPLE)
     assert sorted(replies(path)) == sorted(replies(SAMPLE))
 
 

@@ -29,8 +29,8 @@ def test_it_writes_one_file_and_says_which(options, page, capsys):
     assert "Oslo is mild." in Path(page).read_text(encoding="utf-8")
 
 
-def test_a_kind_of_record_added_later_is_passed_over(path):
-    path.write_text(trace_of({"type": "novelty"}, {"type": "action", "name": "kept_action"}))
+def test_a_field_added_later_is_passed_over(path):
+    path.write_text(trace_of({"type": "action", "name": "kept_action", "novelty": 1}))
     assert main(["view", "run.jsonl"]) == 0
     assert "kept_action" in Path("run.html").read_text(encoding="utf-8")
 
@@ -45,7 +45,7 @@ def test_a_kind_of_record_added_later_is_passed_over(path):
         ("hello\n", ["run.jsonl"], "run.jsonl is not an espy trace"),
         (HEADER.replace("1", "9"), ["run.jsonl"], "from a newer espy"),
         (HEADER + "{\n{}\n", ["run.jsonl"], "damaged at line 2"),
-        (trace_of({}), ["run.jsonl"], "record 1 after the header has no type"),
+        (trace_of({"type": "End"}), ["run.jsonl"], "record 1 after the header has the unknown type 'End'"),
         (trace_of({"type": "action", "time": "noon"}), ["run.jsonl"], "has no valid 'time'"),
         (trace_of({"type": "action", "args": {"$ref": "gone"}}), ["run.jsonl"], "refers to 'gone'"),
         (trace_of({"type": "model", "messages": [["a", 0, 1]]}), ["run.jsonl"], "no earlier record holds"),
