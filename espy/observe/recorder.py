@@ -64,17 +64,20 @@ class Recorder:
         self._notes: weakref.WeakSet[Note] = weakref.WeakSet()
 
     def hear(self, event: Any) -> bool:
-        """Take an event, and say whether that was the last of a run."""
+        """Queue an event, from any thread. True asks for `catch_up` now: what it holds may yet change."""
         kind = type(event)
-        self._waiting.append((event, time.time_ns(), _request(event) if kind is ModelStart else None))
-        if kind in _CAN_WAIT or (kind is ToolEnd and type(event.result) is str):
-            if kind is ModelStart and (parent := self._open.get(event.parent_id)) and parent.tools:
-                self.catch_up()  # Its tools' results are as the model will see them.
-            return event.parent_id is None and kind in _ENDS
-        self.catch_up()  # It holds the user's own objects, which may change.
-        return (
-            kind is not ActionStart and (event.run_id if kind is Note else event.parent_id) not in self._open
-        )
+        if kind is ModelStart:
+            self._waiting.append((event, time.time_ns(), _request(event)))
+            parent = self._open.get(event.parent_id)
+            return parent is not None and bool(parent.tools)  # Their results are as the model will see them.
+        self._waiting.append((event, time.time_ns(), None))
+        return not (kind in _CAN_WAIT or (kind is ToolEnd and type(event.result) is str))
+
+    def ends_a_run(self, event: Event) -> bool:
+        """Whether nothing that is open surrounds this event, which has been recorded."""
+        if type(event) is Note:
+            return event.run_id not in self._open
+        return type(event) in _ENDS and event.parent_id not in self._open
 
     def catch_up(self) -> None:
         """Record the events that are waiting."""
@@ -256,7 +259,7 @@ def _usage(usage: Usage) -> str:
     return f',"usage":{{{fields}}}'
 
 
-_CAN_WAIT = frozenset({ModelStart, Token, ModelEnd, ToolStart})
+_CAN_WAIT = frozenset({Token, ModelEnd, ToolStart})
 _STARTS: dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]] = {
     ActionStart: ("action", Recorder._action_start),
     ModelStart: ("model", Recorder._model_start),

@@ -15,7 +15,7 @@ from espy.observe.recorder import Recorder
 from espy.storage import RecordLog
 
 KIND, VERSION = "trace", 1
-DELAY = 0.5  # Seconds for which records gather. Writing each alone nearly doubles what tracing costs.
+DELAY = 0.5  # Seconds for which records gather. Making and writing each alone costs more CPU.
 
 _lock = threading.RLock()
 _files: dict[tuple[int, str], _File] = {}
@@ -48,8 +48,7 @@ class Trace(Observer):
 
     def close(self) -> None:
         """Stop recording. Once no `Trace` here has the file open, another process may write it."""
-        with self._lock:
-            self._closed = True
+        self._closed = True
         if self._finalizer.detach():
             self._file.flush()
             _release(self._file, wait=True)
@@ -63,17 +62,18 @@ class Trace(Observer):
     def __repr__(self) -> str:
         return f"Trace({self.path!r})"
 
-    def _hear(self, event: Event) -> None:
+    def sync_method(self, event: Event, /) -> None:
+        """Record an event. Most only join a queue, which needs no lock."""
         file = self._file
         if self._closed:
             return
-        if file.inherited:
-            raise StorageError(f"{self.path} is the parent process's. Give this one a Trace of its own.")
-        with _lock:
-            if file.recorder.hear(event):
-                file.flush()
-            elif file.timer is None:
-                file.flush_soon()
+        try:
+            if file.inherited:
+                raise StorageError(f"{self.path} is the parent process's. Give this one a Trace of its own.")
+            if file.recorder.hear(event) or file.timer is None or event.parent_id is None:
+                file.attend_to(event)
+        except Exception as error:
+            report("Trace", error, self._reported)
 
 
 class _File:
@@ -87,7 +87,15 @@ class _File:
         self.timer: threading.Timer | None = None
         self._reported: set[type] = set()
 
-    def flush_soon(self) -> None:
+    def attend_to(self, event: Event) -> None:
+        with _lock:
+            self.recorder.catch_up()
+            if self.recorder.ends_a_run(event):
+                self.flush()
+            elif self.timer is None:
+                self._flush_soon()
+
+    def _flush_soon(self) -> None:
         """In a thread, since the loop may be blocked or gone by then, and a hung run is worth seeing."""
         timer = threading.Timer(DELAY, self.flush, kwargs={"timed": True})
         timer.daemon = True  # `_close_all` writes what is left at exit.
