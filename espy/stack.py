@@ -49,7 +49,7 @@ class MessageStack(MutableSequence[Message]):
             message = attrs.evolve(message)  # It is found again by identity, so it must stand only once.
         self._own().append(message)
         for watcher in self._watchers:
-            watcher.note(message)
+            watcher.note([message])
         if transient:
             self._mark_transient(message, current_action())
         return message
@@ -99,8 +99,10 @@ class MessageStack(MutableSequence[Message]):
         self.extend([value])
 
     def extend(self, values: Iterable[Message]) -> None:
-        for message in _checked(values):
-            self.push(message)
+        items = _checked(values)
+        self._own().extend(items)
+        for watcher in self._watchers:
+            watcher.note(items)
 
     def clear(self) -> None:
         self._items, self._shared = [], False
@@ -173,12 +175,11 @@ class OutsideEdits:
     def _stop(self) -> None:
         self._stack._watchers = tuple(each for each in self._stack._watchers if each is not self)
 
-    def note(self, pushed: Message | None) -> None:
+    def note(self, pushed: list[Message] | None) -> None:
+        """`None` stands for a clear."""
         if (run := current()) is None or self._action not in run.lineage():
-            if pushed is None:
-                self._cleared = True
-            else:
-                self._pushed[id(pushed)] = pushed
+            self._cleared |= pushed is None
+            self._pushed |= {id(each): each for each in pushed or ()}
 
     def apply(self, mark: MessageStack) -> MessageStack:
         """Move the edits behind the reply. Returns `mark`, with the edits made to it."""
