@@ -34,11 +34,12 @@ async def propose(fork: Agent, node: Node[Any], *, breadth: int, depth: int) -> 
         label = f"Step {node.depth + 1}"
         prompt = (
             f"We are solving this one step at a time.\n\n{node.state}\n\n"
-            f"Write {label} only, on one line, with its result."
+            f"Write {label} only, as one full sentence that shows its working and its result."
         )
     else:
         label = "Answer"
-        prompt = f"{node.state}\n\nFinish the solution briefly, step by step, and end with the final answer."
+        doubt = "These steps may be incomplete or wrong. " if node.depth else ""
+        prompt = f"{node.state}\n\n{doubt}Work it out briefly, step by step, and end with the final answer."
     count = max(breadth, 2) if node.parent is None else 2
     outcomes = await run_all(
         [partial(fork.fork().do_action, io_completion, prompt=prompt) for _ in range(count)],
