@@ -140,9 +140,8 @@ class ToolRun(Run):
         self.announced = True
         if listeners := hearing(self, ToolStart):
             # A copy, since the call itself is shared with the buffer and every fork.
-            event = ToolStart(
-                **self.ids(), call=self.call, args=copy.deepcopy(self.args), approved=bool(resumed)
-            )
+            args = self.args if all(each.passive for each in listeners) else copy.deepcopy(self.args)
+            event = ToolStart(**self.ids(), call=self.call, args=args, approved=bool(resumed))
             event.replayed = journal is not None and journal.knows_tool(self.place, self.call, self.tool)
             await emit(self, listeners, event)
             self.args = event.args

@@ -31,10 +31,12 @@ class AgentListener:
     Attributes:
         trigger: A `str`, an `int`, an event class, or `None` for once in each outermost action.
         follow: Whether it also hears the events of other agents that its agent's actions use.
+        passive: A promise that `sync_method` changes no event and starts no action. It is cheaper to call.
     """
 
     trigger: Key = None
     follow: bool = False
+    passive: bool = False
 
     def __init__(self, trigger: Key = None) -> None:
         if trigger is not None:
@@ -60,6 +62,7 @@ class Registration:
     fn: Callable[..., Any]
     around: bool = False
     follow: bool = False
+    passive: bool = False
     owner: Run | None = None  # It lasts only as long as this does.
 
     def __attrs_post_init__(self) -> None:
@@ -99,7 +102,9 @@ def registration_of(spec: ListenerSpec) -> Registration:
         if method is not None and getattr(method, "__func__", None) is not getattr(AgentListener, name):
             if isinstance(spec, type):
                 raise TypeError(f"Pass an instance, {spec.__name__}(), and not the class.")
-            return Registration(getattr(spec, "trigger", None), method, follow=getattr(spec, "follow", False))
+            key, follow = getattr(spec, "trigger", None), getattr(spec, "follow", False)
+            passive = name == "sync_method" and getattr(spec, "passive", False)
+            return Registration(key, method, follow=follow, passive=passive)
     raise TypeError(
         f"{spec!r} is not a listener: give a (key, function) pair, or an AgentListener that defines "
         "sync_method or async_method."
@@ -118,7 +123,7 @@ def triggers_of(trigger: Trigger | Iterable[Trigger] | None) -> list[Trigger]:
 def in_reach(run: Run) -> list[Registration]:
     """The listeners of the run's agent, then those that came down from the actions around it."""
     own = run.agent._listeners
-    if not run.listeners:
+    if not run.listeners or run.listeners == own:
         return [r for r in own if r.owner is None or not r.owner.ended]
     found = list(own)
     for inherited in run.listeners:
@@ -177,7 +182,10 @@ async def emit(run: Run, listeners: list[Registration], event: Event) -> None:
     failure: BaseException | None = None
     for registration in listeners:
         try:
-            await call(run, registration, event)
+            if registration.passive:
+                registration.fn(event)
+            else:
+                await call(run, registration, event)
         except GeneratorExit:
             raise
         except BaseException as error:

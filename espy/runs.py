@@ -86,7 +86,7 @@ class Run:
         self.meters += (self.meter,)
         if agent.budget is not None and agent.budget not in self.budgets:
             self.budgets += (agent.budget,)
-        if agent._listeners:
+        if agent._listeners and agent._listeners != self.listeners:
             self.listeners += tuple(r for r in agent._listeners if r.follow and r not in self.listeners)
         if parent is None or parent.agent is not agent:
             meters = (agent._meter, *(meter for ref in agent._ancestors if (meter := ref()) is not None))

@@ -109,7 +109,7 @@ def _scan(path: str, kind: str, version: int) -> Iterator[tuple[dict[str, Any], 
                 record = None
             if not seen_header and record is None:
                 start = line + file.read(4096)
-                if b"\n" not in start and opening.startswith(start[: len(opening)]):
+                if not re.search(rb"[\r\n}]", start) and opening.startswith(start[: len(opening)]):
                     return  # The process died while it wrote the header.
                 check_format(peek_header(start), kind, version, path)
                 raise _damaged(path, number)

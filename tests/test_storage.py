@@ -87,6 +87,8 @@ def test_a_log_as_it_is_really_saved_reads_the_same(tmp_path, data):
         (HEADER + b"[]\n{}\n", "damaged at line 2"),
         (HEADER + b"[" * 100_000 + b"\n{}\n", "damaged at line 2"),
         (HEADER[:-3] + b"2\n{}\n", "damaged at line 1"),
+        (CLEAN.replace(b"\n", b"\r"), "damaged at line 1"),
+        (CLEAN.replace(b"\n", b" "), "damaged at line 1"),
         (HEADER.replace(b"2", b"3"), "version 3 log, from a newer espy"),
         (HEADER.replace(b"2", b"true"), "its version is True"),
         (HEADER.replace(b"log", b"trace"), "It is an espy trace"),

@@ -19,6 +19,7 @@ class Observer(AgentListener):
 
     trigger = Event
     follow = True
+    passive = True
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
