@@ -13,6 +13,8 @@ import httpcore2
 import httpx2
 import sniffio
 
+from espy.providers.chunks import Joiner
+
 Connection = httpcore2.AsyncConnectionInterface
 
 # A reply can take minutes to begin, and routers drop a connection that is silent for that long.
@@ -60,20 +62,22 @@ class _Backend(httpcore2.AsyncNetworkBackend):
 
 
 class _Stream(httpcore2.AsyncNetworkStream):
-    """Sends a request's head with its body, which saves a packet and a turn of the event loop."""
+    """Sends a request's head with its body, which saves a packet, and joins the chunks of its reply."""
 
     def __init__(self, inner: httpcore2.AsyncNetworkStream) -> None:
         self._inner, self._head = inner, b""
+        self._joiner: Joiner | None = None
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         if buffer.startswith(b"POST "):  # A body always follows, and JSON never begins like this.
-            self._head = buffer
+            self._head, self._joiner = buffer, Joiner()
         elif buffer:
             head, self._head = self._head, b""
             await self._inner.write(head + buffer, timeout)
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return await self._inner.read(max_bytes, timeout)
+        data = await self._inner.read(max_bytes, timeout)
+        return self._joiner.join(data) if self._joiner else data
 
     async def start_tls(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
         return _Stream(await self._inner.start_tls(*args, **options))

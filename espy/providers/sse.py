@@ -10,6 +10,7 @@ from espy.providers.failures import garbled, too_large
 
 MAX_EVENT_BYTES = 16 * 2**20
 DONE = {"type": "[DONE]"}
+_CR, _LF = b"\r\n"  # As numbers, which `in` finds nine times as fast as it finds bytes.
 
 
 class Events:
@@ -21,7 +22,7 @@ class Events:
 
     def feed(self, block: bytes) -> list[bytes]:
         """The events that `block` completes."""
-        if self._after_cr or b"\r" in block:
+        if self._after_cr or _CR in block:
             block = block.removeprefix(b"\n") if self._after_cr else block
             self._after_cr = block.endswith(b"\r")
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -52,7 +53,7 @@ class Events:
 def parse(event: bytes) -> Any:
     """An event's JSON, `DONE` for the end marker of Chat Completions, or `None` if it has no data."""
     try:
-        if event.startswith(b"data: {") and b"\n" not in event:
+        if event.startswith(b"data: {") and _LF not in event:
             return from_json(event[6:])
         return _parse_fields(event)
     except ValueError as error:
