@@ -93,13 +93,20 @@ async def show_scaling() -> None:
     # A small tree ends before Python's first full collection, so the collector's share is shown apart.
     for collector, switch in (("off", gc.disable), ("on", gc.enable)):
         switch()
-        print(f"CPU time by the size of the tree, with the garbage collector {collector} (best of 3)")
+        print(f"CPU time by the size of the tree, with the garbage collector {collector} (median of 3)")
         for strategy, limits in (("beam", {}), ("beam", {"concurrency": 50}), ("dfs", {}), ("mcts", {})):
-            budget, costs = Budget(**limits) if limits else None, []
-            for nodes in (1_000, 10_000):
-                costs.append(min([await tree_cost(strategy, nodes, budget) for _ in range(3)]))
-            sizes = ", ".join(f"{size:,} nodes {seconds:.2f} s" for seconds, size in costs)
-            print(f"  {strategy} {budget or ''}: {sizes}; {costs[1][0] / costs[0][0]:.1f} times")
+            budget, pairs = Budget(**limits) if limits else None, []
+            for _ in range(3):  # Ten small trees around a large one, so that both meet the same drift.
+                order = [*[1_000] * 5, 10_000, *[1_000] * 5]
+                costs = [await tree_cost(strategy, nodes, budget) for nodes in order]
+                large, size = costs.pop(5)
+                small = statistics.mean(seconds for seconds, _ in costs)
+                pairs.append((large / small, small, large))
+            ratio, small, large = sorted(pairs)[1]
+            print(
+                f"  {strategy} {budget or ''}: {costs[0][1]:,} nodes {small:.2f} s, "
+                f"{size:,} nodes {large:.2f} s; {ratio:.1f} times"
+            )
 
 
 def main() -> None:
