@@ -72,14 +72,14 @@ def record(name: str, fields: Mapping[str, Any], *, closed: bool = True) -> Any:
     return made
 
 
-def field(annotation: Any, *, required: bool, description: str | None = None, default: Any = None) -> Any:
-    """One entry for `record`. A number's default is shown; a text's is not, as it may be a key."""
+def field(annotation: Any, *, required: bool, description: str | None = None, default: Any = ...) -> Any:
+    """One entry for `record`. A default of None or a number is shown; a text's is not, as it may be a key."""
     described = any(getattr(note, "description", None) for note in getattr(annotation, "__metadata__", ()))
     notes = [note for note in getattr(annotation, "__metadata__", ()) if isinstance(note, str)]
     description = description or (notes[0] if notes else None)
     if description and not described:
         annotation = Annotated[annotation, pydantic.Field(description=description)]
-    if isinstance(default, int) or (isinstance(default, float) and math.isfinite(default)):
+    if isinstance(default, int | None) or (isinstance(default, float) and math.isfinite(default)):
         annotation = Annotated[annotation, pydantic.Field(json_schema_extra={"default": default})]
     return annotation if required else NotRequired[annotation]
 
@@ -116,15 +116,23 @@ class _AsRecord:
             raise ValueError(error.args[0] if error.args else repr(error)) from error
 
 
+def _with_null(hint: Any, default: Any) -> Any:
+    """Only where null is the default can a strict schema have it stand for "not given"."""
+    return field(hint, required=True, default=None) if default is None else hint
+
+
 def _fields_of(cls: Any) -> list[tuple[str, Any, bool]]:
     hints = typing.get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
     if attrs.has(cls):
         fields = [(f.alias, hints.get(f.name, f.type or Any), f.default) for f in attrs.fields(cls) if f.init]
-        return [(name, hint, default is attrs.NOTHING) for name, hint, default in fields]
+        return [(name, _with_null(hint, default), default is attrs.NOTHING) for name, hint, default in fields]
     if dataclasses.is_dataclass(cls):
         unset = dataclasses.MISSING
         members = [f for f in dataclasses.fields(cls) if f.init]
-        return [(f.name, hints[f.name], f.default is unset and f.default_factory is unset) for f in members]
+        return [
+            (f.name, _with_null(hints[f.name], f.default), f.default is unset and f.default_factory is unset)
+            for f in members
+        ]
     found = []
     for name, hint in hints.items():  # Postponed annotations hide NotRequired from __required_keys__.
         marked = get_origin(hint) in (NotRequired, typing.Required)

@@ -172,11 +172,16 @@ class _Rewriter:
         out = self.node(node, depth)
         notes = {"description": out.pop("description")} if "description" in out else {}
         branches = out.get("anyOf", [out])
-        if not any("null" in branch.get("type", ()) for branch in branches):
+        if not any(map(self.takes_null, branches)):
             return {"anyOf": [*branches, {"type": "null"}], **notes}
-        if node.get("default") is not None:  # Null would have to mean both itself and the default.
+        if node.get("default", ...) is not None:  # Null would have to mean both itself and "leave it be".
             raise _NotStrict
         return {**out, **notes}
+
+    def takes_null(self, node: Json) -> bool:
+        if "$ref" in node:
+            node = self.definitions.get(node["$ref"].rpartition("/")[2], {})
+        return "null" in node.get("type", ()) or any(map(self.takes_null, node.get("anyOf", ())))
 
     def reference(self, reference: str, depth: int) -> str:
         if reference == "#" and self.openai:

@@ -118,3 +118,14 @@ async def test_anthropic_is_told_in_words_what_its_format_cannot_say(server):
     assert bounded.body["output_config"]["format"]["schema"]["properties"]["x"]["description"] == "minimum: 1"
     assert "output_config" not in recursive.body
     assert '"parts"' in recursive.text
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat"])
+@pytest.mark.parametrize("email", [{"type": ["string", "null"]}, {"$ref": "#/$defs/Email"}])
+async def test_a_field_that_null_would_clear_can_be_left_out(server, provider, email):
+    schema = {"properties": {"email": email}, "$defs": {"Email": {"type": ["string", "null"]}}}
+    server.reply("done")
+    await agent_on(server, provider).complete(tools=[Schema("edit", "", {"type": "object", **schema})])
+    [tool] = server.requests[0].body["tools"]
+    tool = tool.get("function", tool)
+    assert (tool["strict"], tool["parameters"].get("required")) == (False, None)
