@@ -123,6 +123,8 @@ def _as_python(expression: str) -> str:
     elif re.search(r"\d,0\d\d", text):
         raise ValueError("a comma separates arguments here, so write numbers without commas")
     text = re.sub(rf"({_NUMBER}) ?% of ", r"(\1/100)*", text)
+    if re.search(r"% ?(\+|- |[*/)]|$)|\S% ?-", text):  # Or 15% + 1 would be a remainder.
+        raise ValueError("% gives a remainder, so write a percentage as 15/100, or as 15% of 200")
     text = re.sub(rf"({_NUMBER})!(?![!=])", r"factorial(\1)", text)
     # Python only warns of some of these, such as `1if`, and reads `#` as a comment.
     if re.search(rf"{_NUMBER}[a-z]|[^a-z0-9_ .,()\[\]*/%+-]", text):

@@ -27,6 +27,7 @@ from espy.toolkits import calculator
         ("sqrt(1,000,000)", "1000"),
         ("`6 \u00d7 7 \u2212 4 ÷ 2` =", "40"),
         ("15% of 80", "12"),
+        ("7 % -3 + 7%4", "1"),
         ("5! + comb(5, 2) + perm(4, 2) + gcd(12, 18)", "148"),
         ("comb(10^6, 10^6 - 1)", "1000000"),
         ("1 +\n 2", "3"),
@@ -98,3 +99,11 @@ def test_any_text_gives_a_finite_number_or_a_refusal(expression):
 @given(st.integers(-99, 99), st.integers(0, 99), st.integers(0, 9), st.integers(0, 99))
 def test_powers_bind_tighter_than_products(a, b, c, d):
     assert calculator(f"{a} * {b}^{c} - {d}") == str(a * b**c - d)
+
+
+@pytest.mark.parametrize(
+    "expression", ["200 * 15% + 1", "80 * 25% - 3", "80*25%-3", "5 % + 1", "50% * 2", "9%"]
+)
+def test_a_percentage_is_never_taken_for_a_remainder(expression):
+    with pytest.raises(ToolError, match="15/100"):
+        calculator(expression)
