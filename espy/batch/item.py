@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import os
+import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -125,6 +127,11 @@ class ItemJournal:
             ):
                 self.exhausted = budget
                 return True
+        if any(budget.tokens is not None or budget.usd is not None for budget in self._budgets):
+            warnings.warn(
+                "A reply was cut off at max_tokens, which is 4,096 under a budget unless the model sets it.",
+                stacklevel=1,
+            )
         return False
 
     def refusal(self) -> BudgetError:
@@ -147,7 +154,8 @@ class Outcome:
 
     Attributes:
         kept: What a retry of a failed item is to replay.
-        stop: Why no item can go on: a wrong key, say, or the end of the budget.
+        stop: Why no item can go on: a wrong key, say, or the end of the budget. With an `error` too, the
+            fault may be the job's or this item's alone.
     """
 
     usage: Usage
@@ -166,9 +174,9 @@ class Runner:
     timeout: float | None
 
     async def run(
-        self, item: Any, store: ItemJournal, budget: Budget | None, *, proven: bool, listeners: Any = ()
+        self, item: Any, store: ItemJournal, budget: Budget | None, *, listeners: Any = ()
     ) -> Outcome:
-        """Run one item. `proven` says that another has succeeded, so the model exists and may be used."""
+        """Run one item."""
         budgets = [each for each in dict.fromkeys((budget, self.agent.budget)) if each is not None]
         if unpriced := self._unpriced(budgets):
             return Outcome(store.usage, stop=unpriced)
@@ -181,14 +189,23 @@ class Runner:
                 else:  # An agent has one budget, but is also held to those of the actions around it.
                     payer = Agent(None, fork.model, budget=budget)
                     result = await payer.do_action(lambda _: self._act(fork, item, listeners))
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            # Awaiting a task that something else has cancelled is the item's own failure.
+            if (
+                isinstance(error, asyncio.CancelledError)
+                and (task := asyncio.current_task())
+                and task.cancelling()
+            ):
+                raise
             if isinstance(error, BudgetError):
                 store.notice(str(error))
             if store.exhausted:
                 return Outcome(store.usage, stop=store.refusal())
-            if _stops_all(error, proven):
+            # Some gateways refuse a single prompt in the way that others refuse a key or a model.
+            doubt = error if isinstance(error, ProviderError) and error.status in (403, 404) else None
+            if doubt is None and isinstance(error, Exception) and _stops_all(error):
                 return Outcome(store.usage, stop=error)
-            return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False))
+            return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
         if store.exhausted:  # A vote or a search has made do with part of its calls.
             return Outcome(store.usage, stop=store.refusal())
         try:
@@ -221,20 +238,18 @@ class Runner:
         )
 
 
-def _stops_all(error: Exception, proven: bool) -> bool:
+def _stops_all(error: Exception) -> bool:
     """Whether the fault lies with the job, so that every other item would meet it too."""
     if isinstance(error, StorageError):
         return str(error).startswith("The journal")
     if not isinstance(error, ProviderError):
         return isinstance(error, TypeError) and str(error).startswith("An action must be async")
-    if error.status in (403, 404):  # Some gateways refuse a single prompt in this way.
-        return not proven
     out_of_credit = error.status in (402, 429) and not (error.retryable or isinstance(error, RateLimitError))
     unreachable = error.code == "connection_error" and error.usage is not None
     return isinstance(error, AuthError) or out_of_credit or unreachable
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: BaseException) -> str:
     if not isinstance(error, Paused):
         return describe(error)
     return (

@@ -164,7 +164,10 @@ def _csv_rows(lines: Iterator[str], name: str) -> Located:
             if column:
                 row[column] = cell
             elif cell.strip():
-                raise ValueError(f"{where} has a value in column {place}, which has no name. {advice}")
+                raise ValueError(
+                    f"{where} has a value in column {place}, which has no name. {advice} "
+                    "pandas writes its index so, unless given index=False."
+                )
         if width > 1 and all(column == cell.strip() for column, cell in row.items()):
             raise ValueError(f"{where} repeats the header. Remove that line.")
         yield where, row

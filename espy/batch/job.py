@@ -97,6 +97,10 @@ class Job:
     ) -> None:
         self.output, path = os.fspath(output), Path(os.path.realpath(output))
         self._folder = Path(f"{path}.espy")
+        if isinstance(source, str | os.PathLike) and Path(os.path.realpath(source)) == path:
+            raise StorageError(
+                f"{self.output} is the input. It was left unchanged. Name another output file."
+            )
         self._check_output(path)
         with ExitStack() as stack:
             self.items = Items(source, path.parent, encoding, max_item_bytes)

@@ -9,12 +9,16 @@ from typing import Any
 
 import anyio
 
-from espy import Agent, Budget, BudgetError
+from espy import ActionCancelledError, Agent, Budget, BudgetError
 from espy.batch.item import Action, Outcome, Runner, name_of
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job, Summary
 from espy.batch.progress import Progress
 from espy.errors import ungroup
+
+MAX_DOUBTS = (
+    8  # How many items may be refused, with none succeeding, before the fault is taken for the job's.
+)
 
 
 async def run_batch(
@@ -68,7 +72,7 @@ async def run_batch(
 
         async def run(index: int, item: Any, store: FileJournal) -> Outcome:
             try:
-                return await runner.run(item, store, budget, proven=job.rows.succeeded > 0)
+                return await runner.run(item, store, budget)
             except BaseException:
                 job.leave(index, store, store.usage)
                 raise
@@ -99,15 +103,24 @@ async def drive(
     """Give each pending item to `run` and write its row, while the tasks `beside` run."""
     pending, progress = job.pending(), Progress(job, shown)
     stops: list[Exception] = []
+    doubts: list[tuple[int, FileJournal, Outcome]] = []  # Their rows wait for some item to succeed.
+
+    def finish(index: int, store: FileJournal, outcome: Outcome) -> None:
+        job.finish(index, store, outcome)
+        if outcome.error is not None:
+            progress.failed(index, outcome.error)
 
     async def lane() -> None:
-        while not stops and (taken := next(pending, None)):
+        while not stops and len(doubts) < MAX_DOUBTS and (taken := next(pending, None)):
             index, item = taken
             outcome = await run(index, item, store := job.journal(index))
-            if outcome.stop is None:
-                job.finish(index, store, outcome)
-                if outcome.error is not None:
-                    progress.failed(index, outcome.error)
+            if outcome.stop is None or (outcome.error and job.rows.succeeded):
+                finish(index, store, outcome)
+                while doubts and job.rows.succeeded:
+                    finish(*doubts.pop())
+            elif outcome.error:
+                job.leave(index, store, outcome.usage)
+                doubts.append((index, store, outcome))
             else:
                 job.leave(index, store, outcome.usage)
                 stops.append(outcome.stop)
@@ -126,10 +139,13 @@ async def drive(
     except ExceptionGroup as group:
         stops.insert(0, ungroup(group))  # type: ignore[arg-type]
     job.rows.sort()
-    if not stops:
+    stops += [outcome.stop for _, _, outcome in doubts if outcome.stop]
+    left = job.items.count - job.rows.succeeded - job.rows.failed
+    if not (stops or left):
         return Summary(job.rows.succeeded, job.rows.failed, job.usage)
+    if not stops:
+        raise ActionCancelledError(f"An action cancelled its own task, so {left:,} items have no row.")
     if isinstance(stops[0], BudgetError):
-        left = job.items.count - job.rows.succeeded - job.rows.failed
         raise BudgetError(
             f"{stops[0]} {left:,} of {job.items.count:,} items have no row yet. To go on, run the job again "
             "with a larger budget; what it has spent so far counts."

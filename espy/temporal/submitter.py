@@ -127,7 +127,8 @@ class _Submitter:
                 at_least = {name: 2 * amount for name, amount in ticket["share"].items()}
             elif not inherited:  # What stopped an earlier run may have been mended.
                 kind, why = report["stop"]
-                return Outcome(usage, stop=_STOPS.get(kind, EspyError)(f"On a worker: {why}"))
+                stop = _STOPS.get(kind, EspyError)(f"On a worker: {why}")
+                return Outcome(usage, error=report.get("doubt"), kept=store.for_retry(whole=False), stop=stop)
 
     async def _exchange(self, ticket: Entry, item: Any, entries: list[Entry]) -> Entry:
         usage = usage_in(entries)
@@ -139,7 +140,6 @@ class _Submitter:
             **self._common,
             "journal": journal,
             "limits": {name: used[name] + amount for name, amount in ticket["share"].items()},
-            "proven": self._job.rows.succeeded > 0,
         }
         with suppress(exceptions.WorkflowAlreadyStartedError):
             await self._patiently(

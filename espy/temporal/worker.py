@@ -171,12 +171,18 @@ class _Activities:
         report = {"usage": outcome.usage.to_dict()}
         if outcome.stop is not None:
             starved = share is not None and store.exhausted is share
-            if not starved and (self._stopped is None or self._stopped[0] != task["run"]):
+            if not (starved or outcome.error) and (self._stopped is None or self._stopped[0] != task["run"]):
                 self._stopped = task["run"], outcome.stop
                 say(f"stopping a job: {outcome.stop}")
             stop = [type(outcome.stop).__name__, str(outcome.stop)[:4000]]
             return protocol.to_message(
-                {**report, "stop": stop, "starved": starved, "journal": store.packed()}
+                {
+                    **report,
+                    "stop": stop,
+                    "starved": starved,
+                    "doubt": outcome.error,
+                    "journal": store.packed(),
+                }
             )
         error, kept = outcome.error, outcome.kept
         if outcome.result is not None:
@@ -208,6 +214,5 @@ class _Activities:
             item,
             store,
             share,
-            proven=task["proven"],
             listeners=[(ModelStart, store.sync)],  # Each reply is safe before the next request.
         )

@@ -1,7 +1,9 @@
+import asyncio
 import dataclasses
 import datetime
 import itertools
 import random
+import sys
 
 import anyio
 import attrs
@@ -9,6 +11,7 @@ import pydantic
 import pytest
 
 from espy import (
+    ActionCancelledError,
     Agent,
     AuthError,
     Budget,
@@ -102,7 +105,7 @@ async def test_a_slow_item_fails_at_its_timeout(agent, out):
 
 @pytest.mark.parametrize(
     ("status", "fields", "kind"),
-    [(401, {}, AuthError), (404, {}, ProviderError), (429, {"code": "insufficient_quota"}, ProviderError)],
+    [(401, {}, AuthError), (429, {"code": "insufficient_quota"}, ProviderError)],
 )
 async def test_a_fault_of_the_whole_job_stops_it_and_fails_no_item(server, out, status, fields, kind):
     for _ in range(2):
@@ -142,6 +145,56 @@ async def test_one_forbidden_prompt_fails_only_its_item(out):
     model = ScriptedModel(["a", AuthError("flagged", status=403), "c"])
     await run_batch(once, range(3), out, agent=Agent(None, model), concurrency=1)
     assert results(out) == ["a", None, "c"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 16])
+async def test_a_forbidden_first_prompt_fails_only_its_item(out, concurrency):
+    model = ScriptedModel(lambda said: AuthError("flagged", status=403) if said[-1].text < "2" else "ok")
+    await run_batch(once, range(4), out, agent=Agent(None, model), concurrency=concurrency)
+    assert results(out) == [None, None, "ok", "ok"]
+
+
+@pytest.mark.parametrize(("items", "sent"), [(3, 3), (50, 8)])
+async def test_a_model_that_does_not_exist_stops_the_job_and_fails_no_item(out, agent, items, sent):
+    wrong = ScriptedModel(lambda said: ProviderError("no such model", status=404))
+    with pytest.raises(ProviderError, match="no such model"):
+        await run_batch(once, range(items), out, agent=Agent(None, wrong), concurrency=1)
+    assert (len(wrong.requests), rows(out)) == (sent, [])
+    assert (await run_batch(once, range(items), out, agent=agent)).succeeded == items
+
+
+async def test_an_item_that_exits_fails_alone(agent, out):
+    async def solve(agent, item):
+        return item or sys.exit(0)
+
+    await run_batch(solve, [1, 0, 2], out, agent=agent, concurrency=1)
+    assert [row.get("error") for row in rows(out)] == [None, "SystemExit: 0", None]
+
+
+def test_an_item_that_awaits_a_cancelled_task_fails_alone(agent, out):
+    async def solve(agent, item):
+        task = asyncio.create_task(asyncio.sleep(0, item))
+        if not item:
+            task.cancel()
+        return await task
+
+    asyncio.run(run_batch(solve, [1, 0, 2], out, agent=agent, concurrency=1))
+    assert results(out) == [1, None, 2]
+
+
+def test_a_job_with_rows_missing_never_passes_for_finished(agent, out):
+    async def solve(agent, item):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+
+    with pytest.raises(ActionCancelledError, match="3 items have no row"):
+        asyncio.run(run_batch(solve, range(3), out, agent=agent))
+
+
+async def test_a_reply_cut_at_a_budgets_default_limit_is_warned_of(out):
+    agent = Agent(None, ScriptedModel(["word " * 9000]), budget=Budget(tokens=10**6))
+    with pytest.warns(UserWarning, match="4,096"):
+        assert (await run_batch(once, [0], out, agent=agent)).succeeded == 1
 
 
 async def test_one_budget_holds_over_all_runs_and_no_call_is_paid_twice(agent, out):

@@ -96,6 +96,23 @@ async def test_a_wrong_key_stops_the_job_and_a_rerun_finishes_it(cluster, out):
         assert (await submit(range(24))).succeeded == 24
 
 
+async def test_a_refusal_stops_the_job_only_if_no_item_succeeds(cluster, out):
+    def refusing(*prompts):
+        return Agent(
+            None,
+            ScriptedModel(lambda said: AuthError("no", status=403) if said[-1].text in prompts else "ok"),
+        )
+
+    async with cluster(once, refusing("0", "1")) as submit:
+        with pytest.raises(AuthError):
+            await submit(range(2))
+    assert rows(out) == []
+
+    async with cluster(once, refusing("0")) as submit:
+        await submit(range(2), concurrency=1)
+    assert results(out) == [None, "ok"]
+
+
 async def test_a_retry_does_not_repeat_a_side_effect(cluster, out):
     paid = []
 
