@@ -21,12 +21,15 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
     """Write a page that shows the trace, and needs no network or server. The trace may still be growing.
 
     Raises:
-        StorageError: The trace is damaged, of another kind or newer; or `page_path` is the trace itself.
+        StorageError: The trace is damaged, of another kind or newer; or `page_path` holds JSON or an index.
         OSError: A file cannot be read or written. An older page is then left as it was.
     """
     source = os.fspath(trace_path)
-    if os.path.exists(page_path) and os.path.samefile(source, page_path):
-        raise StorageError(f"The page would replace the trace {source}. Name another file for it.")
+    if os.path.isfile(page_path):
+        with open(page_path, "rb") as old:
+            if old.read(16).startswith((b"{", b"SQLite format")):  # As every file that espy stores does.
+                what = "the trace" if os.path.samefile(source, page_path) else "the data in"
+                raise StorageError(f"The page would replace {what} {page_path}. Name another file for it.")
     trace = {"name": os.path.basename(source), **read_trace(source)}
     try:
         data = json.dumps(trace, separators=(",", ":"), allow_nan=False)

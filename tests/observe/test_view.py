@@ -64,3 +64,10 @@ def test_an_error_is_one_line_and_changes_nothing(content, arguments, said, path
     assert line.startswith("espy: error: ")
     assert said in line
     assert {each: each.read_bytes() for each in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("sample", ["agent-v1.json", "journal-v1.jsonl", "trace-v1.jsonl", "index-v1.db"])
+def test_a_page_replaces_nothing_that_espy_stored(sample, capsys):
+    Path("kept").write_bytes(data := (SAMPLE.parent / sample).read_bytes())
+    assert main(["view", "run.jsonl", "-o", "kept"]) == 1
+    assert Path("kept").read_bytes() == data and "Name another file" in capsys.readouterr().err
