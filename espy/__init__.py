@@ -28,7 +28,8 @@ from espy.errors import (
 from espy.events import ActionEnd, ActionStart, Event, ModelEnd, ModelStart, Note, Token, ToolEnd, ToolStart
 from espy.function import Function
 from espy.images import Image
-from espy.journaling import JournalStore, journal
+from espy.journal_block import journal
+from espy.journaling import JournalStore
 from espy.listeners import AgentListener, Handle
 from espy.messages import Message, ToolCall
 from espy.model import CompletionModel, default_model

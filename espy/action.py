@@ -16,9 +16,10 @@ from espy.events import ActionEnd, ActionStart
 from espy.limits import Limits
 from espy.listeners import ListenerSpec, Registration, emit, grace, hearing
 from espy.messages import Content, Message
+from espy.reading import Reading
 from espy.runs import CURRENT, Run, current
 from espy.stack import OutsideEdits
-from espy.stream import Stream, open_stream
+from espy.stream import open_stream
 from espy.turns import Turn
 from espy.waking import Signal, Waiter
 
@@ -74,7 +75,7 @@ class ActionRun(Run):
         self.mark: approval.State | None = None
         self.arounds: list[Registration] = []
         self.fired: list[Registration] = []
-        self.streams: dict[Stream, None] = {}
+        self.streams: dict[Reading, None] = {}
         self.cleanups: list[Callable[[], object]] = []
         self.watchers: list[Waiter] = []
         self.began: float | None = None
@@ -91,7 +92,7 @@ class ActionRun(Run):
                 self.limits.check()
                 result = await self._act()
                 if (stream := open_stream(result)) is not None:
-                    self._last_until(stream)
+                    self._last_until(stream._reading)
                 else:
                     await self._succeed(result)
                 return result
@@ -117,8 +118,10 @@ class ActionRun(Run):
         if agent.messages._transient:
             agent.messages._claim(self)
         if prompt is not None:
-            approval.refuse(agent.messages, agent._waiting)
-            agent._waiting = ()
+            if agent._waiting:
+                approval.refuse(agent.messages, agent._waiting)
+                agent._waiting = ()
+                agent._amend_marks(approval.withdraw)
             pushed = agent.messages.push(prompt)
         self.began = time.perf_counter()
         if heard := hearing(self, ActionStart):
@@ -184,10 +187,10 @@ class ActionRun(Run):
                     error.agent = self.agent
             raise
 
-    def _last_until(self, stream: Stream) -> None:
+    def _last_until(self, stream: Reading) -> None:
         assert self.turn is not None
-        stream._extend(self)
-        self.turn.hold_for_stream(stream._hurry)
+        stream.extend(self)
+        self.turn.hold_for_stream(stream.hurry)
         self.edits = OutsideEdits(self.agent.messages, self)
 
     async def end_with_stream(self, text: str, error: Exception | None) -> None:
@@ -230,7 +233,7 @@ class ActionRun(Run):
             if self.streams:
                 stream = next(iter(self.streams))
                 reason = ActionCancelledError("The stream was closed, because the action around it failed.")
-                await (stream._stop(reason) if stop else stream._finish())
+                await (stream.stop(reason) if stop else stream.finish())
                 self.streams.pop(stream, None)
             elif (nested := self.inner.holder) is not None:
                 nested.watchers.append(waiter := Waiter())

@@ -106,7 +106,7 @@ class Agent:
 
     @messages.setter
     def messages(self, messages: Iterable[Message]) -> None:
-        self._messages._become(MessageStack(messages))
+        self._messages._replace(MessageStack(messages))
 
     @property
     def model(self) -> Model:
@@ -415,8 +415,12 @@ class Agent:
         decide = functools.partial(approval.decide, call_id=call_id, decision=decision)
         self._waiting = decide(self._waiting)
         self._aside = {step: decide(waiting) for step, waiting in self._aside.items()}
-        for run in self._running():  # A rollback must not bring back an approval that was withdrawn.
-            run.mark = run.mark and State(run.mark.messages, decide(run.mark.waiting))
+        self._amend_marks(decide)
+
+    def _amend_marks(self, change: Callable[[tuple[Waiting, ...]], tuple[Waiting, ...]]) -> None:
+        """A rollback must not bring back an approval that was withdrawn."""
+        for run in self._running():
+            run.mark = run.mark and State(run.mark.messages, change(run.mark.waiting))
 
     def _all_waiting(self) -> tuple[Waiting, ...]:
         return sum(self._aside.values(), self._waiting)

@@ -97,6 +97,14 @@ def decide(waiting: Sequence[Waiting], call_id: str, decision: Approval | str) -
     )
 
 
+def withdraw(waiting: Sequence[Waiting]) -> tuple[Waiting, ...]:
+    """The same calls, with the approved ones undecided again."""
+    return _mapped(
+        waiting,
+        lambda each: attrs.evolve(each, decision=None) if isinstance(each.decision, Approval) else each,
+    )
+
+
 def result_of(call: ToolCall, content: Any, *, is_error: bool = False) -> Message:
     return Message("tool", content, tool_call_id=call.id, name=call.name, is_error=is_error)
 
@@ -135,7 +143,10 @@ def moved_on(messages: MessageStack, call: ToolCall) -> bool:
     step = step_of(messages, call)
     if step is None or any(message.tool_call_id == call.id for message in messages[step]):
         return True
-    return any(m.role != "system" and not messages.is_transient(m) for m in messages[step.stop :])
+    return any(
+        messages.is_prompt(m) or (m.role == "assistant" and not messages.is_transient(m))
+        for m in messages[step.stop :]
+    )
 
 
 def file_results(messages: MessageStack, call: ToolCall, results: Sequence[Message], *, last: bool) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 import attrs
 
+from espy import approval
 from espy.attempts import Attempt, delay_after, usage_of
 from espy.budget import DEFAULT_MAX_TOKENS, Need
 from espy.errors import BudgetError, IncompleteReplyError, ProviderError
@@ -202,9 +203,12 @@ def request_for(call: ModelCall, tools: Any, choice: Any, output: Any, params: d
         raise ValueError(
             f"tool_choice is 'auto', 'none', 'required' or an offered tool's name, not {choice!r}."
         )
+    messages = call.agent.messages
+    if waiting := call.agent._waiting:  # Left unanswered, they would be sent as having perhaps run.
+        approval.refuse(messages := messages.copy(), waiting)
     return Request(
         system=call.agent.system,
-        messages=tuple(call.agent.messages),
+        messages=tuple(messages),
         tools=schemas,
         tool_choice=choice if schemas else None,
         output=output if isinstance(output, Schema | None) else Output.of(output).schema,

@@ -100,11 +100,17 @@ def _keep(agent: Agent, runs: list[ToolRun], paused: tuple[Waiting, ...]) -> lis
     return results
 
 
+def _setup_of(agent: Agent) -> tuple[object, ...]:
+    """What a tool can change that decides the agent's next request."""
+    return agent.system, agent.model, list(agent.tools), list(agent.messages)
+
+
 class ToolRun(Run):
     """One tool call.
 
     Attributes:
         content: What the model is shown of `result`, fixed at once since the tool may go on changing that.
+        record: What a journal has written down of its result.
         resumed: The paused call that this one goes on with.
         waiting: Set if it is to stay paused.
         failure: An error that must leave `run_tools`, once the other calls have finished.
@@ -119,6 +125,7 @@ class ToolRun(Run):
         self.result: Any = INTERRUPTED
         self.content: Content = INTERRUPTED
         self.error: BaseException | None = ToolError(INTERRUPTED)
+        self.record: dict[str, Any] | None = None
         self.waiting: Waiting | None = None
         self.failure: Exception | None = None
         self.allowed = self.announced = self.replayed = False
@@ -185,12 +192,13 @@ class ToolRun(Run):
             result, failed = outcome
             return self._finish(result, ToolError(result) if failed else None)
         self.meters += (own := Meter(),)  # The calls of its ToolStart listeners have records of their own.
+        before = _setup_of(self.agent) if self.tool and self.tool._takes_context else None
         try:
             await self._run()
         except anyio.get_cancelled_exc_class():
             journal.stop_tool(self)
             raise
-        journal.end_tool(self, own.total)
+        journal.end_tool(self, own.total, changed=before is not None and _setup_of(self.agent) != before)
 
     async def _run(self) -> None:
         call = self.call
@@ -233,7 +241,8 @@ class ToolRun(Run):
                     with grace(interruption):
                         await emit(self, listeners, event)
                 finally:
-                    self._finish(event.result, self.error)
+                    content = as_content(event.result)
+                    self.content = journal.as_shown(self, content) if (journal := JOURNAL.get()) else content
         finally:
             self.ended = True
 

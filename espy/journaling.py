@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import os
 import time
+import warnings
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -16,14 +15,21 @@ import anyio
 from espy import keying
 from espy.dispatch import INTERRUPTED, ToolRun
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError
-from espy.messages import Message, ToolCall
-from espy.records import Entry, decode, describe_failure, describe_usage, limits_of, seconds_run
+from espy.messages import Content, Message, ToolCall
+from espy.records import (
+    Entry,
+    decode,
+    describe_content,
+    describe_failure,
+    describe_result,
+    describe_usage,
+    limits_of,
+    seconds_run,
+)
 from espy.request import Request
-from espy.runs import JOURNAL, Run, current, next_number
+from espy.runs import Run, current, next_number
 from espy.saving import DAMAGE
-from espy.storage import RecordLog, read_records
 from espy.usage import Usage
-from espy.values import as_content
 
 if TYPE_CHECKING:
     from espy.agent import Agent
@@ -34,6 +40,7 @@ T = TypeVar("T")
 VERSION = 1
 _QUIET_ROUNDS = 20  # Of the event loop. A replayed step takes two or three.
 _PATIENCE = 2.0  # Seconds, past the recorded ones, that a replay gives the code to stop a call again.
+_CHANGE_IT_ELSEWHERE = "Make the change in a ToolEnd listener, or in a repeatable tool."
 
 # How many forks of each agent this task has made since it last began an action or a call.
 _FORKED: ContextVar[Mapping[str, int] | None] = ContextVar("espy.forked", default=None)
@@ -52,42 +59,6 @@ class JournalStore(Protocol):
         """Return once all records would survive a crash. Awaited before a tool that isn't repeatable."""
 
 
-@contextmanager
-def journal(path: str | os.PathLike[str] | JournalStore, *, live: bool = True) -> Iterator[None]:
-    """Write down each model reply, tool start and tool result in the block, and replay those already there.
-
-    The same code, run again, pays for nothing twice and goes on live from where it stopped. A tool that
-    started and never finished replays as "interrupted, outcome unknown", unless it is `repeatable`.
-
-    Args:
-        path: The file, or a `JournalStore`.
-        live: If false, nothing is written or called: a call with no record raises `ReplayError`.
-
-    Raises:
-        StorageError: The file is in use, damaged, of another kind or newer. It is left unchanged.
-    """
-    with ExitStack() as stack:
-        if not isinstance(path, str | os.PathLike):
-            book = Journal(path.read(), path if live else None, "The journal")
-        elif live:
-            log = stack.enter_context(RecordLog(path, "journal", VERSION))
-            book = Journal(log.read(), _FileStore(log), log.path)
-        else:
-            book = Journal(read_records(path, "journal", VERSION), None, os.fspath(path))
-        _FORKED.set(None)
-        stack.callback(book.close)
-        stack.callback(JOURNAL.reset, JOURNAL.set(book))
-        yield
-
-
-class _FileStore:
-    def __init__(self, log: RecordLog) -> None:
-        self.read, self.append, self._sync = log.read, log.append, log.sync
-
-    async def flush(self) -> None:
-        self._sync()  # Not in a thread: a cancellation here would leave a start with no tool behind it.
-
-
 class Journal:
     """The records of earlier runs, and the numbering that finds them again.
 
@@ -96,6 +67,7 @@ class Journal:
     """
 
     def __init__(self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, source: str) -> None:
+        _FORKED.set(None)
         self._store, self._source = store, source
         self._counts: Counter[str] = Counter()
         self._known: dict[tuple[str, str], Entry] = {}
@@ -103,6 +75,10 @@ class Journal:
         self._retried: set[str] = set()  # The keys of failed calls that their run made again, with success.
         self._standing: set[str] = set()  # Those of failed calls that a side effect may have depended on.
         self._failed: dict[str, tuple[int, set[int]]] = {}  # This run's: when, and inside which runs.
+        self._effects: dict[
+            str, str
+        ] = {}  # By key, the tools of the earlier runs that this one has yet to meet.
+        self._unchanged = ""  # A replayed tool whose change to its agent is missing from this run.
         self._replays = 0
         self._token = object()
         self.broken = self._closed = False
@@ -111,6 +87,8 @@ class Journal:
                 self._known[record["kind"], record["key"]] = decode(record)
                 self._retried.update(record.get("after", ()))
                 self._standing.update(record.get("despite", ()))
+                if record["kind"] == "start":
+                    self._effects[record["key"]] = record.get("tool", "")
             except DAMAGE as error:
                 cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
                 raise StorageError(
@@ -305,6 +283,7 @@ class Journal:
         """Give the run its place. Returns the recorded result and whether it failed, or `None` to run it."""
         call, tool = run.call, run.tool
         key = run.place = self._next(keying.of_call(run.place, call))
+        self._effects.pop(key, None)
         approved = (
             keying.digest(run.approval.args) if run.approval and run.approval.args is not None else None
         )
@@ -321,10 +300,20 @@ class Journal:
             return INTERRUPTED, True
         if self._store is None and ("start", key) in self._known and ("result", key) not in self._known:
             return None  # A sub-agent that paused: its own calls replay up to the pause.
+        if (found := self._known.get(("result", key))) and found.changed:
+            if tool is not None and tool.repeatable:
+                return None
+            self._unchanged = f"{call.name} changed its agent, which a replay cannot do again"
+            warnings.warn(f"{self._unchanged}. {_CHANGE_IT_ELSEWHERE}", stacklevel=1)
         if found := self._recall("result", key, run, f"this call of {call.name}"):
             return found.value, found.failed
         if self._store is not None and not self._closed:
             has_effect = tool is not None and not tool.repeatable
+            if has_effect and self._unchanged and call.name in self._effects.values():
+                raise ReplayError(
+                    f"{call.name} was not run, since {self._source} says that it may have run already. "
+                    f"This run went another way because {self._unchanged}. {_CHANGE_IT_ELSEWHERE}"
+                )
             extras = {"approved": approved, "despite": has_effect and self._built_on(run)}
             self._write("start", key, tool=call.name, **{k: v for k, v in extras.items() if v})
             if has_effect:
@@ -335,14 +324,18 @@ class Journal:
         if self._store is not None:
             self._write_failure(run.place, run, run.began, error=None)
 
-    def end_tool(self, run: ToolRun, usage: Usage) -> None:
-        if self._store is None:
-            return
-        result, content, failed = run.result, run.content, run.error is not None
-        # Listeners get a replayed value back as JSON, where that shows the model the very same text.
-        try:
-            is_json = not isinstance(result, str) and as_content(json.loads(content)) == content  # type: ignore[arg-type]
-        except (ValueError, TypeError, RecursionError):
-            is_json = False
-        stored = Message("tool", content).to_dict()["content"]
-        self._write("result", run.place, content=stored, json=is_json, error=failed, usage=usage.to_dict())
+    def end_tool(self, run: ToolRun, usage: Usage, *, changed: bool) -> None:
+        if self._store is not None:
+            run.record = describe_result(run, usage) | ({"changed": True} if changed else {})
+            self._write("result", run.place, **run.record)
+
+    def as_shown(self, run: ToolRun, content: Content) -> Content:
+        """What the model is shown of a result that listeners may have rewritten to `content`.
+
+        Given JSON in place of the object, they might write something else, and all that follows would be new.
+        """
+        if run.replayed and (found := self._known.get(("result", run.place))) and found.shown is not None:
+            return found.shown
+        if run.record and content != run.content and (run.error or not isinstance(run.result, str)):
+            self._write("result", run.place, **run.record, shown=describe_content(content))
+        return content

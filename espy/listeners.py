@@ -96,7 +96,8 @@ def is_trigger(key: object) -> bool:
 
 def registration_of(spec: ListenerSpec) -> Registration:
     if isinstance(spec, tuple) and len(spec) == 2:
-        return Registration(*spec)
+        key, fn = spec
+        return Registration(key, getattr(fn, "around", fn), around=hasattr(fn, "around"))
     for name in ("sync_method", "async_method"):
         method = getattr(spec, name, None)
         if method is not None and getattr(method, "__func__", None) is not getattr(AgentListener, name):

@@ -99,7 +99,9 @@ class Window(_Limit):
         # A summary says the most for its size, so it goes last.
         for step in sorted(history.spare(before=len(messages)), key=lambda s: _is_summary(messages[s[0]])):
             # An earlier answer is no use without its question, so it goes too.
-            if excess <= 0 and (step[0] > history.prompt or messages[step[0]].role == "user"):
+            if excess <= 0 and (
+                step[0] > history.prompt or event.agent.messages.is_prompt(messages[step[0]])
+            ):
                 break
             excess -= estimate_tokens(messages[i] for i in step)
             gone.append(step)
@@ -210,7 +212,7 @@ class _History:
     """An agent's buffer as it is now, in steps: a reply with its tool results, or any other one message.
 
     Attributes:
-        prompt: The place of the current prompt, which is the last user message that isn't transient; or -1.
+        prompt: The place of the current prompt, or -1.
     """
 
     def __init__(self, agent: Agent) -> None:
@@ -230,7 +232,7 @@ class _History:
             if buffer.is_transient(message):
                 self._needed.add(place)
             elif message.role != "system":
-                latest, self.prompt = place, place if message.role == "user" else self.prompt
+                latest, self.prompt = place, place if buffer.is_prompt(message) else self.prompt
         self._needed |= {self.prompt, latest}
         # A call that is paused, or whose tool is itself asking this agent, has its result still to come.
         pending = {call.id for call in agent.pending}

@@ -105,26 +105,26 @@ class PartialStream(Wrapper, Generic[T]):
     """
 
     def __init__(self, stream: Stream, output: Output) -> None:
-        self.stream, self._output = stream.then(self._validate), output
-        self._value = self._last = _NOTHING
+        self._values: list[T] = []
+        # The callback must not hold the stream, which could then never be seen to be dropped.
+        self.stream = stream.then(functools.partial(self._validate, output, self._values))
+        self._output, self._last = output, _NOTHING
         self._received: list[str] = []
         self._size = self._parsed = 0
 
     @property
     def value(self) -> T:
         """The whole, validated value, once the stream has ended."""
-        if self._value is _NOTHING:
+        if not self._values:
             raise ValueError("There is no value yet. Read the stream to its end first.")
-        value: T = self._value
-        return value
+        return self._values[0]
 
-    def _validate(self, reply: Message) -> None:
+    @staticmethod
+    def _validate(output: Output, values: list[Any], reply: Message) -> None:
         try:
-            self._value = self._output.read(reply.text)
+            values.append(output.read(reply.text))
         except Mismatch as error:
-            raise InvalidOutputError(
-                f"The streamed {self._output.schema.name} is not valid: {error}."
-            ) from None
+            raise InvalidOutputError(f"The streamed {output.schema.name} is not valid: {error}.") from None
 
     def __aiter__(self) -> Self:
         return self

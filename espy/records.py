@@ -14,10 +14,13 @@ import attrs
 from espy import errors
 from espy.action import ActionRun
 from espy.call import CutByBudgetError, ModelCall
+from espy.dispatch import ToolRun
 from espy.errors import BudgetError, ProviderError
+from espy.messages import Content, Message
 from espy.runs import Run
 from espy.saving import load_message
 from espy.usage import Usage
+from espy.values import as_content
 
 _FAILURES = {
     cls.__name__: cls
@@ -37,6 +40,8 @@ class Entry:
         charged: What it cost a budget, where that is not `usage`.
         seconds: How long a stopped call had run.
         budgets: The limits under which a call was refused.
+        shown: What listeners made of a tool's result, where a replay cannot give them the same object.
+        changed: Whether the tool changed its agent.
     """
 
     usage: Usage
@@ -46,6 +51,8 @@ class Entry:
     seconds: float = 0.0
     budgets: Any = None
     charged: Usage | None = None
+    shown: Content | None = None
+    changed: bool = False
 
 
 def decode(record: Mapping[str, Any]) -> Entry:
@@ -59,9 +66,10 @@ def decode(record: Mapping[str, Any]) -> Entry:
             raise ValueError("its pieces are not its text")
         return Entry(usage, reply, pieces, charged=charged)
     if kind == "result":
-        content = load_message({"role": "tool", "content": record["content"]}).content
+        content = _content(record["content"])
+        shown = _content(record["shown"]) if "shown" in record else None
         value = json.loads(record["content"]) if record.get("json") else content
-        return Entry(usage, value, failed=bool(record["error"]))
+        return Entry(usage, value, failed=bool(record["error"]), shown=shown, changed="changed" in record)
     if kind == "failure":
         error: Any = None
         if record["error"] is not None:
@@ -73,6 +81,25 @@ def decode(record: Mapping[str, Any]) -> Entry:
     if kind in ("start", "value"):
         return Entry(usage, record["value"] if kind == "value" else record.get("approved"))
     raise ValueError(f"no record is of the kind {kind!r}")
+
+
+def _content(stored: Any) -> Content:
+    return load_message({"role": "tool", "content": stored}).content
+
+
+def describe_result(run: ToolRun, usage: Usage) -> dict[str, Any]:
+    result, content = run.result, run.content
+    # Listeners get a replayed value back as JSON, where that shows the model the very same text.
+    try:
+        is_json = not isinstance(result, str) and as_content(json.loads(content)) == content  # type: ignore[arg-type]
+    except (ValueError, TypeError, RecursionError):
+        is_json = False
+    error = run.error is not None
+    return {"content": describe_content(content), "json": is_json, "error": error, "usage": usage.to_dict()}
+
+
+def describe_content(content: Content) -> Any:
+    return Message("tool", content).to_dict()["content"]
 
 
 def describe_usage(call: ModelCall) -> dict[str, Any]:

@@ -32,12 +32,12 @@ class Signature:
             self._params = [p for p in inspect.signature(fn).parameters.values() if p.name not in self._fixed]
         except ValueError as error:
             raise TypeError("it has no signature. Wrap it in a function.") from error
-        self._hidden: set[str] = set()
+        self.hidden: set[str] = set()
         fields = {}
         for param in self._params:
             hint = _hint(param, _code_of(source), names)
             if hint is hidden or hidden in typing.get_args(hint):
-                self._hidden.add(param.name)
+                self.hidden.add(param.name)
             elif param.kind is not Parameter.VAR_KEYWORD:
                 fields[param.name] = _field(param, hint, notes.get(param.name))
         closed = all(param.kind is not Parameter.VAR_KEYWORD for param in self._params)
@@ -46,7 +46,7 @@ class Signature:
     def bind(self, values: dict[str, Any], context: object) -> tuple[list[Any], dict[str, Any]]:
         """Validated values as a call's positional and keyword arguments."""
         keywords = {name: value for name, value in values.items() if name not in self._fixed}
-        keywords |= dict.fromkeys(self._hidden, context)
+        keywords |= dict.fromkeys(self.hidden, context)
         starred = any(param.kind is Parameter.VAR_POSITIONAL for param in self._params)
         positional = []
         for param in self._params:

@@ -43,10 +43,13 @@ class MessageStack(MutableSequence[Message]):
         A transient message is dropped when the action that pushed it ends; pushed outside any
         action, it lasts through the next one.
         """
+        is_context = self._takes_context()
         if not isinstance(message, Message):
             message = Message(role, message)
-        elif transient:
+        elif transient or is_context:
             message = attrs.evolve(message)  # It is found again by identity, so it must stand only once.
+        if is_context:
+            message._memo["context"] = True
         self._own().append(message)
         for watcher in self._watchers:
             watcher.note([message])
@@ -78,6 +81,10 @@ class MessageStack(MutableSequence[Message]):
     def is_transient(self, message: Message) -> bool:
         """Whether this very message was pushed as transient."""
         return any(message is each for each, _ in self._transient)
+
+    def is_prompt(self, message: Message) -> bool:
+        """Whether it is a user message, and neither transient nor a listener's addition to a prompt."""
+        return message.role == "user" and "context" not in message._memo and not self.is_transient(message)
 
     @overload
     def __getitem__(self, index: int) -> Message: ...
@@ -125,6 +132,24 @@ class MessageStack(MutableSequence[Message]):
 
     def __repr__(self) -> str:
         return f"MessageStack({self._items!r})"
+
+    def _takes_context(self) -> bool:
+        """Whether a listener is pushing to its agent, whose prompt is still to be answered."""
+        run = current()
+        if run is None or run.listener is None or run.listener.around or run.agent.messages is not self:
+            return False
+        last = next(
+            (m for m in reversed(self._items) if m.role != "system" and not self.is_transient(m)), None
+        )
+        return last is not None and (last.role != "assistant" or bool(last.tool_calls))
+
+    def _replace(self, other: MessageStack) -> None:
+        """To an open stream, losing the prompt that it answers counts as a clear."""
+        cleared = self._watchers and self._items and all(each is not self._items[-1] for each in other)
+        self._become(other)
+        for watcher in self._watchers if cleared else ():
+            watcher.note(None)
+            watcher.note(self._items)
 
     def _own(self) -> list[Message]:
         if self._shared:

@@ -170,6 +170,10 @@ class Tool(Generic[P, R]):
             return await _invoke(self.__wrapped__, args, kwargs)
         raise ToolError(f"{self.name} timed out after {self.timeout:g} s: interrupted, outcome unknown")
 
+    @property
+    def _takes_context(self) -> bool:
+        return self._parameters is None and bool(self._signature.hidden)
+
     @functools.cached_property
     def _signature(self) -> Signature:
         from espy.signatures import Signature  # It loads pydantic.

@@ -69,7 +69,7 @@ class EventStream(Generic[T]):
             # A listener keyed on Token itself is what makes the calls stream.
             result = await start([(Event, self._hear), (Token, lambda _: None)])
             if (stream := open_stream(result)) is not None:
-                await stream._finish()
+                await stream._reading.finish()
             self._results.append(result)
         except Exception as error:
             self._error = error

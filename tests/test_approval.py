@@ -1,7 +1,19 @@
 import anyio
 import pytest
 
-from espy import Agent, Event, Paused, ProviderError, ToolCall, ToolEnd, ToolStart, react, react_text, tool
+from espy import (
+    Agent,
+    Event,
+    Paused,
+    ProviderError,
+    ToolCall,
+    ToolEnd,
+    ToolStart,
+    io_completion,
+    react,
+    react_text,
+    tool,
+)
 from espy.flows import SelfConsistency
 from espy.testing import ScriptedModel
 from tests.helpers import scripted, texts
@@ -267,3 +279,27 @@ async def test_a_callers_guard_that_fails_in_a_sub_agent_fails_the_call(guarded,
     with pytest.raises(KeyError):
         await agent.ask("go", listeners=[(ToolStart, lambda event: {"m": None}[event.call.id])])
     assert ran == []
+
+
+async def test_a_listeners_context_does_not_refuse_an_approved_call(guarded, ran):
+    agent = guarded(PAY, "done")
+    agent.on(None, lambda agent: agent.messages.push("The user is Ann."))
+    (await paused(agent)).approve("p")
+    assert (await agent.do_action(react), ran) == ("done", [5])
+
+
+async def test_a_new_prompt_that_fails_still_withdraws_an_approval(guarded, ran):
+    agent = await paused(guarded(PAY, ProviderError("down")))
+    agent.approve("p")
+    with pytest.raises(ProviderError):
+        await agent.ask("No, stop.")
+    with pytest.raises(Paused):
+        await agent.do_action(react)
+    assert (agent.pending, ran) == ([PAY], [])
+
+
+async def test_any_model_call_is_told_of_a_denial(guarded):
+    agent = await paused(guarded(PAY, "sorry"))
+    agent.deny("p", "too dear")
+    await agent.do_action(io_completion)
+    assert agent.model.requests[-1].messages[-1].text == "Denied: too dear"

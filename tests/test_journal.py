@@ -31,6 +31,7 @@ from espy import (
     Schema,
     StorageError,
     ToolCall,
+    ToolContext,
     ToolEnd,
     ToolStart,
     journal,
@@ -656,3 +657,61 @@ def test_damaged_records_open_or_are_refused_by_number(records):
     except StorageError as error:
         assert "damaged at record" in str(error)
     assert store.records == records
+
+
+def calling(*names):
+    """A model that calls each of these tools in turn, with new ids in every run."""
+
+    def reply(messages):
+        done = sum(message.role == "tool" for message in messages)
+        return ToolCall(str(random.random()), names[done]) if done < len(names) else "done"
+
+    return ScriptedModel(reply)
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda agent: agent.messages.push("A gold member.", role="system"),
+        lambda agent: agent.tools.append(tool(lambda: 1, name="balance")),
+        lambda agent: setattr(agent, "system", "You serve Ann."),
+    ],
+)
+async def test_a_tool_that_changes_its_agent_makes_no_later_one_run_twice(path, change, repeatable):
+    paid = []
+
+    @tool(repeatable=repeatable)
+    async def login(ctx: ToolContext):
+        change(ctx.agent)
+
+    async def run():
+        with journal(path):
+            tools = [login, tool(lambda: paid.append(1), name="pay")]
+            return await Agent(None, calling("login", "pay"), tools=tools).ask("go")
+
+    await run()
+    if repeatable:
+        assert await run() == "done"
+    else:
+        with (
+            pytest.warns(UserWarning, match="login changed"),
+            pytest.raises(ReplayError, match="pay was not run"),
+        ):
+            await run()
+    assert paid == [1]
+
+
+async def test_a_result_that_a_listener_rewrote_replays_as_it_was_shown(path):
+    for live in (True, False):
+        agent = Agent(None, calling("look"), tools=[tool(lambda: {"rows": (1, 2)}, name="look")])
+        agent.on(ToolEnd, lambda event: setattr(event, "result", str(event.result)))
+        with journal(path, live=live):
+            await agent.ask("go")
+        assert agent.messages[-2].text == "{'rows': (1, 2)}"
+
+
+def test_a_journal_is_no_decorator(path):
+    with pytest.raises(TypeError, match=r"with espy\.journal"):
+        journal(path)(react)
+    assert not path.exists()

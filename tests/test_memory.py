@@ -386,3 +386,20 @@ async def test_a_window_drops_a_summary_last():
 def test_a_wrong_setting_fails_where_it_is_written(make, error, words):
     with pytest.raises(error, match=words):
         make()
+
+
+@pytest.mark.parametrize("memory", [Forget(), *limits(20)])
+async def test_a_listeners_context_is_not_taken_for_the_prompt(memory):
+    agent = Agent(None, ok(), messages=chat(3))
+    agent.on("rag", lambda agent: agent.messages.push("context " * 50))
+    agent.insert_listener(memory)
+    await agent.ask("Why?", "rag")
+    assert texts(agent.model.requests[-1].messages)[-2:] == ["Why?", "context " * 50]
+
+
+async def test_a_listener_may_bring_the_prompt():
+    agent = Agent(None, ok(), messages=chat(3))
+    agent.on("ask", lambda agent: agent.messages.push("Why?"))
+    agent.insert_listener(Forget())
+    await agent.do_action(io_completion, (), "ask")
+    assert texts(agent.messages) == ["Why?", "ok"]

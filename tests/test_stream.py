@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 import anyio
 import attrs
@@ -240,3 +241,28 @@ async def test_reading_a_stream_whose_listener_needs_the_readers_turn_is_a_deadl
 
     with pytest.raises(DeadlockError):
         await reader.do_action(read, timeout=5)
+
+
+@pytest.mark.parametrize("action", [(stream_completion,), (partial_completion, list[str])])
+async def test_a_stream_that_is_dropped_with_its_agent_ends_quietly(server, action, caplog):
+    server.respond = lambda request: '{"value": ["one two", "three four", "five six"]}'
+    ends, ended = [], anyio.Event()
+    agent = Agent(
+        None, server.model(), listeners=[(ActionEnd, ends.append), (ActionEnd, lambda _: ended.set())]
+    )
+    async for _ in await agent.do_action(*action, prompt="a"):
+        break
+    del agent
+    gc.collect()
+    await ended.wait()
+    assert (ends[0].error, caplog.records) == (None, [])
+
+
+@pytest.mark.parametrize(("keep", "left"), [(0, []), (1, ["a", "one two"])])
+async def test_assigning_the_buffer_under_an_open_stream(keep, left):
+    agent = Agent(None, Gated(), messages=[Message("user", "old")])
+    stream = await opened(agent)
+    agent.messages = agent.messages[2 - keep :]
+    agent.model.gate.set()
+    assert [piece async for piece in stream] == ["two"]
+    assert texts(agent) == left

@@ -11,6 +11,7 @@ from espy.flows.search import Search
 
 # "-5", ".5" and "5" are three answers, though a dash and a dot are punctuation.
 _SIGN = re.compile(r"(?<!-)-[^\s-]|(?<!\.)\.\d")
+_SUFFIX = re.compile(r"[%#]|(?<=\w)-(?!-)")  # So are "5%", "C#" and the grade "A-".
 
 
 def plain(answer: Any) -> Any:
@@ -23,7 +24,7 @@ def plain(answer: Any) -> Any:
     start, end = 0, len(text)
     while start < end and _is_trim(text[start]) and not _SIGN.match(text, start):
         start += 1
-    while start < end and _is_trim(text[end - 1]) and text[end - 1] not in "%#":
+    while start < end and _is_trim(text[end - 1]) and not _SUFFIX.match(text, end - 1):
         end -= 1
     return text[start:end] or text.strip()
 

@@ -106,10 +106,10 @@ class Retrieve(AgentListener):
 
 
 def _find_prompt(event: ModelStart) -> tuple[Message | None, int]:
-    """The buffer's last user message that isn't transient, and its place in the request."""
+    """The buffer's last prompt, and its place in the request."""
     buffer, request, later = event.agent.messages, event.messages, 0
     for prompt in (message for message in reversed(buffer) if message.role == "user"):
-        if not buffer.is_transient(prompt):
+        if buffer.is_prompt(prompt):
             break
         later += 1
     else:

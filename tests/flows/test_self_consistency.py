@@ -309,3 +309,12 @@ async def test_searches_vote_by_their_best_state():
 
     flow = SelfConsistency(3, TreeOfThought(propose, lambda fork, state: 1, depth=1))
     assert (await saying("no", "Yes.", "yes").do_action(flow.vote, "?")).counts == {"yes": 2, "no": 1}
+
+
+async def test_a_vote_given_as_a_pair_goes_around_the_action():
+    agent = saying("b", "a", "a", listeners=[("vote", SelfConsistency(3))])
+    assert (await agent.ask("?", "vote"), len(agent.messages)) == ("a", 2)
+
+
+async def test_a_grades_minus_is_no_punctuation():
+    assert (await vote_on("A-", "A", "a-.", "A -")).counts == {"a-": 2, "a": 2}
