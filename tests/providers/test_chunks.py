@@ -49,6 +49,12 @@ def test_joining_changes_neither_a_body_nor_when_it_arrives():
     assert saved > 3000
 
 
+def test_joining_goes_on_wherever_a_read_ends():
+    frames = b"1a\r\n%b\r\n" % bytes(26) * 20
+    for cut in range(len(frames)):
+        assert parsed(map(Joiner().join, [CHUNKED + frames[:cut], frames[cut:] + frames]))[1] <= 4
+
+
 @pytest.mark.parametrize("cut", range(1, 12))
 async def test_pieces_that_came_together_are_given_apart_and_at_once(server, cut):
     events = [sse(delta({"content": text})) for text in "abcd"]
