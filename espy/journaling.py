@@ -75,9 +75,7 @@ class Journal:
         self._retried: set[str] = set()  # The keys of failed calls that their run made again, with success.
         self._standing: set[str] = set()  # Those of failed calls that a side effect may have depended on.
         self._failed: dict[str, tuple[int, set[int]]] = {}  # This run's: when, and inside which runs.
-        self._effects: dict[
-            str, str
-        ] = {}  # By key, the tools of the earlier runs that this one has yet to meet.
+        self._unmet: dict[str, str] = {}  # By key, the earlier runs' tools that this one has yet to meet.
         self._unchanged = ""  # A replayed tool whose change to its agent is missing from this run.
         self._replays = 0
         self._token = object()
@@ -88,7 +86,7 @@ class Journal:
                 self._retried.update(record.get("after", ()))
                 self._standing.update(record.get("despite", ()))
                 if record["kind"] == "start":
-                    self._effects[record["key"]] = record.get("tool", "")
+                    self._unmet[record["key"]] = record.get("tool", "")
             except DAMAGE as error:
                 cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
                 raise StorageError(
@@ -283,7 +281,7 @@ class Journal:
         """Give the run its place. Returns the recorded result and whether it failed, or `None` to run it."""
         call, tool = run.call, run.tool
         key = run.place = self._next(keying.of_call(run.place, call))
-        self._effects.pop(key, None)
+        self._unmet.pop(key, None)
         approved = (
             keying.digest(run.approval.args) if run.approval and run.approval.args is not None else None
         )
@@ -309,7 +307,7 @@ class Journal:
             return found.value, found.failed
         if self._store is not None and not self._closed:
             has_effect = tool is not None and not tool.repeatable
-            if has_effect and self._unchanged and call.name in self._effects.values():
+            if has_effect and self._unchanged and call.name in self._unmet.values():
                 raise ReplayError(
                     f"{call.name} was not run, since {self._source} says that it may have run already. "
                     f"This run went another way because {self._unchanged}. {_CHANGE_IT_ELSEWHERE}"

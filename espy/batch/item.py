@@ -7,7 +7,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import attrs
 
@@ -203,7 +203,7 @@ class Runner:
                 return Outcome(store.usage, stop=store.refusal())
             # Some gateways refuse a single prompt in the way that others refuse a key or a model.
             doubt = error if isinstance(error, ProviderError) and error.status in (403, 404) else None
-            if doubt is None and isinstance(error, Exception) and _stops_all(error):
+            if doubt is None and _stops_all(error):
                 return Outcome(store.usage, stop=error)
             return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
         if store.exhausted:  # A vote or a search has made do with part of its calls.
@@ -238,7 +238,7 @@ class Runner:
         )
 
 
-def _stops_all(error: Exception) -> bool:
+def _stops_all(error: BaseException) -> TypeGuard[Exception]:
     """Whether the fault lies with the job, so that every other item would meet it too."""
     if isinstance(error, StorageError):
         return str(error).startswith("The journal")

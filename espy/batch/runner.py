@@ -16,9 +16,8 @@ from espy.batch.job import FileJournal, Job, Summary
 from espy.batch.progress import Progress
 from espy.errors import ungroup
 
-MAX_DOUBTS = (
-    8  # How many items may be refused, with none succeeding, before the fault is taken for the job's.
-)
+# How many items may be refused, with none succeeding, before the fault is taken for the job's.
+MAX_DOUBTS = 8
 
 
 async def run_batch(
@@ -110,6 +109,11 @@ async def drive(
         if outcome.error is not None:
             progress.failed(index, outcome.error)
 
+    def stop(error: Exception) -> None:
+        stops.append(error)
+        if not isinstance(error, BudgetError):  # Otherwise, calls in flight are paid for.
+            lanes.cancel_scope.cancel()
+
     async def lane() -> None:
         while not stops and len(doubts) < MAX_DOUBTS and (taken := next(pending, None)):
             index, item = taken
@@ -118,14 +122,12 @@ async def drive(
                 finish(index, store, outcome)
                 while doubts and job.rows.succeeded:
                     finish(*doubts.pop())
-            elif outcome.error:
-                job.leave(index, store, outcome.usage)
-                doubts.append((index, store, outcome))
             else:
                 job.leave(index, store, outcome.usage)
-                stops.append(outcome.stop)
-                if not isinstance(outcome.stop, BudgetError):  # Otherwise, calls in flight are paid for.
-                    lanes.cancel_scope.cancel()
+                if outcome.error:
+                    doubts.append((index, store, outcome))
+                else:
+                    stop(outcome.stop)
             await anyio.lowlevel.checkpoint()
 
     try:
