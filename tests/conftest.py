@@ -1,7 +1,10 @@
+import os
 import signal
 from pathlib import Path
 
+import hypothesis  # noqa: F401  Importing it makes trio shuffle its tasks.
 import pytest
+from trio._core._run import _r as trio_random
 
 pytest_plugins = ["tests.loopback"]
 
@@ -11,6 +14,12 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that the tests press it in.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_task_order(request):
+    """Trio runs a test's tasks in the same order alone and in the suite. `TEST_SEED` picks another."""
+    trio_random.seed(f"{os.environ.get('TEST_SEED', '0')} {request.node.name}")
 
 
 @pytest.fixture(scope="session")

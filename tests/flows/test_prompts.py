@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import defaultdict
 
 import pytest
 
@@ -10,13 +11,17 @@ from espy.flows import TreeOfThought
 from espy.testing import ScriptedModel
 
 
-def solver(steps, **options):
-    """Proposes `steps` in turn, and finds the work wrong if it has a mistake."""
-    steps = itertools.cycle(steps)
+def solver(*levels, **options):
+    """Answers each prompt with its level's steps in turn, and finds the work wrong if it has a mistake.
+
+    The last level's steps serve the deeper ones too.
+    """
+    asked = defaultdict(itertools.count)
 
     def reply(messages):
         if "Check the work" not in (prompt := messages[-1].text):
-            return next(steps)
+            steps = levels[min(prompt.count("\nStep "), len(levels) - 1)]
+            return steps[next(asked[prompt]) % len(steps)]
         return json.dumps({"check": "Done.", "verdict": "wrong" if "mistake" in prompt else "right"})
 
     return Agent(None, ScriptedModel(reply), **options)
@@ -31,7 +36,7 @@ async def test_a_question_gets_steps_and_then_an_answer(call):
 
 
 async def test_the_default_search_makes_fifty_calls():
-    agent = solver(map(str, range(100)))
+    agent = solver("abcde")
     await agent.do_action(TreeOfThought(), "Why?")
     assert agent.usage.requests == 50
 
@@ -47,7 +52,7 @@ async def test_the_default_search_makes_fifty_calls():
     ],
 )
 async def test_a_reply_loses_its_labels_and_what_it_repeats(reply, kept):
-    found = await solver(["Count.", "Count.", reply, reply]).do_action(TreeOfThought(breadth=1, depth=2), "?")
+    found = await solver(["Count."], [reply]).do_action(TreeOfThought(breadth=1, depth=2), "?")
     assert found.best.state == f"?\nStep 1: Count.\nAnswer: {kept}"
 
 
@@ -64,7 +69,7 @@ async def test_a_failed_sample_leaves_the_others():
 
 
 async def test_a_budget_that_ends_among_the_samples_leaves_the_level_before():
-    agent = solver(map(str, range(100)), budget=Budget(requests=13))
+    agent = solver("abcde", budget=Budget(requests=13))
     found = await agent.do_action(TreeOfThought(), "Why?")
     assert (found.stopped, [node.depth for node in found.frontier]) == ("budget", [1] * 5)
 
