@@ -20,7 +20,7 @@ Located: TypeAlias = Iterator[tuple[str, Any]]
 
 MAX_ITEM_BYTES = 32 * 2**20
 MAX_DEPTH = 100
-_SEPARATORS = (",", ";", "\t", "|")
+_SEPARATORS = ("\t", ";", "|", ",")  # In a tie the comma loses, as names often hold one: "Item;Price, EUR".
 
 
 class Items:
@@ -180,9 +180,9 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
     if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # Excel's hint.
         separator, before = first[4], before + 1
     else:
-        unquoted = "".join(first.split('"')[::2])
-        separator = "\t" if name.lower().endswith(".tsv") else max(_SEPARATORS, key=unquoted.count)
-        lines = itertools.chain([first], lines)
+        top = [first, *itertools.islice(lines, 5)]
+        separator = "\t" if name.lower().endswith(".tsv") else _separator(top, f"{name}, line {before + 1}")
+        lines = itertools.chain(top, lines)
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=f"{separator} " in first)
     where = f"{name}, line {before + 1}"
     try:
@@ -194,3 +194,18 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
         raise ValueError(
             f'{where} is not valid CSV ({error}). Close each quote, and write a quote inside quotes as "".'
         ) from None
+
+
+def _separator(top: list[str], where: str) -> str:
+    """The header's. A header with none is that of one column, unless a table follows it."""
+    header, *rows = ("".join(line.split('"')[::2]) for line in top)
+    rows = [row for row in rows if row.strip()]
+    if (separator := max(_SEPARATORS, key=header.count)) in header:
+        return separator
+    for separator in _SEPARATORS[:-1]:
+        if len(rows) > 1 and separator in rows[0] and len({row.count(separator) for row in rows}) == 1:
+            raise ValueError(
+                f"{where} looks like a title above a table split by {separator!r}. Remove it; or if the "
+                "file has one column, put the line sep=, first."
+            )
+    return ","

@@ -43,6 +43,8 @@ BAD = {
     "long-row.csv": (b'a,b\n1,"x\ny"\n1,2,3\n', "line 4 has 3 cells, but the header has 2"),
     "short-row.csv": (b"a,b\n1,2\n1\n", "line 3 has 1 cell"),
     "title.csv": (b"Report,\na,b\n1,2\n", "line 2 has a value in column 2.*no title"),
+    "title-semicolons.csv": (b"\nReport\n\na;b\n1;2\n", "line 2 looks like a title.*';'"),
+    "title-tabs.csv": (b"Report\na\tb\n1\t2\n", "line 1 looks like a title"),
     "twice.csv": (b"a,a\n1,2\n", "line 1 names the column 'a' twice"),
     "joined.csv": (b"a,b\n1,2\na,b\n", "line 3 repeats the header"),
     "quote.csv": (b'a,b\n1,2\n1,"x\n3,4\n', "line 3 is not valid CSV"),
@@ -64,6 +66,22 @@ async def test_a_bad_file_is_refused_with_its_line_before_anything_is_paid_for(a
     with pytest.raises(ValueError, match=BAD[name][1]):
         await run_batch(once, source, out, agent=agent)
     assert (agent.model.requests, list(tmp_path.iterdir())) == ([], [source])
+
+
+@pytest.mark.parametrize(
+    ("text", "items"),
+    [
+        ("Item;Price, EUR\nTea;1,50\n", [{"Item": "Tea", "Price, EUR": "1,50"}]),
+        ("q\na; b\nc\n", [{"q": "a; b"}, {"q": "c"}]),
+        ('q\n"a; b"\n"c; d"\n', [{"q": "a; b"}, {"q": "c; d"}]),
+        ("sep=,\nq\na; b\nc; d\n", [{"q": "a; b"}, {"q": "c; d"}]),
+        ("", []),
+    ],
+)
+async def test_a_mark_inside_the_text_is_not_taken_for_the_separator(agent, out, tmp_path, text, items):
+    (source := tmp_path / "in.csv").write_text(text)
+    await run_batch(echo, source, out, agent=agent)
+    assert results(out) == items
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
