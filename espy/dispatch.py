@@ -11,7 +11,7 @@ import anyio
 
 from espy import approval
 from espy.approval import Approval, State, Waiting, result_of
-from espy.errors import Paused, ReplayError, StorageError, ToolError, ungroup
+from espy.errors import Paused, ReplayError, StorageError, ToolError, as_task, first_of, ungroup
 from espy.events import ToolEnd, ToolStart
 from espy.listeners import emit, grace, hearing
 from espy.messages import Content, Message, ToolCall
@@ -62,9 +62,9 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
         else:
             async with anyio.create_task_group() as group:
                 for run in runs:
-                    group.start_soon(run.go)
+                    group.start_soon(as_task, run.go)
     except BaseExceptionGroup as exits:  # Only the likes of SystemExit get here.
-        raise exits.exceptions[0] from None
+        raise first_of(exits) from None
     finally:
         results = _keep(agent, runs, paused)
     for run in runs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -153,3 +153,19 @@ def ungroup(error: BaseException) -> BaseException:
     for other in dict.fromkeys(repr(each) for each in errors if repr(each) != repr(first)):
         first.add_note(f"Also raised: {other}")
     return first
+
+
+async def as_task(fn: Callable[..., Awaitable[object]], *args: object) -> None:
+    """Run a child task so that an exit goes to its parent, inside a group, for `first_of` to take out.
+
+    Bare, it would break out of asyncio's loop and strand the worker threads, so the process would never end.
+    """
+    try:
+        await fn(*args)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        raise BaseExceptionGroup("exit", [stop]) from None
+
+
+def first_of(error: BaseException) -> BaseException:
+    """The first error in a group, however deep."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from espy.errors import ActionCancelledError, ungroup
+from espy.errors import ActionCancelledError, as_task, first_of, ungroup
 from espy.events import Event, Token
 from espy.listeners import ListenerSpec
 from espy.stream import open_stream
@@ -84,11 +84,14 @@ async def watch(start: Callable[[list[ListenerSpec]], Awaitable[Any]]) -> AsyncI
     failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as group:
-            group.start_soon(events._run, start)
+            group.start_soon(as_task, events._run, start)
             yield events
             group.cancel_scope.cancel()
-    except BaseExceptionGroup as raised:  # Only the block's own error can be in it.
-        failure = raised.exceptions[0] if len(raised.exceptions) == 1 else ungroup(raised)
+    except BaseExceptionGroup as raised:  # Only an exit or the block's own error can be in it.
+        if exits := raised.subgroup((SystemExit, KeyboardInterrupt)):
+            failure = first_of(exits)
+        else:
+            failure = raised.exceptions[0] if len(raised.exceptions) == 1 else ungroup(raised)
     if failure is not None:
         raise failure
     events._report()

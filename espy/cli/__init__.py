@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from espy.cli.terminal import describe, say
+from espy.cli.terminal import Hangup, describe, say
 from espy.errors import ungroup
 
 __all__ = ["main"]
@@ -86,5 +86,12 @@ def _run(argv: list[str]) -> int:
         if argv[:1] == [name]:  # No command pays for another's imports.
             importlib.import_module(f"espy.cli.{name}").add_arguments(command)
     args = parser.parse_args(argv or ["--help"])
-    status: int = importlib.import_module(f"espy.cli.{args.command}").run(args)
+    try:
+        status: int = importlib.import_module(f"espy.cli.{args.command}").run(args)
+    except Hangup:
+        raise
+    except SystemExit as stop:  # It would end the command in silence, and perhaps with status 0.
+        raise ValueError(
+            f"Your tool or model called sys.exit({stop.code!r}). Have it raise an error."
+        ) from None
     return status

@@ -17,7 +17,7 @@ from espy import ActionCancelledError, Agent, CompletionModel, Image, default_mo
 from espy.cli.answering import Answerer
 from espy.cli.approving import on_interrupt
 from espy.cli.options import add_agent_arguments, agent_options, check_price, images_of
-from espy.cli.terminal import describe, say
+from espy.cli.terminal import Hangup, describe, say
 from espy.storage import locked
 
 _HELP = "Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, and \\ continues a line."
@@ -138,8 +138,12 @@ class _Chat:
 @contextmanager
 def _leaving_on_hangup() -> Iterator[None]:
     """Unwind when the terminal closes or the process is told to end, so that a turn's tools get saved."""
+
+    def leave(number: int, _: object) -> None:
+        raise Hangup(128 + number)
+
     numbers = [getattr(signal, name) for name in ("SIGHUP", "SIGTERM") if hasattr(signal, name)]
-    earlier = {number: signal.signal(number, lambda n, _: sys.exit(128 + n)) for number in numbers}
+    earlier = {number: signal.signal(number, leave) for number in numbers}
     try:
         yield
     finally:

@@ -14,6 +14,10 @@ from espy.errors import ungroup
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+class Hangup(SystemExit):
+    """The terminal has closed, or the process was told to end."""
+
+
 def inert(text: str) -> str:
     """`text` with its control characters spelled out. It works on any piece of a text, however cut."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))

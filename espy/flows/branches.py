@@ -18,7 +18,7 @@ from espy import (
     Paused,
     ProviderError,
 )
-from espy.errors import ungroup
+from espy.errors import as_task, first_of, ungroup
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -97,9 +97,9 @@ async def run_all(
     try:
         async with anyio.create_task_group() as group:
             for _ in jobs:
-                group.start_soon(run_next)
+                group.start_soon(as_task, run_next)
     except BaseExceptionGroup as exits:  # Only the likes of KeyboardInterrupt get here.
-        raise exits.exceptions[0] from None
+        raise first_of(exits) from None
     if failures:
         order = sorted(failures, key=lambda index: (isinstance(failures[index], BudgetError), index))
         raise ungroup(ExceptionGroup("branches", [failures[index] for index in order]))

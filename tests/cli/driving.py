@@ -47,6 +47,11 @@ def shout(text: str) -> str:
     return text.upper()
 
 
+def leave() -> str:
+    """End the program."""
+    raise SystemExit(0)
+
+
 clerk = Agent(None, "openai-chat:test", tools=[pay], name="clerk")
 careful = Agent(None, "openai-chat:test", tools=[pay], name="careful")
 careful.on(ToolStart, ToolStart.pause)

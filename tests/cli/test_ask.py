@@ -62,6 +62,16 @@ def test_a_direct_result_is_the_answer(espy, server):
     assert espy("ask", "Go", "-t", "tools.py:shout").out == "HI\n"
 
 
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_tool_that_exits_is_an_error(espy, server, calls):
+    server.reply(tool_calls=[("leave", {})] * calls)
+
+    done = espy("ask", "Go", "-t", "tools.py:leave")
+
+    assert (done.status, done.out) == (1, "")
+    assert "called sys.exit(0)" in done.said[-1]
+
+
 def test_a_sub_agents_words_are_not_the_answer(espy, server):
     server.reply(tool_calls=[("clerk", {"prompt": "Anything due?"})])
     server.reply("Nothing due.")
