@@ -41,7 +41,7 @@ class Image:
             data, media_type = base64.b64decode(encoded), media_type or header[5:].split(";")[0]
         else:
             name = os.fspath(source)
-            with open(name, "rb") as file:
+            with open(os.path.expanduser(name), "rb") as file:
                 data = file.read(MAX_IMAGE_BYTES + 1)
         if len(data) > MAX_IMAGE_BYTES:
             raise ValueError(f"{name} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB. Scale it down.")
@@ -53,7 +53,7 @@ class Image:
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
         """The picture in a file, whatever its name looks like."""
-        return cls(os.path.abspath(path))
+        return cls(os.path.abspath(os.path.expanduser(path)))
 
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str | None = None) -> Self:

@@ -52,10 +52,10 @@ def _opened(path: str | os.PathLike[str] | JournalStore, live: bool) -> Iterator
         if not isinstance(path, str | os.PathLike):
             book = Journal(path.read(), path if live else None, "The journal")
         elif live:
-            log = stack.enter_context(RecordLog(path, "journal", VERSION))
+            log = stack.enter_context(RecordLog(os.path.expanduser(path), "journal", VERSION))
             book = Journal(log.read(), _FileStore(log), log.path)
         else:
-            book = Journal(read_records(path, "journal", VERSION), None, os.fspath(path))
+            book = Journal(read_records(os.path.expanduser(path), "journal", VERSION), None, os.fspath(path))
         stack.callback(book.close)
         stack.callback(JOURNAL.reset, JOURNAL.set(book))
         yield

@@ -175,6 +175,7 @@ def from_dict(
 
 
 def save(agent: Agent, path: str | os.PathLike[str]) -> None:
+    path = os.path.expanduser(path)
     text = json.dumps(to_dict(agent), ensure_ascii=False, indent=1)
     with suppress(OSError):  # A journal, or what a newer espy saved, cannot be made again from this agent.
         if os.path.isfile(path):
@@ -186,7 +187,7 @@ def save(agent: Agent, path: str | os.PathLike[str]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Any:
-    data = Path(path).read_bytes()
+    data = Path(os.path.expanduser(path)).read_bytes()
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:

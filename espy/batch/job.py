@@ -95,9 +95,10 @@ class Job:
         encoding: str | None = None,
         max_item_bytes: int = MAX_ITEM_BYTES,
     ) -> None:
-        self.output, path = os.fspath(output), Path(os.path.realpath(output))
+        source = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source
+        self.output, path = os.fspath(output), Path(os.path.realpath(os.path.expanduser(output)))
         self._folder = Path(f"{path}.espy")
-        if isinstance(source, str | os.PathLike) and Path(os.path.realpath(source)) == path:
+        if isinstance(source, str) and Path(os.path.realpath(source)) == path:
             raise StorageError(
                 f"{self.output} is the input. It was left unchanged. Name another output file."
             )

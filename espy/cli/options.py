@@ -68,7 +68,8 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
     if args.trace:
         from espy.observe import Trace
 
-        if os.path.realpath(args.trace) != os.path.realpath(os.environ.get("ESPY_TRACE", "")):
+        paths = (args.trace, os.environ.get("ESPY_TRACE", ""))
+        if len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 2:
             options["listeners"] = [stack.enter_context(Trace(args.trace))]
     return options
 

@@ -24,7 +24,7 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
         StorageError: The trace is damaged, of another kind or newer; or `page_path` holds JSON or an index.
         OSError: A file cannot be read or written. An older page is then left as it was.
     """
-    source = os.fspath(trace_path)
+    source, page_path = os.path.expanduser(trace_path), os.path.expanduser(page_path)
     if os.path.isfile(page_path):
         with open(page_path, "rb") as old:
             if old.read(16).startswith((b"{", b"SQLite format")):  # As every file that espy stores does.

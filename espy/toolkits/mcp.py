@@ -82,7 +82,7 @@ class MCP:
             self._name, self._secrets, headers = origin(address), server.secrets, None
         elif isinstance(server, str | os.PathLike | list | tuple):
             program, *rest = _command_line(server, args)
-            variables, folder = dict(env or {}), None if cwd is None else os.fspath(cwd)
+            variables, folder = dict(env or {}), None if cwd is None else os.path.expanduser(cwd)
             server = StdioServerParameters(command=program, args=rest, env=variables, cwd=folder)
             args = env = cwd = None
         if headers or args or env or cwd:
