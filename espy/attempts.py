@@ -21,7 +21,8 @@ LONGEST_WAIT = 120.0  # A server that asks for more is answered with the error i
 
 _NOTHING = Usage()
 _jitter = random.Random()  # Its own, so that a seeded program's numbers don't depend on retries.
-_resume_at: dict[int, float] = {}  # By the id of a rate-limited model, which may not be hashable.
+# By the id of a rate-limited model, which may not be hashable. It is held, so that its id stays its own.
+_resume_at: dict[int, tuple[float, object]] = {}
 
 
 class Attempt:
@@ -124,13 +125,22 @@ def delay_after(model: object, error: ProviderError, failures: int) -> float | N
     if not error.retryable or delay > LONGEST_WAIT:
         return None
     if retries and isinstance(error, RateLimitError):
-        _resume_at[id(model)] = max(_resume_at.get(id(model), 0.0), time.monotonic() + delay)
+        _pause(model, delay)
     return delay if failures <= retries else None
 
 
+def _pause(model: object, seconds: float) -> None:
+    now = time.monotonic()
+    for key, (until, _) in _resume_at.copy().items():
+        if until <= now:  # Its model may never call again.
+            _resume_at.pop(key, None)
+    until, _ = _resume_at.get(id(model), (now, model))
+    _resume_at[id(model)] = max(until, now + seconds), model
+
+
 async def _calm(model: object) -> None:
-    while (until := _resume_at.get(id(model))) is not None:
-        if (wait := until - time.monotonic()) <= 0:
+    while (pause := _resume_at.get(id(model))) is not None:
+        if (wait := pause[0] - time.monotonic()) <= 0:
             _resume_at.pop(id(model), None)
         else:  # Spread out, so that the forks don't all return in the same instant.
             await anyio.sleep(wait + _jitter.uniform(0, min(wait / 4, 1)))

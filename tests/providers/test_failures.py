@@ -1,3 +1,4 @@
+import gc
 import json
 import socket
 import time
@@ -17,6 +18,7 @@ from espy import (
     RefusalError,
 )
 from espy.providers import exchange, sse
+from espy.testing import ScriptedModel
 from tests.loopback import KEY, STALL, Raw
 from tests.providers.driving import HI, agent_on
 from tests.providers.rendering import delta
@@ -114,6 +116,22 @@ async def test_a_429_holds_up_every_fork_of_the_model(server):
 
     assert min(arrived.values()) - start >= 1
     assert len(server.requests) == 7
+
+
+async def test_a_429_does_not_hold_up_a_later_model_at_the_same_memory_address():
+    async def be_refused():
+        model = ScriptedModel([RateLimitError("slow down", retryable=True, retry_after=100)])
+        model.max_retries = 1
+        with pytest.raises(ActionTimeoutError):
+            await Agent(None, model).ask("go", timeout=0.05)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(50):
+            group.start_soon(be_refused)
+    gc.collect()
+
+    for model in [ScriptedModel(["ok"]) for _ in range(5000)]:
+        assert await Agent(None, model).ask("go", timeout=20) == "ok"
 
 
 async def test_a_401_in_one_branch_comes_out_plain(server):
