@@ -1,9 +1,44 @@
 """An async agent engine that can branch."""
 
-from espy.agent import Agent
-from espy.budget import Budget
-from espy.completions import function_completion, io_completion, partial_completion, stream_completion
-from espy.embedding import EmbeddingModel
+from espy._actions.completions import (
+    function_completion,
+    io_completion,
+    partial_completion,
+    stream_completion,
+)
+from espy._actions.react import react
+from espy._actions.react_text import react_text
+from espy._agent.agent import Agent
+from espy._agent.event_stream import EventStream
+from espy._concurrency import Signal
+from espy._engine.budget import Budget
+from espy._engine.buffer import MessageStack
+from espy._engine.embedding import EmbeddingModel
+from espy._engine.events import (
+    ActionEnd,
+    ActionStart,
+    Event,
+    ModelEnd,
+    ModelStart,
+    Note,
+    Token,
+    ToolEnd,
+    ToolStart,
+)
+from espy._engine.listeners import AgentListener, Handle
+from espy._engine.stream import Stream
+from espy._engine.toolbox import Toolbox
+from espy._replay.block import journal
+from espy._replay.journal import JournalStore
+from espy._tools.notation import Function
+from espy._tools.output import PartialStream
+from espy._tools.tool import Tool, ToolContext, tool
+from espy._values.messages import Message, ToolCall
+from espy._values.parts import Image
+from espy._values.prices import Price
+from espy._values.request import Model, Request, Schema
+from espy._values.tokens import estimate_tokens
+from espy._values.usage import Usage
 from espy.errors import (
     ActionCancelledError,
     ActionTimeoutError,
@@ -25,26 +60,7 @@ from espy.errors import (
     ToolError,
     UnknownTriggerWarning,
 )
-from espy.events import ActionEnd, ActionStart, Event, ModelEnd, ModelStart, Note, Token, ToolEnd, ToolStart
-from espy.function import Function
-from espy.images import Image
-from espy.journal_block import journal
-from espy.journaling import JournalStore
-from espy.listeners import AgentListener, Handle
-from espy.messages import Message, ToolCall
-from espy.model import CompletionModel, default_model
-from espy.outputs import PartialStream
-from espy.react import react
-from espy.react_text import react_text
-from espy.request import Model, Request, Schema
-from espy.stack import MessageStack
-from espy.stream import Stream
-from espy.tokens import estimate_tokens
-from espy.toolbox import Toolbox
-from espy.tools import Tool, ToolContext, tool
-from espy.usage import Price, Usage
-from espy.waking import Signal
-from espy.watching import EventStream
+from espy.providers.model import CompletionModel, default_model
 
 __all__ = [
     "ActionCancelledError",

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from espy.agent import Agent
-    from espy.messages import ToolCall
-    from espy.usage import Usage
+    from espy._agent.agent import Agent
+    from espy._values.messages import ToolCall
+    from espy._values.usage import Usage
 
 
 class EspyError(Exception):

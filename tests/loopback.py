@@ -26,7 +26,7 @@ import anyio
 import attrs
 import pytest
 
-from espy.model import CompletionModel
+from espy import CompletionModel
 from tests.providers.rendering import Reply, render, sse
 from tests.providers.rules import problems
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from espy.usage import ListPrice, Price
+from espy._values.prices import ListPrice, Price
 
 
 @attrs.frozen

@@ -7,11 +7,11 @@ import math
 import struct
 from typing import Any
 
+from espy._values.usage import REFUSED
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange
 from espy.providers.failures import garbled, reported
-from espy.providers.wire import count, dump
-from espy.usage import REFUSED
+from espy.providers.wires.wire import count, dump
 
 
 async def embed(

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
+from espy._values.usage import REFUSED
 from espy.errors import AuthError, ProviderError
 from espy.providers.catalog import Provider
-from espy.usage import REFUSED
 
 if TYPE_CHECKING:
     import httpx2
@@ -124,7 +124,7 @@ class Endpoint:
         key = self._find_key()
         import httpx2
 
-        from espy.providers.pool import Transport
+        from espy.providers.http.pool import Transport
 
         self._transport = Transport(self.origin)
         http = httpx2.AsyncClient(transport=self._transport, trust_env=False)

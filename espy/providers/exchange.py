@@ -11,12 +11,13 @@ import anyio
 import httpx2
 from pydantic_core import from_json
 
+from espy._values.messages import Message
 from espy.errors import IncompleteReplyError, ProviderError
-from espy.messages import Message
-from espy.providers import failures, sse
+from espy.providers import failures
 from espy.providers.endpoint import Endpoint
-from espy.providers.pool import BODY, Pool
-from espy.providers.wire import Decoder
+from espy.providers.http import sse
+from espy.providers.http.pool import BODY, Pool
+from espy.providers.wires.wire import Decoder
 
 MAX_REPLY_BYTES = 128 * 2**20
 _DRAIN_SECONDS = 0.5

@@ -14,6 +14,7 @@ from typing import Any
 import httpx2
 from pydantic_core import from_json
 
+from espy._values.usage import REFUSED
 from espy.errors import (
     AuthError,
     ContextOverflowError,
@@ -22,7 +23,6 @@ from espy.errors import (
     RateLimitError,
     RefusalError,
 )
-from espy.usage import REFUSED
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 """What a decoder raises on JSON that is not of its wire's shape."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import attrs
 
+from espy._values.messages import Message
+from espy._values.request import Request
 from espy.errors import ProviderError
-from espy.messages import Message
-from espy.providers.wire import Wire
-from espy.request import Request
+from espy.providers.wires.wire import Wire
 
 _UNSUPPORTED = re.compile(
     r"unsupported|unrecognized|unknown|not support|not (allowed|permitted|compatible)|incompatible"

@@ -7,13 +7,13 @@ from contextlib import aclosing
 from importlib import import_module
 from typing import Any
 
-from espy.messages import Message
+from espy._values.messages import Message
+from espy._values.prices import ListPrice, Price
+from espy._values.request import Request
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange, conclude
 from espy.providers.negotiation import learn, settle
-from espy.providers.wire import Wire
-from espy.request import Request
-from espy.usage import ListPrice, Price
+from espy.providers.wires.wire import Wire
 
 _WIRES = {"chat": "Chat", "responses": "Responses", "anthropic": "Messages"}
 
@@ -21,7 +21,7 @@ _WIRES = {"chat": "Chat", "responses": "Responses", "anthropic": "Messages"}
 class Session:
     def __init__(self, endpoint: Endpoint, model: str, price: Price | ListPrice) -> None:
         provider = endpoint.provider
-        kind = getattr(import_module(f"espy.providers.{provider.wire}"), _WIRES[provider.wire])
+        kind = getattr(import_module(f"espy.providers.wires.{provider.wire}"), _WIRES[provider.wire])
         self._wire: Wire = kind(
             provider.name, model, "" if provider.name == "local" else endpoint.origin, price
         )

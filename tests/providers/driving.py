@@ -1,7 +1,6 @@
 """What the provider tests have in common."""
 
-from espy import Agent, Message, Token
-from espy.request import Request
+from espy import Agent, Message, Request, Token
 
 HI = Request(messages=(Message("user", "hi"),))
 

@@ -17,7 +17,8 @@ from espy import (
     RateLimitError,
     RefusalError,
 )
-from espy.providers import exchange, sse
+from espy.providers import exchange
+from espy.providers.http import sse
 from espy.testing import ScriptedModel
 from tests.loopback import KEY, STALL, Raw
 from tests.providers.driving import HI, agent_on

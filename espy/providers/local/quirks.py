@@ -6,10 +6,10 @@ import json
 
 import attrs
 
+from espy._values.messages import Message
+from espy._values.request import Request
+from espy._values.usage import REFUSED
 from espy.errors import ProviderError
-from espy.messages import Message
-from espy.request import Request
-from espy.usage import REFUSED
 
 # Unlimited, a small model that starts to repeat itself goes on until the context is full.
 _MAX_TOKENS = 1024

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import attrs
 
+from espy._values.usage import REFUSED
 from espy.errors import ProviderError
-from espy.usage import REFUSED
 
 DEFAULT_CHAT = "ibm-granite/granite-4.0-350m"
 DEFAULT_EMBEDDING = "Xenova/all-MiniLM-L6-v2"

@@ -1,0 +1,65 @@
+"""The tool loop."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from espy._actions.completions import form_of, function_completion
+from espy._values.messages import Message
+from espy.errors import StepLimitError
+
+if TYPE_CHECKING:
+    from espy._agent.agent import Agent
+
+
+async def react(agent: Agent, *, max_steps: int = 25) -> str:
+    """Call the model and run its tool calls until it answers, and return that text.
+
+    It first goes on with any paused calls. A `return_direct` tool's result is the answer itself.
+
+    Raises:
+        StepLimitError: The model was called `max_steps` times and gave no answer.
+        Paused: A call awaits approval.
+    """
+    return await loop(agent, lambda: agent.complete(tools=agent.tools), "react", max_steps)
+
+
+async def react_to_value(agent: Agent, target: Any) -> Any:
+    """The tool loop, then a typed value: many servers cannot take tools and a schema at once."""
+    form_of(target)  # A type that no model can be asked for should fail before any tool runs.
+    await react(agent)
+    return await function_completion(agent, target)
+
+
+async def loop(agent: Agent, step: Callable[[], Awaitable[Message | None]], name: str, max_steps: int) -> str:
+    """`step` gives the next reply, with tool calls or the answer; or `None` if it has to ask again."""
+    if max_steps < 1:
+        raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
+    if await agent.run_tools() and (answer := _direct_answer(agent)) is not None:
+        return answer
+    for _ in range(max_steps):
+        if (reply := await step()) is None:
+            continue
+        agent.messages.push(reply)
+        if not reply.tool_calls:
+            return reply.text
+        await agent.run_tools(reply.tool_calls)
+        if (answer := _direct_answer(agent)) is not None:
+            return answer
+    raise StepLimitError(
+        f"{name} took {max_steps} steps without a final answer. To allow more, "
+        f"run functools.partial({name}, max_steps={2 * max_steps})."
+    )
+
+
+def _direct_answer(agent: Agent) -> str | None:
+    """The latest step's first good result from a `return_direct` tool, even from before a pause."""
+    answer = None
+    for message in reversed(agent.messages):
+        if message.tool_calls:
+            break
+        tool = agent.tools.get(message.name or "")
+        if message.role == "tool" and tool and tool.return_direct and not message.is_error:
+            answer = message.text
+    return answer

@@ -1,0 +1,1 @@
+"""The `Agent` class, and what it offers beside actions: saving, sub-agents, events and sync calls."""

@@ -1,0 +1,63 @@
+"""Running an action from sync code."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import anyio
+import sniffio
+
+from espy._concurrency import ABANDONED, Loop, Signal, in_loop
+from espy._engine.limits import Limits
+from espy._engine.turn_lock import BLOCKED_THREADS
+
+T = TypeVar("T")
+
+
+def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def fn() -> T:
+        with Limits("ask_sync", None, ABANDONED.get()):
+            return await action()
+
+    if in_loop():
+        return _beside_the_loop(fn)
+    try:
+        anyio.from_thread.check_cancelled()
+    except RuntimeError:
+        pass
+    else:  # A sync tool's thread: go back to the loop that it came from.
+        return anyio.from_thread.run(fn)
+    return anyio.run(fn)
+
+
+def _beside_the_loop(fn: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """A notebook's loop is already running, and cannot be entered twice; so use another thread's."""
+    outcome: Future[T] = Future()
+    interrupt, blocked = Signal(), (*BLOCKED_THREADS.get(), threading.get_ident())
+
+    async def main() -> None:
+        with anyio.CancelScope() as scope:
+            loop = Loop()
+            interrupt._subscribe(lambda: loop.call(scope.cancel))
+            results.append(await fn())
+
+    def work() -> None:
+        BLOCKED_THREADS.set(blocked)
+        sniffio.current_async_library_cvar.set(None)
+        try:
+            anyio.run(main)
+            outcome.set_result(results[0])
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    results: list[T] = []
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), name="espy.ask_sync").start()
+    try:
+        return outcome.result()
+    finally:  # After Ctrl-C, the action must have rolled back before the caller goes on.
+        interrupt.cancel()
+        wait([outcome])

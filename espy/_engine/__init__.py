@@ -1,0 +1,1 @@
+"""What runs an action: turns, rollback, listeners, budgets, model calls and tool calls."""

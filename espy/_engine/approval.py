@@ -1,0 +1,174 @@
+"""Tool calls that wait for a decision, and the state of an agent that they are part of."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from espy._engine.buffer import MessageStack
+from espy._values.messages import Message, ToolCall
+
+OVERTAKEN = "Not run: the conversation moved on before this call was approved."
+
+
+@attrs.define(eq=False)
+class Approval:
+    """Leave to run one call once. Forks share it, so only the first of them to go on runs the call."""
+
+    args: dict[str, Any] | None = None
+    used: bool = False
+
+
+@attrs.frozen
+class Waiting:
+    """A paused call: undecided, approved, denied with a reason, or a sub-agent paused in state `inner`."""
+
+    call: ToolCall
+    decision: Approval | str | None = None
+    inner: State | None = None
+    alias: str | None = None
+
+    @property
+    def id(self) -> str:
+        """What `approve` and `deny` know it by."""
+        return self.alias or self.call.id
+
+    @property
+    def ready(self) -> bool:
+        """Whether going on would get any further."""
+        return self.decision is not None or bool(self.inner and any(w.ready for w in self.inner.waiting))
+
+
+@attrs.frozen
+class State:
+    """All that a rollback restores. Nothing may change its stack."""
+
+    messages: MessageStack
+    waiting: tuple[Waiting, ...] = ()
+
+
+def _leaves(waiting: Sequence[Waiting]) -> Iterator[Waiting]:
+    """Every call that needs a decision, those of sub-agents included."""
+    for each in waiting:
+        yield from [each] if each.inner is None else _leaves(each.inner.waiting)
+
+
+def _mapped(waiting: Sequence[Waiting], change: Callable[[Waiting], Waiting]) -> tuple[Waiting, ...]:
+    return tuple(
+        change(each)
+        if each.inner is None
+        else attrs.evolve(each, inner=State(each.inner.messages, _mapped(each.inner.waiting, change)))
+        for each in waiting
+    )
+
+
+def told_apart(waiting: Sequence[Waiting], earlier: Sequence[Waiting]) -> tuple[Waiting, ...]:
+    """Two sub-agents may pick the same id. An id that was shown `earlier` must go on meaning its call."""
+    shown = {id(each) for each in _leaves(earlier)}
+    taken = {each.id for each in _leaves(earlier) if each.decision is None}
+    taken |= {each.id for each in _leaves(waiting) if id(each) in shown}
+
+    def named(each: Waiting) -> Waiting:
+        if id(each) in shown:
+            return each
+        alias = next(name for n in itertools.count() if (name := each.id + f"_{n}" * (n > 0)) not in taken)
+        taken.add(alias)
+        return each if alias == each.id else attrs.evolve(each, alias=alias)
+
+    return _mapped(waiting, named)
+
+
+def undecided(waiting: Sequence[Waiting]) -> list[ToolCall]:
+    return [attrs.evolve(each.call, id=each.id) for each in _leaves(waiting) if each.decision is None]
+
+
+def check_id(waiting: Sequence[Waiting], call_id: str) -> None:
+    if all(each.id != call_id for each in _leaves(waiting)):
+        ids = ", ".join(call.id for call in undecided(waiting)) or "none"
+        raise ValueError(f"No pending call has the id {call_id!r:.80}. Pending: {ids}.")
+
+
+def decide(waiting: Sequence[Waiting], call_id: str, decision: Approval | str) -> tuple[Waiting, ...]:
+    return _mapped(
+        waiting, lambda each: attrs.evolve(each, decision=decision) if each.id == call_id else each
+    )
+
+
+def withdraw(waiting: Sequence[Waiting]) -> tuple[Waiting, ...]:
+    """The same calls, with the approved ones undecided again."""
+    return _mapped(
+        waiting,
+        lambda each: attrs.evolve(each, decision=None) if isinstance(each.decision, Approval) else each,
+    )
+
+
+def result_of(call: ToolCall, content: Any, *, is_error: bool = False) -> Message:
+    return Message("tool", content, tool_call_id=call.id, name=call.name, is_error=is_error)
+
+
+def denial(reason: str) -> str:
+    return f"Denied: {reason}" if reason else "Denied: this call was not allowed."
+
+
+def effects_in(messages: Sequence[Message]) -> str:
+    """Tells a parent's model what its sub-agent has already done, so that it doesn't ask for it again."""
+    start = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+    done = [f"{m.name} -> {m.text:.200}" for m in messages[start:] if m.role == "tool"]
+    return f" Its tool calls so far: {'; '.join(done)}" if done else ""
+
+
+def refusal_of(waiting: Waiting) -> Message:
+    text = denial(waiting.decision) if isinstance(waiting.decision, str) else OVERTAKEN
+    if waiting.inner is not None:
+        text = f"Stopped: a call that it made was not approved.{effects_in(waiting.inner.messages)}"
+    return result_of(waiting.call, text, is_error=True)
+
+
+def step_of(messages: MessageStack, call: ToolCall) -> slice | None:
+    """Where the reply that made `call` stands, with the results that follow it."""
+    for start in range(len(messages) - 1, -1, -1):
+        if any(call.id == each.id for each in messages[start].tool_calls):
+            stop = start + 1
+            while stop < len(messages) and messages[stop].role == "tool":
+                stop += 1
+            return slice(start, stop)
+    return None
+
+
+def moved_on(messages: MessageStack, call: ToolCall) -> bool:
+    """Whether a paused call's reply is gone, or is no longer the conversation's last."""
+    step = step_of(messages, call)
+    if step is None or any(message.tool_call_id == call.id for message in messages[step]):
+        return True
+    return any(
+        messages.is_prompt(m) or (m.role == "assistant" and not messages.is_transient(m))
+        for m in messages[step.stop :]
+    )
+
+
+def file_results(messages: MessageStack, call: ToolCall, results: Sequence[Message], *, last: bool) -> None:
+    """Put results behind the reply that made `call`, in the order of its calls.
+
+    With `last`, that step moves to the end, past whatever its tools and listeners have said meanwhile.
+    """
+    if (step := step_of(messages, call)) is None:
+        messages.extend(results)
+        return
+    reply, *earlier = messages[step]
+    order = {each.id: index for index, each in enumerate(reply.tool_calls)}
+    ordered = sorted(
+        [*earlier, *results], key=lambda result: order.get(result.tool_call_id or "", len(order))
+    )
+    later = messages[step.stop :]
+    messages[step.start :] = [*later, reply, *ordered] if last else [reply, *ordered, *later]
+
+
+def refuse(messages: MessageStack, waiting: Sequence[Waiting]) -> None:
+    """Answer each paused call that is still open with a refusal."""
+    for each in waiting:
+        step = step_of(messages, each.call)
+        if step is not None and all(message.tool_call_id != each.call.id for message in messages[step]):
+            file_results(messages, each.call, [refusal_of(each)], last=False)

@@ -1,0 +1,149 @@
+"""What listeners hear. Every start is followed by its end, whatever happens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+
+from espy._engine.buffer import MessageStack
+from espy._values.messages import Message, ToolCall
+from espy._values.request import Schema
+from espy._values.usage import Usage
+
+if TYPE_CHECKING:
+    from espy._agent.agent import Agent
+
+Trigger: TypeAlias = str | int
+
+
+@attrs.define(kw_only=True, eq=False)
+class Event:
+    """The base of all events. A listener keyed on it hears them all.
+
+    Attributes:
+        agent: The agent, or fork, that it happened on.
+        run_id: The id of this action, model call or tool call, the same at its start and end.
+        parent_id: The id of the action or call that this one is part of.
+    """
+
+    agent: Agent = attrs.field(repr=False)
+    run_id: str
+    parent_id: str | None
+
+
+@attrs.define(kw_only=True, eq=False)
+class _End(Event):
+    duration: float
+    error: BaseException | None = None
+    usage: Usage = attrs.field(factory=Usage)
+
+
+@attrs.define(kw_only=True, eq=False)
+class ActionStart(Event):
+    """An action has its turn, and its `prompt` has been pushed. `trigger` and `args` are as given."""
+
+    name: str
+    trigger: Trigger | list[Trigger] | None
+    args: Any = None
+    prompt: Message | None = None
+
+
+@attrs.define(kw_only=True, eq=False)
+class ActionEnd(_End):
+    """An action ended with `result` or `error`, after `duration` seconds. `usage` covers all inside it.
+
+    The result of a streamed action is its whole text.
+    """
+
+    name: str
+    trigger: Trigger | list[Trigger] | None
+    result: Any = None
+
+
+@attrs.define(kw_only=True, eq=False)
+class ModelStart(Event):
+    """A model is about to be called.
+
+    Changing `system`, `messages`, `tools` or `params` edits this request and leaves the agent alone.
+    """
+
+    model: str
+    system: str | None
+    messages: MessageStack = attrs.field(converter=MessageStack, on_setattr=attrs.setters.convert)
+    tools: list[Schema]
+    params: dict[str, Any]
+    output: Schema | None = attrs.field(default=None, on_setattr=attrs.setters.frozen)
+
+
+@attrs.define(kw_only=True, eq=False)
+class ModelEnd(_End):
+    """A model call ended with `message` or `error`, after `duration` seconds.
+
+    `usage` covers its retries too. `model` is the last one tried, so a fallback if that answered.
+    `replayed` says that the reply came from a journal.
+    """
+
+    model: str
+    message: Message | None = None
+    replayed: bool = False
+
+
+@attrs.define(kw_only=True, eq=False)
+class Token(Event):
+    """A piece of a reply's text. `run_id` is its model call's."""
+
+    text: str
+
+
+@attrs.define(kw_only=True, eq=False)
+class ToolStart(Event):
+    """A tool is about to run, with `args`, which a listener may change.
+
+    Attributes:
+        approved: Whether this is a paused call coming back after `agent.approve`.
+        replayed: Whether a journal holds this call's outcome, so that the tool will not run again.
+        denied: The reason, once a listener has denied it.
+        paused: Whether a listener has paused it.
+    """
+
+    call: ToolCall
+    args: dict[str, Any]
+    approved: bool = False
+    replayed: bool = False
+    denied: str | None = attrs.field(default=None, init=False)
+    paused: bool = attrs.field(default=False, init=False)
+
+    def deny(self, reason: str = "") -> None:
+        """Don't run the call; the model is told `reason`. This outranks a pause and an approval."""
+        self.denied = reason or ""
+
+    def pause(self) -> None:
+        """Leave the call in `agent.pending`, unless it is already approved.
+
+        The action raises `Paused` once the reply's other calls have finished.
+        """
+        self.paused = not self.approved
+
+
+@attrs.define(kw_only=True, eq=False)
+class ToolEnd(_End):
+    """A tool call ended, after `duration` seconds. A listener may change `result`.
+
+    `result` is what the tool returned. If it failed or was denied, that is the text that the model
+    will see, and `error` is set. `usage` covers the model calls made inside the tool.
+    """
+
+    call: ToolCall
+    args: dict[str, Any]
+    result: Any = None
+    replayed: bool = False
+
+
+@attrs.define(kw_only=True, eq=False)
+class Note(Event):
+    """What `agent.note` attached to the action or tool call `run_id`."""
+
+    name: str
+    data: Mapping[str, Any]

@@ -1,0 +1,130 @@
+"""The tools that an agent has, and which of them may be offered."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from types import FunctionType
+from typing import Any, Protocol, TypeAlias, cast
+
+from espy._engine.context import current
+from espy._tools.tool import NAME, Tool
+
+
+class Toolkit(Protocol):
+    """Anything with `.tools`. It can stand in `tools=` itself."""
+
+    @property
+    def tools(self) -> Iterable[Callable[..., Any]]: ...
+
+
+ToolLike: TypeAlias = Callable[..., Any] | Toolkit
+Tools: TypeAlias = ToolLike | Iterable["Tools"]
+
+
+def _flatten(tools: Iterable[Any], found: list[Any]) -> list[Any]:
+    for each in tools:
+        if (type(each) is FunctionType and NAME.fullmatch(each.__name__)) or isinstance(each, Tool):
+            found.append(each)
+        elif inspect.isroutine(each) or isinstance(each, type | str | bytes | Mapping):
+            found.append(Tool(cast(Any, each)))  # Tool says what is wrong with those that are no function.
+        elif hasattr(each, "as_tool"):
+            raise TypeError("To use an agent as a tool, pass agent.as_tool().")
+        elif hasattr(each, "tools") or isinstance(each, Iterable):
+            _flatten(getattr(each, "tools", each), found)
+        else:
+            found.append(Tool(each))
+    return found
+
+
+class Toolbox(MutableSequence[Tool[..., Any]]):
+    """An agent's tools: a list that also takes functions and toolkits, and refuses two tools of one name."""
+
+    __slots__ = ("_by_name",)
+
+    def __init__(self, tools: Tools = ()) -> None:
+        # Shared with copies, so replaced and not changed; except that a plain function is made a Tool at
+        # first use, which keeps building an agent for each request cheap.
+        self._by_name: dict[str, Any]
+        if type(tools) is Toolbox:
+            self._by_name = tools._by_name
+        else:
+            self._fill(tools)
+
+    def get(self, name: str) -> Tool[..., Any] | None:
+        """The tool with this name."""
+        found = self._by_name.get(name)
+        if type(found) is FunctionType:
+            found = self._by_name[name] = Tool(found, name=name)
+        return cast("Tool[..., Any] | None", found)
+
+    def offered(self) -> list[Tool[..., Any]]:
+        """The tools that a model may be offered here: none inside a `ToolStart` listener.
+
+        Raises:
+            ValueError: This is a speculative fork, and a tool is not `repeatable`.
+        """
+        run = current()
+        return offer(self, toolless=bool(run and run.toolless), speculative=bool(run and run.speculative))
+
+    def __getitem__(self, index: Any) -> Any:
+        return {each.name: each for each in self}[index] if isinstance(index, str) else list(self)[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        tools = list(self)
+        tools[index] = value
+        self._fill(tools)
+
+    def __delitem__(self, index: int | slice) -> None:
+        tools = list(self)
+        del tools[index]
+        self._fill(tools)
+
+    def insert(self, index: int, value: ToolLike) -> None:
+        self[index:index] = [value]
+
+    def append(self, value: ToolLike) -> None:
+        self._fill([self, value])
+
+    def extend(self, values: Tools) -> None:
+        self._fill([self, values])
+
+    def __contains__(self, value: object) -> bool:
+        return any(value in (each, each.name, each.__wrapped__) for each in self)
+
+    def index(self, value: Any, start: int = 0, stop: int = sys.maxsize) -> int:
+        return [value in (each, each.name, each.__wrapped__) for each in self].index(True, start, stop)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __iter__(self) -> Iterator[Tool[..., Any]]:
+        return filter(None, map(self.get, self._by_name))
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, Toolbox | list | tuple) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"Toolbox({list(self._by_name)})"
+
+    def _fill(self, tools: Any) -> None:
+        found = _flatten(tools if type(tools) in (list, tuple) else [tools], [])
+        names = [each.__name__ if type(each) is FunctionType else each.name for each in found]
+        by_name = dict(zip(names, found, strict=True))
+        if len(by_name) < len(names):
+            [(name, _)] = Counter(names).most_common(1)
+            raise ValueError(f"Two tools are named {name!r}. Rename one with tool(fn, name=...).")
+        self._by_name = by_name
+
+
+def offer(tools: Iterable[Tool[..., Any]], *, toolless: bool, speculative: bool) -> list[Tool[..., Any]]:
+    offered = [] if toolless else list(tools)
+    if speculative and (risky := [each.name for each in offered if not each.repeatable]):
+        raise ValueError(
+            f"{', '.join(risky)} may have side effects, and this fork is speculative (a vote's sample or "
+            "a branch of a search). Mark the tool @tool(repeatable=True) if running it twice is harmless, or "
+            "run it after the flow."
+        )
+    return offered

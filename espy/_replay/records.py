@@ -1,0 +1,131 @@
+"""What a journal's records hold."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from espy import errors
+from espy._agent.saving import load_message
+from espy._engine.action import ActionRun
+from espy._engine.context import Run
+from espy._engine.model_call import CutByBudgetError, ModelCall
+from espy._engine.tool_call import ToolRun
+from espy._tools.json_schema import as_content
+from espy._values.messages import Content, Message
+from espy._values.usage import Usage
+from espy.errors import BudgetError, ProviderError
+
+_FAILURES = {
+    cls.__name__: cls
+    for cls in (*vars(errors).values(), CutByBudgetError)
+    if isinstance(cls, type) and issubclass(cls, ProviderError | BudgetError)
+}
+
+
+@attrs.frozen
+class Entry:
+    """A record, decoded.
+
+    Attributes:
+        value: A reply, a tool's result, a JSON value or an error; `None` for a stopped call. For a start,
+            a digest of the arguments that an approval put in, if any.
+        pieces: The text that had streamed.
+        charged: What it cost a budget, where that is not `usage`.
+        seconds: How long a stopped call had run.
+        budgets: The limits under which a call was refused.
+        shown: What listeners made of a tool's result, where a replay cannot give them the same object.
+        changed: Whether the tool changed its agent.
+    """
+
+    usage: Usage
+    value: Any = None
+    pieces: tuple[str, ...] = ()
+    failed: bool = False
+    seconds: float = 0.0
+    budgets: Any = None
+    charged: Usage | None = None
+    shown: Content | None = None
+    changed: bool = False
+
+
+def decode(record: Mapping[str, Any]) -> Entry:
+    kind, usage = record["kind"], Usage.from_dict(record.get("usage", {}))
+    charged = Usage.from_dict(record["charged"]) if "charged" in record else None
+    if kind == "reply":
+        reply, end = load_message(record["message"]), 0
+        text = reply.text
+        pieces = tuple(text[end : (end := end + size)] for size in record.get("pieces") or [len(text)])
+        if "".join(pieces) != text:
+            raise ValueError("its pieces are not its text")
+        return Entry(usage, reply, pieces, charged=charged)
+    if kind == "result":
+        content = _content(record["content"])
+        shown = _content(record["shown"]) if "shown" in record else None
+        value = json.loads(record["content"]) if record.get("json") else content
+        return Entry(usage, value, failed=bool(record["error"]), shown=shown, changed="changed" in record)
+    if kind == "failure":
+        error: Any = None
+        if record["error"] is not None:
+            error = _FAILURES.get(record["error"], ProviderError)(record["text"])
+            vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
+        pieces = tuple(map(str, record.get("said", ())))
+        seconds, budgets = float(record["seconds"]), record.get("budgets")
+        return Entry(usage, error, pieces, seconds=seconds, budgets=budgets, charged=charged)
+    if kind in ("start", "value"):
+        return Entry(usage, record["value"] if kind == "value" else record.get("approved"))
+    raise ValueError(f"no record is of the kind {kind!r}")
+
+
+def _content(stored: Any) -> Content:
+    return load_message({"role": "tool", "content": stored}).content
+
+
+def describe_result(run: ToolRun, usage: Usage) -> dict[str, Any]:
+    result, content = run.result, run.content
+    # Listeners get a replayed value back as JSON, where that shows the model the very same text.
+    try:
+        is_json = not isinstance(result, str) and as_content(json.loads(content)) == content  # type: ignore[arg-type]
+    except (ValueError, TypeError, RecursionError):
+        is_json = False
+    error = run.error is not None
+    return {"content": describe_content(content), "json": is_json, "error": error, "usage": usage.to_dict()}
+
+
+def describe_content(content: Content) -> Any:
+    return Message("tool", content).to_dict()["content"]
+
+
+def describe_usage(call: ModelCall) -> dict[str, Any]:
+    """The call's own usage: its listeners' calls have records of their own."""
+    used = sum((attempt.used for attempt in call.attempts), Usage()).to_dict()
+    charged = sum((attempt.charged for attempt in call.attempts), Usage()).to_dict()
+    return {"usage": used} if charged == used else {"usage": used, "charged": charged}
+
+
+def seconds_run(run: Run, began: float) -> float:
+    """How long a stopped call had run; or the action whose timeout stopped it, which a replay must await."""
+    timed = [
+        each for each in run.lineage() if isinstance(each, ActionRun) and each.limits.deadline < math.inf
+    ]
+    expired = [each.began for each in timed if each.began is not None and each.limits.error()]
+    return round(time.perf_counter() - min(expired, default=began), 3)
+
+
+def limits_of(run: Run) -> list[list[float | None]]:
+    return [[budget.requests, budget.tokens, budget.usd] for budget in run.budgets]
+
+
+def describe_failure(error: BaseException, call: Run) -> dict[str, Any]:
+    return {
+        "error": next(cls.__name__ for cls in type(error).__mro__ if cls in _FAILURES.values()),
+        "text": re.sub(r"https?://\S*[\w/]", "[address]", str(error)),
+        **{name: getattr(error, name, None) for name in ("status", "code", "retryable")},
+        "budgets": limits_of(call) if isinstance(error, BudgetError) else None,
+    }

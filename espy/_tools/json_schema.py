@@ -1,0 +1,100 @@
+"""JSON values on their way from a model, and Python values on their way to one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from espy._values.parts import Image
+
+MAX_DEPTH = 100
+
+
+class Mismatch(ValueError):
+    """A value doesn't fit its schema. The text is written for the model that sent it."""
+
+
+def resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """The schema that a local `$ref` leads to; an empty one, which allows anything, if it leads nowhere."""
+    for _ in range(MAX_DEPTH):
+        if not isinstance(schema, dict):
+            break
+        if not isinstance(ref := schema.get("$ref"), str):
+            return schema
+        schema = root
+        for key in ref.split("/")[1:]:
+            schema = schema.get(key) if isinstance(schema, dict) else None
+    return {}
+
+
+def _branches(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schemas, with each union replaced by its members."""
+    found, seen, todo = [], set(), list(schemas)
+    while todo:
+        schema = resolve(todo.pop(), root)
+        if not schema or id(schema) not in seen:
+            seen.add(id(schema))
+            members = [each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key) or ()]
+            todo += members
+            if not members or "properties" in schema:
+                found.append(schema)
+    return found
+
+
+def _allows_null(schema: dict[str, Any]) -> bool:
+    if "enum" in schema or "const" in schema:
+        return None in schema.get("enum", [schema.get("const")])
+    return "null" in (schema.get("type") or "null") or bool(schema.get("nullable"))
+
+
+def drop_nulls(value: Any, root: dict[str, Any], schemas: list[Any] | None = None, depth: int = 0) -> Any:
+    """Leave out each null that stands for "not given", since a strict schema makes a model send every key."""
+    if not isinstance(value, dict | list):
+        return value
+    if depth > MAX_DEPTH:
+        raise Mismatch(f"the value is nested more than {MAX_DEPTH} levels deep")
+    options = _branches([root] if schemas is None else schemas, root)
+    if isinstance(value, list):
+        items = [each for s in options for each in (s.get("items"), *(s.get("prefixItems") or ())) if each]
+        return [drop_nulls(item, root, items, depth + 1) for item in value]
+    kept = {}
+    for key, item in value.items():
+        owners = [schema for schema in options if key in (schema.get("properties") or ())]
+        inner = [owner["properties"][key] for owner in owners]
+        optional = any(key not in (owner.get("required") or ()) for owner in owners)
+        if item is not None or not optional or any(map(_allows_null, _branches(inner, root))):
+            inner = inner or [s["additionalProperties"] for s in options if s.get("additionalProperties")]
+            kept[key] = drop_nulls(item, root, inner, depth + 1)
+    return kept
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Image):
+        return repr(value)
+    if attrs.has(type(value)):  # A field that its class hides from repr may be a key.
+        return attrs.asdict(value, recurse=False, filter=lambda field, _: bool(field.repr))
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_content(value: Any) -> str | tuple[str | Image, ...]:
+    """What a model is shown of any value: text and images as they are, and the rest as JSON."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Image):
+        return (value,)
+    if isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value):
+        return tuple(part if isinstance(part, Image) else _as_text(part) for part in value)
+    return _as_text(value)
+
+
+def _as_text(value: Any) -> str:
+    import pydantic_core
+
+    if isinstance(value, str):
+        return value
+    try:
+        text = pydantic_core.to_json(value, fallback=_plain).decode()
+    except (ValueError, TypeError):  # A cycle, or bytes that are not text.
+        return repr(value)
+    return str(pydantic_core.from_json(text)) if text.startswith('"') else text

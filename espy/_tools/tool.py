@@ -1,0 +1,247 @@
+"""Functions that a model may call."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
+
+import anyio
+import anyio.lowlevel
+import attrs
+from typing_extensions import ParamSpec, TypeVar
+
+from espy._concurrency import ABANDONED, Signal
+from espy._tools.json_schema import Mismatch, drop_nulls
+from espy._values.request import Schema
+from espy.errors import ToolError
+
+if TYPE_CHECKING:
+    from espy._agent.agent import Agent
+    from espy._tools.signatures import Signature
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+MAX_THREADS = 100
+
+_threads: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("espy.threads")
+_signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()
+
+
+@attrs.frozen
+class ToolContext:
+    """A tool's parameter of this type is hidden from the model, and gets the calling agent and call id."""
+
+    agent: Agent
+    call_id: str
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    return_direct: bool
+    timeout: float | None
+    repeatable: bool
+    parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None
+
+
+def legal_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name.strip("<>"))[:64] or "tool"
+
+
+class Tool(Generic[P, R]):
+    """A function that a model may call, and that can still be called directly. `tool` makes one.
+
+    Args:
+        fn: Any sync or async callable. Its schema is built at first use.
+        name: What the model calls it; by default the function's name.
+        description: By default from the docstring, as the parameters' descriptions are.
+        return_direct: Whether its result ends the tool loop, as the answer.
+        timeout: Seconds after which the model is told that it timed out.
+        repeatable: Whether running it twice is harmless.
+        parameters: A ready JSON Schema, or a function that makes one, in place of the signature's.
+            `fn` then gets the model's JSON as keywords, checked only for the required ones.
+    """
+
+    _resumable = False  # Whether a journal may run it again because all its own effects are journaled.
+
+    def __init__(
+        self,
+        fn: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        return_direct: bool = False,
+        timeout: float | None = None,
+        repeatable: bool = False,
+        parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"A tool is a function or a toolkit, not {fn!r:.80}.")
+        if name is None:
+            source = getattr(fn, "func", fn) if isinstance(fn, functools.partial) else fn
+            name = legal_name(getattr(source, "__name__", type(source).__name__))
+        elif not NAME.fullmatch(name):
+            raise ValueError(f"A tool's name is 1 to 64 letters, digits, '_' or '-'; not {name!r:.80}.")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"A tool's timeout is a number of seconds above 0, not {timeout!r}.")
+        self.name, self.return_direct, self.timeout, self.repeatable = (
+            name,
+            return_direct,
+            timeout,
+            repeatable,
+        )
+        self.__wrapped__, self.__name__, self.__doc__ = fn, name, fn.__doc__
+        self._description, self._parameters = description, parameters
+        self._names: Mapping[str, Any] = {}
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
+        """As a method, each instance gets a tool of its own, without `self` in its schema."""
+        if instance is None or not hasattr(self.__wrapped__, "__get__"):
+            return self
+        bound = copy.copy(self)
+        bound.__wrapped__ = self.__wrapped__.__get__(instance, owner)
+        for cached in ("schema", "_signature"):
+            vars(bound).pop(cached, None)
+        return bound
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """What the model is shown."""
+        given, description = self._parameters, self._description
+        if given is None:
+            given = self._signature.shape.schema
+            description = self._signature.description if description is None else description
+        parameters = {"type": "object", "properties": {}, **(given() if callable(given) else given)}
+        return Schema(
+            self.name, inspect.getdoc(self) or "" if description is None else description, parameters
+        )
+
+    @property
+    def description(self) -> str:
+        """What the model is told that it does."""
+        return self.schema.description if self._description is None else self._description
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of its arguments."""
+        return self.schema.parameters
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The JSON Schema of each argument, by name."""
+        return dict(self.parameters["properties"])
+
+    def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A model's arguments as the Python values that the function takes, or a `ValueError`."""
+        if self._parameters is None:
+            return dict(self._signature.shape.validate(dict(arguments)))
+        if missing := [name for name in self.parameters.get("required") or () if name not in arguments]:
+            raise Mismatch("; ".join(f"{name}: Field required" for name in missing))
+        return dict(drop_nulls(dict(arguments), self.parameters))
+
+    async def run(self, arguments: Mapping[str, Any], context: ToolContext | None = None) -> Any:
+        """Validate a model's arguments and call the function, in a thread if it is sync.
+
+        Raises:
+            ToolError: The arguments are wrong, or the tool timed out.
+        """
+        try:
+            values = self.validate(arguments)
+        except Mismatch as error:
+            raise ToolError(f"Invalid arguments for {self.name}: {error}") from None
+        args, kwargs = self._signature.bind(values, context) if self._parameters is None else ([], values)
+        if self.timeout is None:
+            return await _invoke(self.__wrapped__, args, kwargs)
+        with anyio.move_on_after(self.timeout):
+            return await _invoke(self.__wrapped__, args, kwargs)
+        raise ToolError(f"{self.name} timed out after {self.timeout:g} s: interrupted, outcome unknown")
+
+    @property
+    def _takes_context(self) -> bool:
+        return self._parameters is None and bool(self._signature.hidden)
+
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        from espy._tools.signatures import Signature  # It loads pydantic.
+
+        fn, cache = self.__wrapped__, {}
+        bound = inspect.ismethod(fn)
+        with suppress(TypeError):  # Not every callable can be hashed or weakly referenced.
+            cache = _signatures.setdefault(getattr(fn, "__func__", fn), {})
+        if bound not in cache:
+            try:
+                cache[bound] = Signature(fn, ToolContext, self._names)
+            except TypeError as error:
+                raise TypeError(f"{self.name} cannot be a tool: {error}") from error
+        return cache[bound]
+
+
+async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def in_thread() -> list[Any]:  # In a list, since trio won't let a thread return a coroutine.
+        ABANDONED.set(abandoned)
+        return [_listed(fn(*args, **kwargs))]
+
+    if inspect.iscoroutinefunction(fn):
+        return _listed(await fn(*args, **kwargs))
+    abandoned = Signal()
+    try:  # A thread cannot be stopped, but a timeout must not wait for it.
+        [result] = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=_limiter())
+    except anyio.get_cancelled_exc_class():
+        abandoned.cancel()
+        raise
+    if inspect.isasyncgen(result):
+        return [item async for item in result]
+    return _listed(await result) if inspect.isawaitable(result) else result
+
+
+def _listed(result: Any) -> Any:
+    """The model, a journal and listeners all read a result, and an iterator can be read only once."""
+    return list(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
+
+
+def _limiter() -> anyio.CapacityLimiter:
+    """Not anyio's own, and none inside a sync tool: a tool that holds a thread may be waiting for another."""
+    if ABANDONED.get() is not None:
+        return anyio.CapacityLimiter(1)
+    if (limiter := _threads.get(None)) is None:
+        _threads.set(limiter := anyio.CapacityLimiter(MAX_THREADS))
+    return limiter
+
+
+@overload
+def tool(fn: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a `Tool`, as `@tool`, `@tool(repeatable=True)` or `tool(fn, name="other")`; see `Tool`."""
+    frame = sys._getframe(1)
+    # Postponed annotations may name a class that is local to the caller.
+    local = {} if frame.f_locals is frame.f_globals else frame.f_locals
+    names = {k: v for k, v in local.items() if isinstance(v, type) or hasattr(type(v), "__origin__")}
+
+    def make(fn: Callable[..., Any]) -> Tool[..., Any]:
+        if isinstance(fn, Tool) and type(fn) is Tool:
+            kept: Any = {key: getattr(fn, key) for key in ("name", "return_direct", "timeout", "repeatable")}
+            kept |= {"description": fn._description, "parameters": fn._parameters, **options}
+            made = Tool(fn.__wrapped__, **kept)
+            made._resumable = fn._resumable
+        else:
+            made = Tool(fn, **options)
+        made._names = getattr(fn, "_names", names) if isinstance(fn, Tool) else names
+        return made
+
+    return make if fn is None else make(fn)

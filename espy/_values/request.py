@@ -1,0 +1,69 @@
+"""What the engine asks of a model."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import attrs
+
+from espy._values.memo import Memoized
+from espy._values.messages import Message
+
+
+@attrs.frozen
+class Schema(Memoized):
+    """A named JSON Schema of an object: a tool's parameters, or the shape of a typed reply.
+
+    It is plain JSON Schema. Each wire derives its own strict form.
+    """
+
+    name: str
+    description: str
+    parameters: dict[str, Any] = attrs.field(hash=False)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """One call to a model.
+
+    Attributes:
+        system: The system prompt.
+        messages: The conversation as the buffer has it, so possibly with unanswered calls.
+        tools: The tools on offer.
+        tool_choice: `"auto"`, `"none"`, `"required"` or a tool's name.
+        output: The shape that the reply's text must have, as JSON.
+        params: This call's parameters, which override the model's own.
+        hints: Parameters that help but aren't needed. A wire that lacks one drops it silently.
+    """
+
+    system: str | None = None
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Schema, ...] = ()
+    tool_choice: str | None = None
+    output: Schema | None = None
+    params: Mapping[str, Any] = attrs.field(factory=dict)
+    hints: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What an agent needs of a model. Each method makes one attempt, and fails with a `ProviderError`.
+
+    The agent retries, falls back and keeps the budget. For that it reads these attributes, where a
+    model has them: `max_retries` (an int), `fallback` (a sequence of models), `price` (a `Price`) and
+    `params` (a mapping, for its `max_tokens`).
+    """
+
+    @property
+    def name(self) -> str:
+        """Its name in events, traces and saved agents, such as `"openai:gpt-6-luna"`."""
+
+    async def complete(self, request: Request) -> Message:
+        """The whole reply."""
+
+    def stream(self, request: Request) -> AsyncGenerator[str | Message, None]:
+        """Each piece of text, then the whole reply. Closing the generator closes the request.
+
+        Any task may advance it, so it must not hold a cancel scope across a `yield`.
+        """

@@ -1,0 +1,87 @@
+"""How large a request is, without a tokenizer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from espy._values.memo import memo_of
+from espy._values.messages import Message
+from espy._values.request import Request, Schema
+
+
+class Size(NamedTuple):
+    """A number of tokens.
+
+    Attributes:
+        bound: The most that it can be. No tokenizer makes more than one token of a byte.
+        estimate: What it probably is.
+    """
+
+    bound: int
+    estimate: int
+
+
+NO_TOKENS = Size(0, 0)
+_IMAGE = Size(50_000, 1_500)  # The dearest tiling that any provider lists, and a usual picture.
+_MESSAGE = Size(16, 4)
+_REQUEST = Size(64, 3)  # A chat template may add a system prompt of its own.
+_TOOLS = Size(800, 0)  # Providers add instructions on how to call tools.
+_CALL_BOUND = 16
+
+
+def estimate_tokens(messages: str | Message | Iterable[Message]) -> int:
+    """About how many tokens some text or messages take, on any model."""
+    if isinstance(messages, str):
+        return _of_text(messages, NO_TOKENS).estimate
+    if isinstance(messages, Message):
+        return _size(messages).estimate
+    return sum(_size(message).estimate for message in messages)
+
+
+def size_of(request: Request) -> Size:
+    """The size of a request's input."""
+    schemas = (*request.tools, request.output) if request.output else request.tools
+    sizes = [_of_text(request.system or "", _REQUEST), *map(_size, request.messages), *map(_size, schemas)]
+    if schemas:
+        sizes.append(_TOOLS)
+    bounds, estimates = zip(*sizes, strict=True)
+    return Size(sum(bounds), sum(estimates))
+
+
+def _size(item: Message | Schema) -> Size:
+    memo = memo_of(item)
+    size: Size | None = memo.get("size")
+    if size is None:
+        size = _of_schema(item) if isinstance(item, Schema) else _of_message(item)
+        memo["size"] = size
+    return size
+
+
+def _of_text(text: str, overhead: Size) -> Size:
+    length = len(text.encode(errors="replace"))
+    # About four ASCII characters make a token, and about one character of any other script.
+    estimate = (len(text) + 3) // 4 + (length - len(text)) * 3 // 8
+    return Size(length + overhead.bound, estimate + overhead.estimate)
+
+
+def _of_schema(schema: Schema) -> Size:
+    size = _of_text(schema.name + schema.description + json.dumps(schema.parameters), _MESSAGE)
+    return Size(2 * size.bound, size.estimate)  # A provider may lay a schema out at more length.
+
+
+def _of_message(message: Message) -> Size:
+    calls = "".join(json.dumps(call.to_dict(), default=str) for call in message.tool_calls)
+    text = _of_text(f"{message.name or ''}{message.text}{calls}", _MESSAGE)
+    images = len(message.images)
+    bound = text.bound + images * _IMAGE.bound + _reasoning_bound(message)
+    bound += len(message.tool_call_id or "") + len(message.tool_calls) * _CALL_BOUND
+    return Size(bound, text.estimate + images * _IMAGE.estimate)
+
+
+def _reasoning_bound(message: Message) -> int:
+    """Reasoning that is sent back to the provider counts as input again, even if it was never shown."""
+    shown = len((message.reasoning or "").encode(errors="replace"))
+    hidden = message.usage.output_tokens if message.echo and message.usage else 0
+    return max(shown, hidden)

@@ -1,0 +1,1 @@
+"""The connections under the SDKs, and the reading of streamed responses."""

@@ -1,0 +1,89 @@
+"""How a connection reaches a server: TLS, proxies and socket options."""
+
+from __future__ import annotations
+
+import socket
+import ssl
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import httpcore2
+import httpx2
+import sniffio
+
+from espy.providers.http.chunks import Joiner
+
+Connection = httpcore2.AsyncConnectionInterface
+
+# A reply can take minutes to begin, and routers drop a connection that is silent for that long.
+_KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), 60)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")
+    if hasattr(socket, name)
+]
+
+
+def connector(origin: str) -> Callable[[httpcore2.Origin], Connection]:
+    """A maker of connections to one server. Each connects at its first request."""
+    url = httpx2.URL(origin)
+    secure = url.scheme == "https"
+    return httpcore2.AsyncConnectionPool(
+        ssl_context=_ssl_context(secure),
+        proxy=_proxy(url),
+        socket_options=_KEEPALIVE if secure else None,
+        network_backend=_Backend(),
+    ).create_connection
+
+
+@cache
+def _ssl_context(secure: bool) -> ssl.SSLContext:
+    # Loading certificates takes tens of milliseconds. Plain http gets a context that trusts nobody.
+    return httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _proxy(url: httpx2.URL) -> httpcore2.Proxy | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc.decode()):
+        return None
+    parsed = httpx2.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+    return httpcore2.Proxy(str(parsed.url), auth=parsed.raw_auth)
+
+
+class _Backend(httpcore2.AsyncNetworkBackend):
+    def __init__(self) -> None:
+        on_trio = sniffio.current_async_library() == "trio"
+        self._inner: Any = httpcore2.TrioBackend() if on_trio else httpcore2.AnyIOBackend()
+
+    async def connect_tcp(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
+        return _Stream(await self._inner.connect_tcp(*args, **options))
+
+
+class _Stream(httpcore2.AsyncNetworkStream):
+    """Sends a request's head with its body, which saves a packet, and joins the chunks of its reply."""
+
+    def __init__(self, inner: httpcore2.AsyncNetworkStream) -> None:
+        self._inner, self._head = inner, b""
+        self._joiner: Joiner | None = None
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if buffer.startswith(b"POST "):  # A body always follows, and JSON never begins like this.
+            self._head, self._joiner = buffer, Joiner()
+        elif buffer:
+            head, self._head = self._head, b""
+            await self._inner.write(head + buffer, timeout)
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        data = await self._inner.read(max_bytes, timeout)
+        return self._joiner.join(data) if self._joiner else data
+
+    async def start_tls(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
+        return _Stream(await self._inner.start_tls(*args, **options))
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._inner.get_extra_info(info)

@@ -1,0 +1,146 @@
+"""`CompletionModel`, and the choice of a default model."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from espy._values.messages import Message
+from espy._values.prices import ListPrice, Price
+from espy._values.request import Model, Request
+from espy.providers.catalog import PROVIDERS, check_params, check_retries, parse_spec
+from espy.providers.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from espy.providers.session import Session
+
+__all__ = ["CompletionModel", "as_model", "check_params", "default_model"]
+
+
+class CompletionModel:
+    """A provider's model, such as `CompletionModel("openai:gpt-6-luna", max_tokens=500)`.
+
+    One model serves any number of agents, threads and event loops. Making one imports no SDK and needs
+    no key: a missing key is an `AuthError` at the first call.
+
+    Args:
+        spec: `"PROVIDER:NAME"`. The providers are `openai` (Responses), `openai-chat` (Chat Completions,
+            so any compatible server), `anthropic`, `ollama`, `moonshot` and `local`.
+        base_url: The server, in place of the provider's own or its variable's.
+        api_key: The key, in place of the provider's variable. It is never shown, saved or pickled.
+        client: Your own async SDK client, such as Azure's or Bedrock's. You close it.
+        timeout: The seconds that the server may stay silent, 600 by default.
+        max_retries: How often an agent repeats a call that may succeed later.
+        fallback: The model or models that an agent tries, in order, when this one fails.
+        price: What the model costs, in place of its published price.
+        **params: `temperature`, `max_tokens`, `top_p`, `stop`, `presence_penalty`, `frequency_penalty`,
+            `seed`, `reasoning_effort` and `extra_body`. One that the wire lacks is left out, with a warning.
+    """
+
+    def __init__(
+        self,
+        spec: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        client: Any = None,
+        timeout: float | None = None,
+        max_retries: int = 2,
+        fallback: Model | str | Iterable[Model | str] | None = None,
+        price: Price | None = None,
+        **params: Any,
+    ) -> None:
+        provider, model = parse_spec(spec)
+        check_params(params)
+        if not model:
+            from espy.providers.local import DEFAULT_CHAT
+
+            model = DEFAULT_CHAT
+        if isinstance(fallback, str) or not isinstance(fallback, Iterable):
+            fallback = () if fallback is None else (fallback,)
+        self.name = f"{provider.name}:{model}"
+        self.params: Mapping[str, Any] = {name: value for name, value in params.items() if value is not None}
+        self.max_retries = check_retries(max_retries)
+        self.fallback: tuple[Model, ...] = tuple(map(as_model, fallback))
+        self.price: Price | ListPrice = provider.price(model, price)
+        self._endpoint = Endpoint(provider, base_url, api_key, client, timeout)
+        self._session: Session | None = None
+
+    @classmethod
+    def default_openai(cls, api_key: str | None = None) -> Self:
+        """OpenAI's small current model, on the Responses API."""
+        return cls(f"openai:{PROVIDERS['openai'].default_model}", api_key=api_key)
+
+    @classmethod
+    def default_anthropic(cls, api_key: str | None = None) -> Self:
+        """Anthropic's small current model."""
+        return cls(f"anthropic:{PROVIDERS['anthropic'].default_model}", api_key=api_key)
+
+    async def complete(self, request: Request) -> Message:
+        """The whole reply, from one attempt. Retries and fallback are the agent's."""
+        [reply] = [each async for each in self._call(request, stream=False)]
+        assert isinstance(reply, Message)
+        return reply
+
+    def stream(self, request: Request) -> AsyncGenerator[str | Message, None]:
+        """Each piece of text and then the whole reply, from one attempt. Closing it closes the request."""
+        return self._call(request, stream=True)
+
+    def _call(self, request: Request, *, stream: bool) -> AsyncGenerator[str | Message, None]:
+        check_params(request.params)
+        if self._session is None:
+            from espy.providers.session import Session
+
+            self._session = Session(self._endpoint, self.name.partition(":")[2], self.price)
+        return self._session.call(request, self.params, stream)
+
+    async def aclose(self) -> None:
+        """Close its idle connections and its fallbacks' now. This is optional, and the model stays usable."""
+        await self._endpoint.aclose()
+        for model in self.fallback:
+            if isinstance(model, CompletionModel):
+                await model.aclose()
+
+    def __repr__(self) -> str:
+        # extra_body may hold a gateway's credentials.
+        shown = {name: "..." if name == "extra_body" else repr(value) for name, value in self.params.items()}
+        return f"CompletionModel({self.name!r}{''.join(f', {name}={text}' for name, text in shown.items())})"
+
+
+def as_model(model: Model | str) -> Model:
+    """`model` itself, or the `CompletionModel` that a spec string names."""
+    if isinstance(model, str):
+        return CompletionModel(model)
+    # Checked by hand, because isinstance on a Protocol is slow.
+    if (
+        hasattr(model, "complete")
+        and hasattr(model, "stream")
+        and isinstance(getattr(model, "name", None), str)
+    ):
+        return model
+    raise TypeError(
+        'A model is a CompletionModel, a "PROVIDER:NAME" string, or has name, complete and stream; '
+        f"not {type(model).__name__}."
+    )
+
+
+def default_model() -> CompletionModel:
+    """The model that `ESPY_MODEL` names; else that of the first provider whose key is set; else `local`.
+
+    It says on stderr which it picked.
+    """
+    spec, reason = os.environ.get("ESPY_MODEL", "").strip(), "from ESPY_MODEL"
+    if not spec:
+        spec, reason = "local", "no API key is set; ESPY_MODEL picks another"
+        for provider in PROVIDERS.values():
+            if found := [name for name in provider.key_variables if os.environ.get(name, "").strip()]:
+                spec, reason = f"{provider.name}:{provider.default_model}", f"{found[0]} is set"
+                break
+    try:
+        model = CompletionModel(spec)
+    except ValueError as error:
+        raise ValueError(f"The default model ({reason}) cannot be used: {error}") from None
+    print(f"espy: using {model.name} ({reason})", file=sys.stderr)
+    return model

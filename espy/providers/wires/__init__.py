@@ -1,0 +1,1 @@
+"""The request and reply formats of the providers' APIs. Nothing here does any I/O."""

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+from typing import Any, Literal, assert_type
+import attrs
+from espy import *
+from espy.testing import ScriptedModel
+
+@attrs.frozen
+class City:
+    name: str
+
+async def count(agent: Agent, word: str) -> int:
+    return len(word)
+
+async def plain(agent: Agent) -> list[bytes]:
+    return []
+
+@tool(repeatable=True)
+def add(a: int, b: int) -> int:
+    return a + b
+
+async def main() -> None:
+    agent = Agent("s", ScriptedModel(["a"]), tools=[add, len])
+    agent.model = "openai:x"
+    agent.on(ToolStart, lambda event: event.pause()).remove()
+    assert_type(add(1, 2), int)
+    assert_type(await agent.do_action(io_completion, (), None), str)
+    assert_type(await agent.do_action(stream_completion, prompt="a"), Stream)
+    assert_type(await agent.do_action(function_completion, City), City)
+    assert_type(await agent.do_action(function_completion, list[City], "rag"), list[City])
+    assert_type(await agent.do_action(function_completion, add), dict[str, Any])
+    assert_type(await agent.do_action(function_completion, Function.parse("f()")), dict[str, Any])
+    assert_type((await agent.do_action(partial_completion, City)).value, City)
+    assert_type(await function_completion(agent, City), City)
+    assert_type(await agent.do_action(react, trigger=[1, "a"]), str)
+    assert_type(await agent.do_action(count, "word"), int)
+    assert_type(await agent.do_action(plain), list[bytes])
+    assert_type(await agent.ask("a"), str)
+    assert_type(await agent.ask("a", output=Literal["x", "y"]), Literal["x", "y"])
+    assert_type(agent.ask_sync("a", output=City), City)
+    async with agent.events(plain) as run:
+        assert_type(run.result, list[bytes])
+    await agent.do_action(count, 3)  # type: ignore[arg-type]
+"""
+
+
+def test_mypy_infers_each_actions_result(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", tmp_path / "program.py"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

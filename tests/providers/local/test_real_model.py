@@ -1,0 +1,168 @@
+"""The default models, downloaded on first use. One server answers every test."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import anyio
+import attrs
+import pytest
+
+from espy import (
+    Agent,
+    CompletionModel,
+    ContextOverflowError,
+    EmbeddingModel,
+    IncompleteReplyError,
+    Token,
+    stream_completion,
+    tool,
+)
+from espy.providers.local import DEFAULT_CHAT, DEFAULT_EMBEDDING, serve
+from tests.providers.local.tiny import post, program
+
+pytestmark = [
+    pytest.mark.real_model,
+    pytest.mark.xdist_group("real_model"),
+    pytest.mark.timeout(900),
+    pytest.mark.usefixtures("extra"),
+]
+
+
+@pytest.fixture(params=["local", "openai", "openai-chat", "anthropic"])
+async def model(request, extra):
+    """The provider itself, then each wire pointed at its server."""
+    if request.param == "local":
+        return local()
+    url, key = await serve(DEFAULT_CHAT)
+    url = url.removesuffix("/v1") if request.param == "anthropic" else url
+    greedy = {"temperature": 0}
+    return CompletionModel(
+        f"{request.param}:granite", base_url=url, api_key=key, max_tokens=60, extra_body=greedy
+    )
+
+
+def local(max_tokens=60):
+    return CompletionModel(f"local:{DEFAULT_CHAT}", temperature=0, max_tokens=max_tokens)
+
+
+@tool
+def weather(city: str) -> str:
+    """Get the weather in a city."""
+    return f"It is 17 degrees in {city}."
+
+
+@tool
+def clock() -> str:
+    """Get the time."""
+    return "12:00"
+
+
+@attrs.frozen
+class Review:
+    film: str
+    verdict: Literal["liked", "disliked"]
+
+
+def test_the_converted_model_splits_text_as_the_original_does():
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    served = anyio.run(serve, DEFAULT_CHAT)
+    original = Tokenizer.from_file(hf_hub_download(DEFAULT_CHAT, "tokenizer.json")).compile()
+    for text in (
+        "I'LL pay $1234567.89, won't I?\r\n\n\t  Größe 東京 🙂",
+        '<|start_of_role|>user<|end_of_role|><tool_call>\n{"a": 1}\n</tool_call><|end_of_text|>',
+        Path(__file__).read_text(encoding="utf-8"),
+    ):
+        assert post(served, "/tokenize", content=text).json()["tokens"] == original.encode(text).ids
+
+
+async def test_a_text_reply(model):
+    agent = Agent("You are terse.", model)
+    assert "Paris" in await agent.ask("What is the capital of France?")
+    assert agent.messages[-1].finish_reason == "stop"
+    assert agent.usage.input_tokens > 15
+    assert agent.usage.output_tokens > 0
+
+
+async def test_a_streamed_reply(model):
+    agent = Agent("You answer in one full sentence.", model)
+    stream = await agent.do_action(stream_completion, prompt="What is the capital of France?")
+    pieces = [piece async for piece in stream]
+    assert len(pieces) > 4
+    assert "".join(pieces) == agent.messages[-1].text
+    assert "Paris" in stream.text
+    assert agent.usage.output_tokens >= len(pieces)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_tool_is_called_and_its_result_is_used(model, streamed):
+    listeners = [(Token, lambda event: None)] if streamed else []
+    agent = Agent("You are terse.", model, tools=[weather], listeners=listeners)
+    answer = await agent.ask("What is the weather in Oslo?")
+    assert [(call.name, call.args) for call in agent.messages[1].tool_calls] == [
+        ("weather", {"city": "Oslo"})
+    ]
+    assert "17" in answer
+
+
+async def test_a_call_that_max_tokens_cuts_off_is_refused(model):
+    agent = Agent("You are terse.", model)
+    agent.messages.push("What is the weather in Oslo?")
+    with pytest.raises(IncompleteReplyError):
+        await agent.complete(tools=[weather], max_tokens=16)
+
+
+async def test_a_typed_reply():
+    agent = Agent("You are terse.", local())
+    review = await agent.ask("Read this review: 'Alien is wonderful. I liked it a lot.'", output=Review)
+    assert review == Review("Alien", "liked")
+
+
+async def test_the_choice_of_tool_is_obeyed():
+    agent = Agent("You are terse.", local())
+    agent.messages.push("What is the weather in Oslo?")
+    forced = await agent.complete(tools=[weather, clock], tool_choice="clock")
+    assert [call.name for call in forced.tool_calls] == ["clock"]
+    forbidden = await agent.complete(tools=[weather, clock], tool_choice="none", max_tokens=8)
+    assert not forbidden.tool_calls
+    assert "<tool_call>" not in forbidden.text
+
+
+async def test_many_forks_at_once_all_get_an_answer():
+    agent = Agent("You are terse.", local(max_tokens=2))
+    answers = await anyio.gather(*(agent.fork().ask("Say hello.") for _ in range(25)))
+    assert all(answers)
+    assert agent.usage.requests == 25
+
+
+async def test_too_long_a_prompt_is_a_context_overflow(model):
+    with pytest.raises(ContextOverflowError):
+        await Agent("You are terse.", model).ask("word " * 40_000)
+
+
+async def test_texts_that_mean_the_same_have_close_vectors():
+    embedder = EmbeddingModel(f"local:{DEFAULT_EMBEDDING}")
+    texts = [
+        "A cat sleeps on the sofa.",
+        "The kitten naps on a couch.",
+        "Tax is due in April.",
+        "long " * 5000,
+    ]
+    vectors = await embedder.embed(texts * 5)
+    cat, kitten, tax, _ = vectors[:4]
+    assert vectors == vectors[:4] * 5
+    assert [math.hypot(*vector) for vector in vectors] == pytest.approx([1] * 20)
+    assert len(cat) == 384
+    assert math.dist(cat, kitten) < 1 < 1.3 < math.dist(cat, tax)
+
+
+def test_downloaded_models_start_without_the_network(request):
+    anyio.run(serve, DEFAULT_CHAT)
+    anyio.run(EmbeddingModel(f"local:{DEFAULT_EMBEDDING}").embed, ["Download it."])
+    hub = request.getfixturevalue("hub")
+    code = "anyio.run(serve, DEFAULT_CHAT)\nprint(anyio.run(embed, DEFAULT_EMBEDDING, ['a cat'])[1])"
+    with program(code) as process:
+        assert process.communicate() == ("4\n", "")
+    assert hub.requests == []
