@@ -6,11 +6,12 @@ from espy._actions.completions import (
     partial_completion,
     stream_completion,
 )
+from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react
 from espy._actions.react_text import react_text
 from espy._agent.agent import Agent
 from espy._agent.event_stream import EventStream
-from espy._concurrency import Signal
+from espy._concurrency import Signal, run_together
 from espy._engine.budget import Budget
 from espy._engine.buffer import MessageStack
 from espy._engine.embedding import EmbeddingModel
@@ -29,9 +30,8 @@ from espy._engine.listeners import AgentListener, Handle
 from espy._engine.stream import Stream
 from espy._engine.toolbox import Toolbox
 from espy._replay.block import journal
-from espy._replay.journal import JournalStore
+from espy._replay.book import JournalStore
 from espy._tools.notation import Function
-from espy._tools.output import PartialStream
 from espy._tools.tool import Tool, ToolContext, tool
 from espy._values.messages import Message, ToolCall
 from espy._values.parts import Image
@@ -123,6 +123,7 @@ __all__ = [
     "partial_completion",
     "react",
     "react_text",
+    "run_together",
     "stream_completion",
     "tool",
 ]

@@ -1,15 +1,20 @@
-"""Waking and cancelling tasks from any thread, on asyncio or trio."""
+"""Running, waking and cancelling tasks from any thread, on asyncio or trio."""
 
 from __future__ import annotations
 
 import contextvars
+import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import anyio
 import sniffio
+
+LOCK = threading.RLock()
+"""Guards turns, budgets and meters. With `ask_sync`, the event loops of several threads share them."""
 
 _background: set[object] = set()  # asyncio keeps only weak references to its tasks.
 
@@ -71,7 +76,8 @@ class Waiter:
     __slots__ = ("_event", "_loop")
 
     def __init__(self) -> None:
-        self._loop, self._event = Loop(), anyio.Event()
+        self._loop = Loop()
+        self._event = anyio.Event()
 
     def wake(self) -> None:
         self._loop.call(self._event.set)
@@ -98,13 +104,55 @@ class Signal:
         for callback in self._callbacks.copy():
             callback()
 
-    def _subscribe(self, callback: Callable[[], None]) -> Callable[[], object]:
-        # No lock, or a signal handler could deadlock; so a callback may be called twice.
-        self._callbacks[callback] = None
-        if self._cancelled:
-            callback()
-        return lambda: self._callbacks.pop(callback, None)
+
+_callbacks_of: Callable[[Signal], dict[Callable[[], None], None]] = attrgetter("_callbacks")
+
+
+def on_cancel(signal: Signal, callback: Callable[[], object]) -> Callable[[], object]:
+    """Call `callback` on this event loop when `signal` is cancelled. Returns a function that unsubscribes.
+
+    The callback may be called twice. A lock would prevent that, but could deadlock a signal handler.
+    """
+    on_loop = functools.partial(Loop().call, callback)
+    callbacks = _callbacks_of(signal)
+    callbacks[on_loop] = None
+    if signal.cancelled:
+        on_loop()
+    return lambda: callbacks.pop(on_loop, None)
 
 
 ABANDONED: contextvars.ContextVar[Signal | None] = contextvars.ContextVar("espy.abandoned", default=None)
-"""Inside a sync tool, what is cancelled once its caller has stopped waiting for its thread."""
+"""Inside a sync tool, the signal that is cancelled when its caller stops waiting for its thread."""
+
+
+async def run_together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Run each job in a task of its own, and return when all have ended. It is for writing flows.
+
+    The first error cancels the other jobs, and is raised as itself and not in an `ExceptionGroup`. That
+    includes `SystemExit` and `KeyboardInterrupt`, which in a bare asyncio task would hang the process.
+    """
+    try:
+        async with anyio.create_task_group() as group:
+            for job in jobs:
+                group.start_soon(as_task, job)
+    except BaseExceptionGroup as errors:
+        first = first_of(errors.subgroup((SystemExit, KeyboardInterrupt)) or errors)
+    else:
+        return
+    raise first
+
+
+async def as_task(job: Callable[[], Awaitable[object]]) -> None:
+    """Run a child task so that an exit reaches its parent, in a group for `first_of` to open.
+
+    A bare exit would break out of asyncio's loop and leave the worker threads running for ever.
+    """
+    try:
+        await job()
+    except (SystemExit, KeyboardInterrupt) as stop:
+        raise BaseExceptionGroup("exit", [stop]) from None
+
+
+def first_of(error: BaseException) -> BaseException:
+    """The first error in a group, however deep."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
     from espy._values.messages import ToolCall
-    from espy._values.usage import Usage
+    from espy._values.usage import Allowance, Usage
+
+BudgetLimit: TypeAlias = Literal["requests", "tokens", "usd"]
 
 
 class EspyError(Exception):
@@ -71,7 +73,17 @@ class RefusalError(ProviderError):
 
 
 class InvalidOutputError(EspyError):
-    """The model's reply is not the value that was asked for, even after being told why."""
+    """The model's reply is not the value that was asked for, even after being told why.
+
+    Attributes:
+        text: The last reply.
+        reason: What is wrong with it.
+    """
+
+    def __init__(self, *args: object, text: str | None = None, reason: str | None = None) -> None:
+        super().__init__(*args)
+        self.text = text
+        self.reason = reason
 
 
 class ToolError(EspyError):
@@ -79,15 +91,43 @@ class ToolError(EspyError):
 
 
 class BudgetError(EspyError):
-    """A `Budget` has too little left for this call."""
+    """A `Budget` has too little left for this call.
+
+    Attributes:
+        budget: The `Budget` that ran out. A call may be under several, so compare it with `is`.
+        limit: Which of its limits was reached, where that is known.
+    """
+
+    def __init__(
+        self, *args: object, budget: Allowance | None = None, limit: BudgetLimit | None = None
+    ) -> None:
+        super().__init__(*args)
+        self.budget = budget
+        self.limit = limit
 
 
 class StepLimitError(EspyError):
-    """A tool loop reached `max_steps` without a final answer."""
+    """A tool loop reached `max_steps` without a final answer.
+
+    Attributes:
+        max_steps: The limit that it reached.
+    """
+
+    def __init__(self, *args: object, max_steps: int | None = None) -> None:
+        super().__init__(*args)
+        self.max_steps = max_steps
 
 
 class ActionTimeoutError(EspyError, TimeoutError):
-    """An action outlasted its `timeout`."""
+    """An action outlasted its `timeout`.
+
+    Attributes:
+        timeout: The seconds that it was given.
+    """
+
+    def __init__(self, *args: object, timeout: float | None = None) -> None:
+        super().__init__(*args)
+        self.timeout = timeout
 
 
 class ActionCancelledError(EspyError):
@@ -103,11 +143,25 @@ class StorageError(EspyError, ValueError):
 
 
 class ReplayError(EspyError):
-    """A journal opened with `live=False` has no record of this call."""
+    """A run cannot follow its journal. A call has no record under `live=False`, or a tool might run twice.
+
+    Attributes:
+        tool: The name of the tool that was not run, if a tool is the cause.
+    """
+
+    def __init__(self, *args: object, tool: str | None = None) -> None:
+        super().__init__(*args)
+        self.tool = tool
 
 
 class MissingExtraError(EspyError, ImportError):
-    """A feature needs an extra that is not installed."""
+    """A feature needs an extra that is not installed.
+
+    Attributes:
+        extra: The name of the extra, such as `"local"`.
+    """
+
+    extra: str | None = None
 
 
 class Paused(EspyError):
@@ -129,7 +183,15 @@ class Paused(EspyError):
 
 
 class UnknownTriggerWarning(UserWarning):
-    """A trigger matched no listener."""
+    """A trigger matched no listener.
+
+    Attributes:
+        trigger: That trigger.
+    """
+
+    def __init__(self, *args: object, trigger: str | int | None = None) -> None:
+        super().__init__(*args)
+        self.trigger = trigger
 
 
 @contextmanager
@@ -138,10 +200,12 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtraError(
+        missing = MissingExtraError(
             f"{feature} needs the '{extra}' extra ({error.name} is missing). In espy's folder, run: "
             f'pip install ".[{extra}]" (or add --extra {extra} to uv run).'
-        ) from error
+        )
+        missing.extra = extra
+        raise missing from error
 
 
 def ungroup(error: BaseException) -> BaseException:
@@ -153,19 +217,3 @@ def ungroup(error: BaseException) -> BaseException:
     for other in dict.fromkeys(repr(each) for each in errors if repr(each) != repr(first)):
         first.add_note(f"Also raised: {other}")
     return first
-
-
-async def as_task(fn: Callable[..., Awaitable[object]], *args: object) -> None:
-    """Run a child task so that an exit goes to its parent, inside a group, for `first_of` to take out.
-
-    Bare, it would break out of asyncio's loop and strand the worker threads, so the process would never end.
-    """
-    try:
-        await fn(*args)
-    except (SystemExit, KeyboardInterrupt) as stop:
-        raise BaseExceptionGroup("exit", [stop]) from None
-
-
-def first_of(error: BaseException) -> BaseException:
-    """The first error in a group, however deep."""
-    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

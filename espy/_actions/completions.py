@@ -7,10 +7,11 @@ import json
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast, overload
 
+from espy._actions.partial_stream import PartialStream
 from espy._engine.stream import Stream
 from espy._tools.json_schema import Mismatch
 from espy._tools.notation import Function
-from espy._tools.output import Output, PartialStream, read_json
+from espy._tools.output import Output, read_json
 from espy._tools.tool import Tool
 from espy._values.messages import Message
 from espy.errors import IncompleteReplyError, InvalidOutputError
@@ -72,7 +73,7 @@ async def function_completion(agent: Agent, target: Any) -> Any:
         IncompleteReplyError: `max_tokens` cut the value off.
     """
     form = form_of(target)
-    detour: list[Message] = []
+    detour: list[Message] = []  # The invalid replies and their corrections, which are not kept.
     try:
         if agent.messages and agent.messages[-1].role == "assistant":
             detour.append(agent.messages.push("Now give the answer in the format asked for.", transient=True))
@@ -91,11 +92,15 @@ async def function_completion(agent: Agent, target: Any) -> Any:
             detour.append(agent.messages.push(reply, transient=True))
             detour += [agent.messages.push(m, transient=True) for m in _correction(reply, reason, form)]
     finally:
-        if gone := set(map(id, detour)):  # Awaited directly, it has no action's end to drop them.
+        # If this function was awaited directly, no action ends here to drop the transient messages.
+        gone = set(map(id, detour))
+        if gone:
             agent.messages[:] = [message for message in agent.messages if id(message) not in gone]
     raise InvalidOutputError(
         f"The model gave no valid {form.schema.name} in {1 + CORRECTIONS} tries. The last problem: {reason}. "
-        "Describe the fields, simplify the type or use a stronger model."
+        "Describe the fields, simplify the type or use a stronger model.",
+        text=reply.text,
+        reason=reason,
     )
 
 
@@ -119,8 +124,10 @@ def _arguments(function: Function | Tool[..., Any], reply: Message) -> Any:
     if call is not None:
         raise Mismatch("the arguments are not a valid JSON object")
     # A server that ignores tool_choice lets the model write the arguments as text.
-    if not reply.tool_calls and "{" in reply.text and isinstance(written := read_json(reply.text), dict):
-        return function.validate(written)
+    if not reply.tool_calls and "{" in reply.text:
+        written = read_json(reply.text)
+        if isinstance(written, dict):
+            return function.validate(written)
     raise Mismatch(f"{function.name} was not called")
 
 

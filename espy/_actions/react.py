@@ -33,23 +33,28 @@ async def react_to_value(agent: Agent, target: Any) -> Any:
 
 
 async def loop(agent: Agent, step: Callable[[], Awaitable[Message | None]], name: str, max_steps: int) -> str:
-    """`step` gives the next reply, with tool calls or the answer; or `None` if it has to ask again."""
+    """Alternate `step` and tools. `step` gives the next reply, or `None` if the model must be asked again."""
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
-    if await agent.run_tools() and (answer := _direct_answer(agent)) is not None:
+    resumed = await agent.run_tools()
+    answer = _direct_answer(agent) if resumed else None
+    if answer is not None:
         return answer
     for _ in range(max_steps):
-        if (reply := await step()) is None:
+        reply = await step()
+        if reply is None:
             continue
         agent.messages.push(reply)
         if not reply.tool_calls:
             return reply.text
         await agent.run_tools(reply.tool_calls)
-        if (answer := _direct_answer(agent)) is not None:
+        answer = _direct_answer(agent)
+        if answer is not None:
             return answer
     raise StepLimitError(
         f"{name} took {max_steps} steps without a final answer. To allow more, "
-        f"run functools.partial({name}, max_steps={2 * max_steps})."
+        f"run functools.partial({name}, max_steps={2 * max_steps}).",
+        max_steps=max_steps,
     )
 
 

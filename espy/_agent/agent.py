@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from espy._actions.completions import (
@@ -15,27 +15,29 @@ from espy._actions.completions import (
     function_completion,
     io_completion,
 )
+from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react, react_to_value
-from espy._agent import saving, subagent
+from espy._agent import pickles, saving, subagent
 from espy._agent.event_stream import EventStream, watch
 from espy._agent.sync import run_blocking
 from espy._concurrency import Signal
-from espy._engine import approval, listeners
-from espy._engine import tool_call as dispatch
+from espy._engine import listeners, tool_call
 from espy._engine.action import ActionRun
-from espy._engine.approval import Approval, State, Waiting
+from espy._engine.approval import Approval
 from espy._engine.budget import Budget
 from espy._engine.buffer import MessageStack
-from espy._engine.context import JOURNAL, Meter, Run, current, current_action
+from espy._engine.context import Run, current, current_action
+from espy._engine.core import Core
 from espy._engine.events import Note, Trigger
-from espy._engine.listeners import Handle, Key, ListenerSpec, Registration
-from espy._engine.model_call import ModelCall, request_for
+from espy._engine.listeners import Handle, Key, ListenerSpec
+from espy._engine.model_call import ModelCall
+from espy._engine.registry import Registration
+from espy._engine.state import State
+from espy._engine.steps import WRAPPERS
 from espy._engine.stream import Stream
 from espy._engine.toolbox import Toolbox, ToolLike, Tools
-from espy._engine.turn_lock import Turn
 from espy._tools.notation import Function
-from espy._tools.output import PartialStream
-from espy._tools.tool import Tool
+from espy._tools.tool import Tool, ToolOptions, legal_name
 from espy._values.messages import Content, Message, ToolCall
 from espy._values.request import Model, Request, Schema
 from espy._values.usage import Usage
@@ -92,28 +94,24 @@ class Agent:
             raise TypeError(f"An Agent's first argument is its system prompt, not {type(system).__name__}.")
         if not (budget is None or isinstance(budget, Budget)):
             raise TypeError(f"budget takes a Budget, such as Budget(usd=1), not {budget!r}.")
-        self.system, self.budget, self.name, self.data = system, budget, name, data
+        self.system = system
+        self.budget = budget
+        self.name = name
+        self.data = data
         self._model = default_model() if model is None else as_model(model)
-        self._messages, self._tools = MessageStack(messages), Toolbox(tools)
-        self._listeners: tuple[Registration, ...] = ()
-        self._waiting: tuple[Waiting, ...] = ()
-        self._aside: Mapping[object, tuple[Waiting, ...]] = {}  # Paused calls whose siblings are running.
-        self._committed: State | None = None  # The state as of its latest side effect.
-        self._turn, self._meter = Turn(), Meter()
-        self._ancestors: tuple[weakref.ref[Meter], ...] = ()
-        self._speculative = False
-        self._place: tuple[object, str] | None = None
+        self._core = Core(State(messages))
+        self._tools = Toolbox(tools)
         for listener in (*listeners, *_observers(verbose)):
             self.insert_listener(listener)
 
     @property
     def messages(self) -> MessageStack:
         """The buffer."""
-        return self._messages
+        return self._core.state.messages
 
     @messages.setter
     def messages(self, messages: Iterable[Message]) -> None:
-        self._messages._replace(MessageStack(messages))
+        self._core.state.replace_messages(messages)
 
     @property
     def model(self) -> Model:
@@ -136,7 +134,7 @@ class Agent:
     @property
     def usage(self) -> Usage:
         """What it, its forks and everything inside its actions have used. It is never rolled back."""
-        return self._meter.total
+        return self._core.meter.total
 
     def __repr__(self) -> str:
         return f"Agent(name={self.name!r}, model={self.model.name!r}, {len(self.messages)} messages)"
@@ -207,7 +205,8 @@ class Agent:
             cancel: A `Signal` that stops it.
             listeners: Listeners for this call only, which hear every action nested in it, on any agent.
         """
-        return await ActionRun(self, fn, args, trigger, timeout, cancel, listeners).perform(prompt)
+        run = ActionRun(self, _core_of, fn, args, trigger, timeout, cancel, listeners)
+        return await run.perform(prompt)
 
     @overload
     async def ask(
@@ -280,10 +279,9 @@ class Agent:
             rewrite: A last change to the request, after the `ModelStart` listeners'.
             **params: Model parameters for this call, such as `temperature`.
         """
-        call = ModelCall(self)
-        async with aclosing(
-            call.items(request_for(call, tools, tool_choice, output, params), rewrite)
-        ) as items:
+        call = ModelCall(self, self._core)
+        request = call.request(tools, tool_choice, output, params)
+        async with aclosing(call.items(request, rewrite)) as items:
             async for item in items:
                 reply = item
         assert isinstance(reply, Message)
@@ -299,10 +297,9 @@ class Agent:
         **params: Any,
     ) -> Stream:
         """The same call as `complete`, streamed. It pushes nothing; the reply is the stream's `.message`."""
-        call = ModelCall(self)
-        return Stream(
-            functools.partial(call.items, request_for(call, tools, tool_choice, output, params), rewrite)
-        )
+        call = ModelCall(self, self._core)
+        request = call.request(tools, tool_choice, output, params)
+        return Stream(functools.partial(call.items, request, rewrite))
 
     async def run_tools(
         self, calls: Iterable[ToolCall] | None = None, *, tools: Tools | None = None
@@ -316,17 +313,18 @@ class Agent:
         Raises:
             Paused: A call awaits approval. The others have finished.
         """
-        if calls is None and not self._waiting:
-            return []
-        box = self.tools if tools is None else Toolbox(tools)
-        return await dispatch.run_tools(self, None if calls is None else list(calls), box)
+        toolbox = self.tools if tools is None else Toolbox(tools)
+        return await tool_call.run_tools(self, self._core, None if calls is None else list(calls), toolbox)
 
     async def note(self, name: str, /, **data: Any) -> None:
         """Attach JSON values to the running action or tool call, as a `Note` event, which traces keep."""
-        run = Run(self, parent := current())
-        if parent is not None:
-            run.id, run.parent = parent.id, next((r for r in parent.lineage() if r.id != parent.id), None)
-        if heard := listeners.hearing(run, Note):
+        target = current()
+        run = Run(self, self._core, target)
+        if target is not None:  # The event carries the ids of the run that the note is about.
+            run.id = target.id
+            run.parent = next((outer for outer in target.lineage() if outer.id != target.id), None)
+        heard = listeners.hearing(run, Note)
+        if heard:
             await listeners.emit(run, heard, Note(**run.ids(), name=name, data=data))
 
     # Forks
@@ -337,31 +335,33 @@ class Agent:
         It copies no message, and its usage adds to this agent's. A `speculative` fork may be thrown
         away, so it, its own forks and its sub-agents refuse tools that are not `repeatable`.
         """
+        core = self._core.fork(speculative=speculative)
+        for wrapper in WRAPPERS.get():
+            wrapper.fork_made(self, self._core, core)
         fork = object.__new__(type(self))
-        vars(fork).update(vars(self))
-        fork._messages, fork._tools = self._messages.copy(), Toolbox(self._tools)
-        fork._turn, fork._meter, fork._committed, fork._aside = Turn(), Meter(), None, {}
-        fork._ancestors = (weakref.ref(self._meter), *(ref for ref in self._ancestors if ref() is not None))
-        fork._speculative |= speculative
-        if journal := JOURNAL.get():
-            fork._place = journal.place_fork(self)
+        vars(fork).update(vars(self), _core=core, _tools=Toolbox(self._tools))
         return fork
-
-    def _is_fork_of(self, other: Agent) -> bool:
-        return any(ref() is other._meter for ref in self._ancestors)
 
     def adopt(self, fork: Agent) -> None:
         """Take a fork's buffer, with its pending calls and side effects, as this agent's own."""
-        self._restore(fork._state())
-        if fork._committed is not None:
-            self._commit(fork._committed)
+        self._core.state.adopt(_core_of(fork).state)
 
     def as_tool(
         self, name: str | None = None, description: str | None = None, **options: Any
     ) -> Tool[[str], Any]:
         """This agent as a tool that takes a `prompt`, and answers each on a fresh fork; see `Tool`."""
-        given: Any = {key: value for key, value in (("name", name), ("description", description)) if value}
-        return subagent.as_tool(self, **given, **options)
+
+        def start() -> subagent.Delegate:
+            fork = self.fork()
+            resume = functools.partial(fork.do_action, react)
+            return subagent.Delegate(fork, _core_of(fork).state, fork.ask, resume)
+
+        defaults: ToolOptions = {
+            "name": name or legal_name(self.name or "agent"),
+            "description": description or f"Ask {self.name or 'another agent'} to do a task.",
+            "repeatable": all(each.repeatable for each in self.tools),
+        }
+        return subagent.as_tool(start, **{**defaults, **options})
 
     # Listeners
 
@@ -399,81 +399,61 @@ class Agent:
         return self._register(listeners.registration_of(listener))
 
     def _register(self, registration: Registration) -> Handle:
-        self._listeners = (*(r for r in self._listeners if not (r.owner and r.owner.ended)), registration)
-        return Handle(self, registration)
+        self._core.registry.add(listeners.checked(registration))
+        return Handle(self._core.registry, registration)
 
     # Approval
 
     @property
     def pending(self) -> list[ToolCall]:
         """The paused calls that are not yet approved or denied, those of paused sub-agents included."""
-        return approval.undecided(self._all_waiting())
+        return self._core.state.pending()
 
     def approve(self, call_id: str, args: Mapping[str, Any] | None = None) -> None:
         """Let a pending call run, with other `args` if given, at the next `do_action(react)`."""
-        self._decide(call_id, Approval(None if args is None else dict(args)))
+        self._core.state.decide(call_id, Approval(None if args is None else dict(args)))
 
     def deny(self, call_id: str, reason: str = "") -> None:
         """Refuse a pending call. The model is told `reason` at the next `do_action(react)`."""
-        self._decide(call_id, str(reason or ""))
-
-    def _decide(self, call_id: str, decision: Approval | str) -> None:
-        approval.check_id(self._all_waiting(), call_id)
-        decide = functools.partial(approval.decide, call_id=call_id, decision=decision)
-        self._waiting = decide(self._waiting)
-        self._aside = {step: decide(waiting) for step, waiting in self._aside.items()}
-        self._amend_marks(decide)
-
-    def _amend_marks(self, change: Callable[[tuple[Waiting, ...]], tuple[Waiting, ...]]) -> None:
-        """A rollback must not bring back an approval that was withdrawn."""
-        for run in self._running():
-            run.mark = run.mark and State(run.mark.messages, change(run.mark.waiting))
-
-    def _all_waiting(self) -> tuple[Waiting, ...]:
-        return sum(self._aside.values(), self._waiting)
+        self._core.state.decide(call_id, str(reason or ""))
 
     # Saving
 
     def to_dict(self) -> dict[str, Any]:
         """The system prompt, model name, buffer, usage and pending calls, as versioned JSON values."""
-        return saving.to_dict(self)
+        return saving.encode(self, self.usage, self._core.state.to_save())
 
     @classmethod
     def from_dict(
         cls, saved: Mapping[str, Any], /, *, model: Model | str | None = None, **options: Any
     ) -> Self:
         """The inverse of `to_dict`. Tools, listeners and the rest are given again, as for `Agent`."""
-        return saving.from_dict(cls, saved, model, options)
+        return cls._from_saved(saving.decode(saved, "The data"), model, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_dict()` to a JSON file, atomically: a failure leaves the old file."""
-        saving.save(self, path)
+        saving.write(Agent.to_dict(self), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, model: Model | str | None = None, **options: Any) -> Self:
         """Read a saved agent; see `from_dict`. It runs no code from the file."""
-        return saving.from_dict(cls, saving.read(path), model, options, source=os.fspath(path))
+        return cls._from_saved(saving.read(path), model, options)
 
-    # Rollback
+    @classmethod
+    def _from_saved(cls, saved: saving.Saved, model: Model | str | None, options: dict[str, Any]) -> Self:
+        system = options.pop("system", saved.system)
+        agent = cls(system, saved.model() if model is None else model, **{"name": saved.name, **options})
+        core = _core_of(agent)
+        if "messages" not in options:
+            core.state.restore(saved.conversation)
+        core.meter.total = saved.usage
+        return agent
 
-    def _state(self) -> State:
-        return State(self._messages.copy(), self._waiting)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickles.upgraded(state))
 
-    def _restore(self, state: State) -> None:
-        self._messages._become(state.messages)
-        self._waiting = state.waiting
 
-    def _commit(self, state: State) -> None:
-        """Make `state` the furthest that any running action can roll back to."""
-        self._committed = state
-        for run in self._running():
-            run.mark = state
-
-    def _running(self) -> Iterator[ActionRun]:
-        turn = self._turn
-        while (run := turn.holder) is not None:
-            yield run
-            turn = run.inner
+_core_of: Callable[[Agent], Core] = attrgetter("_core")
 
 
 def _observers(verbose: bool) -> list[ListenerSpec]:

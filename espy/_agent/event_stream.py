@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from espy._concurrency import Waiter
+from espy._concurrency import Waiter, as_task, first_of
 from espy._engine.events import Event, Token
 from espy._engine.listeners import ListenerSpec
-from espy._engine.stream import open_stream
-from espy.errors import ActionCancelledError, as_task, first_of, ungroup
+from espy._engine.stream import unfinished_reader
+from espy.errors import ActionCancelledError, ungroup
 
 T = TypeVar("T")
 
@@ -22,76 +24,95 @@ class EventStream(Generic[T]):
     """The events of one action and all inside it. The loop ends as the action does, or raises its error."""
 
     def __init__(self) -> None:
-        self._events: deque[Event] = deque()
-        self._waiter: Waiter | None = None
-        self._results: list[T] = []
-        self._error: Exception | None = None
-        self._done = self._reported = False
+        self._feed: _Feed[T] = _Feed()
 
     @property
     def result(self) -> T:
         """What the action returned, once the loop has ended."""
-        if self._error is not None:
-            self._reported = True
-            raise self._error
-        if not self._results:
+        feed = self._feed
+        if feed.error is not None:
+            feed.reported = True
+            raise feed.error
+        if not feed.results:
             raise ValueError("The action has not finished. Loop over its events to their end first.")
-        return self._results[0]
+        return feed.results[0]
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        while not self._events:
-            if self._done:
-                if not self._results and self._error is None:  # The action was cancelled, so this is too.
+        feed = self._feed
+        while not feed.events:
+            if feed.done:
+                if not feed.results and feed.error is None:  # The action was cancelled, so this is too.
                     await anyio.lowlevel.checkpoint()
                     raise ActionCancelledError("The action was cancelled before its end.")
-                self._report()
+                feed.raise_unreported_error()
                 raise StopAsyncIteration
-            self._waiter = Waiter()
-            await self._waiter.wait()
-        return self._events.popleft()
+            feed.waiter = Waiter()
+            await feed.waiter.wait()
+        return feed.events.popleft()
 
-    def _report(self) -> None:
-        if self._error is not None and not self._reported:
-            self._reported = True
-            raise self._error
 
-    def _hear(self, event: Event | None) -> None:
-        if event is not None:
-            self._events.append(event)
-        if self._waiter is not None:
-            self._waiter.wake()
+class _Feed(Generic[T]):
+    """Runs an action, and keeps its events and its outcome for an `EventStream`."""
 
-    async def _run(self, start: Callable[[list[ListenerSpec]], Awaitable[T]]) -> None:
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque()
+        self.waiter: Waiter | None = None
+        self.results: list[T] = []  # A list, because the result itself may be None.
+        self.error: Exception | None = None
+        self.reported = False
+        self.done = False
+
+    async def run(self, start: Callable[[list[ListenerSpec]], Awaitable[T]]) -> None:
         try:
-            # A listener keyed on Token itself is what makes the calls stream.
+            # Model calls stream only if some listener is keyed on Token itself.
             result = await start([(Event, self._hear), (Token, lambda _: None)])
-            if (stream := open_stream(result)) is not None:
-                await stream._reading.finish()
-            self._results.append(result)
+            reader = unfinished_reader(result)
+            if reader is not None:
+                await reader.finish()
+            self.results.append(result)
         except Exception as error:
-            self._error = error
+            self.error = error
         finally:
-            self._done = True
-            self._hear(None)
+            self.done = True
+            self._wake()
+
+    def raise_unreported_error(self) -> None:
+        if self.error is not None and not self.reported:
+            self.reported = True
+            raise self.error
+
+    def _hear(self, event: Event) -> None:
+        self.events.append(event)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self.waiter is not None:
+            self.waiter.wake()
+
+
+_feed_of: Callable[[EventStream[Any]], _Feed[Any]] = attrgetter("_feed")
 
 
 @asynccontextmanager
 async def watch(start: Callable[[list[ListenerSpec]], Awaitable[Any]]) -> AsyncIterator[EventStream[Any]]:
+    """Run `start(listeners)` beside the block, and cancel it if the block ends first."""
     events: EventStream[Any] = EventStream()
+    feed = _feed_of(events)
     failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as group:
-            group.start_soon(as_task, events._run, start)
+            group.start_soon(as_task, functools.partial(feed.run, start))
             yield events
             group.cancel_scope.cancel()
-    except BaseExceptionGroup as raised:  # Only an exit or the block's own error can be in it.
-        if exits := raised.subgroup((SystemExit, KeyboardInterrupt)):
+    except BaseExceptionGroup as raised:  # It holds only an exit, or the block's own error.
+        exits = raised.subgroup((SystemExit, KeyboardInterrupt))
+        if exits:
             failure = first_of(exits)
         else:
             failure = raised.exceptions[0] if len(raised.exceptions) == 1 else ungroup(raised)
     if failure is not None:
         raise failure
-    events._report()
+    feed.raise_unreported_error()

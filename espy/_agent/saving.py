@@ -8,12 +8,13 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import attrs
 
-from espy._engine.approval import Approval, State, Waiting
-from espy._engine.buffer import MessageStack
+from espy._engine.approval import Approval, Snapshot, Waiting
+from espy._engine.buffer import MessageStack, is_context, mark_as_context
+from espy._engine.context import AgentView
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request
 from espy._values.usage import Usage
@@ -22,10 +23,6 @@ from espy.providers.catalog import PARAMS, check_params
 from espy.providers.model import CompletionModel
 from espy.storage import check_format, peek_header, write_atomically
 
-if TYPE_CHECKING:
-    from espy._agent.agent import Agent
-
-AgentT = TypeVar("AgentT", bound="Agent")
 VERSION = 1
 # Not extra_body, which may hold anything, a key included.
 _SAVED_PARAMS = tuple(name for name in PARAMS if name != "extra_body")
@@ -33,7 +30,28 @@ DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError, Recurs
 """What decoding JSON of the wrong shape raises."""
 
 
-def to_dict(agent: Agent) -> dict[str, Any]:
+@attrs.frozen
+class Saved:
+    """A saved agent, checked and decoded."""
+
+    name: str | None
+    system: str | None
+    usage: Usage
+    conversation: Snapshot
+    model_name: str
+    model_params: dict[str, Any]
+    standard_server: bool
+
+    def model(self) -> Model:
+        """The saved model. A conversation with a private server must not go to the provider's own instead."""
+        with suppress(ValueError, TypeError):
+            model = CompletionModel(self.model_name, **self.model_params)
+            if self.standard_server or not _is_standard(model):  # The environment may name the server.
+                return model
+        return _Missing(self.model_name, self.model_params)
+
+
+def encode(agent: AgentView, usage: Usage, conversation: Snapshot) -> dict[str, Any]:
     model = agent.model
     params = {name: value for name, value in getattr(model, "params", {}).items() if name in _SAVED_PARAMS}
     saved = {
@@ -42,8 +60,8 @@ def to_dict(agent: Agent) -> dict[str, Any]:
         "name": agent.name,
         "system": agent.system,
         "model": {"name": model.name, "params": params, "standard": _is_standard(model)},
-        "usage": agent.usage.to_dict(),
-        **_dump_state(State(agent.messages, agent._all_waiting())),
+        "usage": usage.to_dict(),
+        **_dump_state(conversation),
     }
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
@@ -56,15 +74,6 @@ def _is_standard(model: Model) -> bool:
     endpoint = model._endpoint
     is_usual = endpoint._url == endpoint.provider.url and not endpoint.borrowed
     return is_usual or endpoint.provider.name == "local"
-
-
-def _model_for(spec: str, params: dict[str, Any], standard: bool) -> Model:
-    """A conversation with a private server must not go to the provider's because its address is gone."""
-    with suppress(ValueError, TypeError):
-        model = CompletionModel(spec, **params)
-        if standard or not _is_standard(model):  # The environment may name the server.
-            return model
-    return _Missing(spec, params)
 
 
 @attrs.frozen
@@ -84,12 +93,16 @@ class _Missing:
         )
 
 
-def _dump_state(state: State) -> dict[str, Any]:
-    kept = [message for message in state.messages if not state.messages.is_transient(message)]
-    return {
-        "messages": [each.to_dict() for each in kept],
-        "pending": [_dump_waiting(w) for w in state.waiting],
+def _dump_state(state: Snapshot) -> dict[str, Any]:
+    lasting = [message for message in state.messages if not state.messages.is_transient(message)]
+    saved: dict[str, Any] = {
+        "messages": [message.to_dict() for message in lasting],
+        "pending": [_dump_waiting(waiting) for waiting in state.waiting],
     }
+    context = [index for index, message in enumerate(lasting) if is_context(message)]
+    if context:
+        saved["context"] = context
+    return saved
 
 
 def _dump_waiting(waiting: Waiting) -> dict[str, Any]:
@@ -125,10 +138,16 @@ def load_message(saved: Mapping[str, Any]) -> Message:
     return message
 
 
-def _load_state(saved: Mapping[str, Any]) -> State:
+def _load_state(saved: Mapping[str, Any]) -> Snapshot:
     _expect(list, messages=saved["messages"], pending=saved["pending"])
     messages = MessageStack(map(load_message, saved["messages"]))
-    return State(messages, tuple(map(_load_waiting, saved["pending"])))
+    context = saved.get("context", [])
+    _expect(list, context=context)
+    for index in context:
+        if type(index) is not int or not 0 <= index < len(messages):
+            raise ValueError(f"its context cannot hold {index!r:.40}")
+        mark_as_context(messages[index])
+    return Snapshot(messages, tuple(map(_load_waiting, saved["pending"])))
 
 
 def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
@@ -136,7 +155,8 @@ def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
     if "denied" in saved:
         decision = str(saved["denied"])
     elif "approved" in saved:
-        args, used = saved["approved"]["args"], saved["approved"]["used"]
+        args = saved["approved"]["args"]
+        used = saved["approved"]["used"]
         _expect(dict | None, args=args)
         _expect(bool, used=used)
         decision = Approval(args, used)
@@ -144,53 +164,55 @@ def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
     return Waiting(ToolCall(**saved["call"]), decision, inner, str(saved.get("alias") or "") or None)
 
 
-def from_dict(
-    cls: type[AgentT],
-    saved: Mapping[str, Any],
-    model: Model | str | None,
-    options: dict[str, Any],
-    source: str = "The data",
-) -> AgentT:
-    check_format(saved, "agent", VERSION, source)
+def decode(data: Mapping[str, Any], source: str) -> Saved:
+    """The inverse of `encode`. `source` names the data in errors."""
+    check_format(data, "agent", VERSION, source)
     try:
-        saved = copy.deepcopy(saved)
-        state, usage = _load_state(saved), Usage.from_dict(saved["usage"])
-        system, name, about = saved["system"], saved["name"], saved["model"]
-        spec, standard = about["name"], about["standard"] is True
-        params = {key: about["params"][key] for key in _SAVED_PARAMS if key in about["params"]}
-        _expect(str | None, system=system, name=name)
-        _expect(str, model=spec)
+        data = copy.deepcopy(data)
+        conversation = _load_state(data)
+        usage = Usage.from_dict(data["usage"])
+        model = data["model"]
+        params = {key: model["params"][key] for key in _SAVED_PARAMS if key in model["params"]}
+        standard = model["standard"] is True
+        _expect(str | None, system=data["system"], name=data["name"])
+        _expect(str, model=model["name"])
         if standard:
             check_params(params)
     except DAMAGE as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
-        raise StorageError(f"{source} is a damaged agent: {cause}.") from error
-    if model is None:
-        model = _model_for(spec, params, standard)
-    agent = cls(options.pop("system", system), model, **{"name": name, **options})
-    if "messages" not in options:
-        agent._restore(state)
-    agent._meter.total = usage
-    return agent
+        raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.") from error
+    return Saved(data["name"], data["system"], usage, conversation, model["name"], params, standard)
 
 
-def save(agent: Agent, path: str | os.PathLike[str]) -> None:
+def describe_damage(error: Exception) -> str:
+    return f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
+
+
+def write(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     path = os.path.expanduser(path)
-    text = json.dumps(to_dict(agent), ensure_ascii=False, indent=1)
-    with suppress(OSError):  # A journal, or what a newer espy saved, cannot be made again from this agent.
+    text = json.dumps(data, ensure_ascii=False, indent=1)
+    _refuse_to_replace_other_formats(path)
+    # backslashreplace writes a lone surrogate as its JSON escape.
+    write_atomically(path, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def _refuse_to_replace_other_formats(path: str) -> None:
+    """A journal, or an agent that a newer espy saved, could not be made again from this agent."""
+    with suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 header = peek_header(file.read(4096))
             if header is not None:
-                check_format(header, "agent", VERSION, os.fspath(path))
-    write_atomically(path, f"{text}\n".encode(errors="backslashreplace"))  # A lone surrogate's JSON escape.
+                check_format(header, "agent", VERSION, path)
 
 
-def read(path: str | os.PathLike[str]) -> Any:
-    data = Path(os.path.expanduser(path)).read_bytes()
+def read(path: str | os.PathLike[str]) -> Saved:
+    source = os.fspath(path)
+    content = Path(os.path.expanduser(path)).read_bytes()
     try:
-        return json.loads(data)
+        data = json.loads(content)
     except (ValueError, RecursionError) as error:
-        if (header := peek_header(data)) is not None:
-            check_format(header, "agent", VERSION, os.fspath(path))
-        raise StorageError(f"{os.fspath(path)} is not an espy agent, or is damaged: {error}.") from None
+        header = peek_header(content)
+        if header is not None:
+            check_format(header, "agent", VERSION, source)
+        raise StorageError(f"{source} is not an espy agent, or is damaged: {error}.") from None
+    return decode(data, source)

@@ -1,53 +1,65 @@
-"""An agent as another's tool."""
+"""An agent as another agent's tool."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from espy._actions.react import react
+import attrs
+
 from espy._engine.approval import effects_in
-from espy._engine.context import current
+from espy._engine.context import AgentView, current
+from espy._engine.state import State
 from espy._engine.tool_call import Suspended, ToolRun
-from espy._tools.tool import Tool, ToolOptions, legal_name
+from espy._tools.tool import Tool, mark_resumable
 from espy.errors import Paused
 
-if TYPE_CHECKING:
-    from espy._agent.agent import Agent
+
+@attrs.frozen
+class Delegate:
+    """A fresh fork of the sub-agent, which does one task.
+
+    Attributes:
+        ask: Answers a prompt.
+        resume: Goes on with the calls that were paused.
+    """
+
+    agent: AgentView
+    state: State
+    ask: Callable[[str], Awaitable[str]]
+    resume: Callable[[], Awaitable[str]]
 
 
-def as_tool(agent: Agent, **given: Unpack[ToolOptions]) -> Tool[[str], Any]:
+def as_tool(start: Callable[[], Delegate], **options: Any) -> Tool[[str], Any]:
+    """A tool that gives each prompt to a new delegate. If that pauses, the tool's own call pauses."""
+
     async def ask(prompt: str) -> str:
         """Ask another agent.
 
         Args:
             prompt: The whole task. The agent sees nothing else of this conversation.
         """
-        fork, run = agent.fork(), current()
-        # Called from inside a hand-written tool, it has no call of its own to go on with later.
+        delegate = start()
+        run = current()
+        # If a user's tool calls this function, there is no call of its own to go on with later.
         call = run if isinstance(run, ToolRun) and run.tool and run.tool.__wrapped__ is ask else None
         resumed = call.resumed.inner if call and call.resumed else None
         try:
-            if resumed is not None:
-                fork._restore(resumed)
-                return await fork.do_action(react)
-            return await fork.ask(prompt)
+            if resumed is None:
+                return await delegate.ask(prompt)
+            delegate.state.restore(resumed)
+            return await delegate.resume()
         except Paused as pause:
-            if call is None or pause.agent is not fork:
+            if call is None or pause.agent is not delegate.agent:
                 raise
-            raise Suspended(fork._state()) from None
+            raise Suspended(delegate.state.snapshot()) from None
         except Exception as error:
-            if fork._committed is not None:
-                error.add_note(effects_in(fork.messages).strip())
-            elif resumed is not None:  # The approved call has not run, and is not to be lost.
+            if delegate.state.committed is not None:
+                error.add_note(effects_in(delegate.state.messages).strip())
+            elif resumed is not None:  # The approved call has not run, and must not be lost.
                 raise Suspended(resumed, error) from None
             raise
 
-    options: ToolOptions = {
-        "name": legal_name(agent.name or "agent"),
-        "description": f"Ask {agent.name or 'another agent'} to do a task.",
-        "repeatable": all(each.repeatable for each in agent.tools),
-        **given,
-    }
-    made = Tool(ask, **options)
-    made._resumable = True
-    return made
+    tool = Tool(ask, **options)
+    mark_resumable(tool)
+    return tool

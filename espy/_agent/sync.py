@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import anyio
 import sniffio
 
-from espy._concurrency import ABANDONED, Loop, Signal, in_loop
+from espy._concurrency import ABANDONED, Signal, in_loop, on_cancel
 from espy._engine.limits import Limits
 from espy._engine.turn_lock import BLOCKED_THREADS
 
@@ -35,14 +35,14 @@ def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
 
 def _beside_the_loop(fn: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """A notebook's loop is already running, and cannot be entered twice; so use another thread's."""
+    """Run `fn` on another thread's loop. In a notebook, this thread's is running and cannot be entered again."""
     outcome: Future[T] = Future()
-    interrupt, blocked = Signal(), (*BLOCKED_THREADS.get(), threading.get_ident())
+    interrupt = Signal()
+    blocked = (*BLOCKED_THREADS.get(), threading.get_ident())
 
     async def main() -> None:
         with anyio.CancelScope() as scope:
-            loop = Loop()
-            interrupt._subscribe(lambda: loop.call(scope.cancel))
+            on_cancel(interrupt, scope.cancel)
             results.append(await fn())
 
     def work() -> None:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import time
 import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from espy._concurrency import Signal, Waiter
-from espy._engine import approval, listeners
+from espy._engine import listeners, steps
+from espy._engine.approval import Snapshot
 from espy._engine.buffer import OutsideEdits
-from espy._engine.context import CURRENT, Run, current
+from espy._engine.context import CURRENT, ActionScope, Run, current
+from espy._engine.core import Core
 from espy._engine.events import ActionEnd, ActionStart
 from espy._engine.limits import Limits
-from espy._engine.listeners import ListenerSpec, Registration, emit, grace, hearing
-from espy._engine.stream import open_stream
-from espy._engine.stream_reader import Reading
+from espy._engine.listeners import ListenerSpec, emit, grace, hearing
+from espy._engine.registry import Registration
+from espy._engine.stream import unfinished_reader
+from espy._engine.stream_reader import StreamReader
 from espy._engine.turn_lock import Turn
 from espy._values.messages import Content, Message
 from espy.errors import ActionCancelledError, Paused, ungroup
@@ -31,20 +33,23 @@ _NO_AROUND = (
 )
 
 
-class ActionRun(Run):
+class ActionRun(ActionScope):
     """One action, from waiting for its turn to its end.
 
     Attributes:
-        mark: The state to roll back to. A tool that starts moves it forward.
-        inner: The turn that the actions nested in this one, on the same agent, take.
-        settled: Whether the outcome is decided, so that its transient messages are due to go.
-        edits: What others have done to the buffer since it returned a stream.
-        streams: The streams opened inside it that it must see ended.
+        turn: The lock that it holds, once it does.
+        inner: The lock at which the actions nested in this one, on the same agent, take turns.
+        arounds: The `around` listeners that are to wrap it, outermost first.
+        fired: The other listeners that it has fired.
+        watchers: The tasks that wait for it to end.
     """
+
+    agent: Agent
 
     def __init__(
         self,
         agent: Agent,
+        core_of: Callable[[Agent], Core],
         fn: Callable[..., Any],
         args: Any = (),
         trigger: Any = None,
@@ -52,49 +57,47 @@ class ActionRun(Run):
         cancel: Signal | None = None,
         per_call: Iterable[ListenerSpec] = (),
     ) -> None:
+        """`core_of` gives an agent's private half. An `around` listener may run the action on any agent."""
         if not callable(fn):
             raise TypeError(
                 f"An action is an async function of the agent, not {fn!r:.80}. For text, use ask()."
             )
         origin = CURRENT.get()
-        # A task that a listener has left behind waits for its agent as any other caller does.
-        left_behind = origin is not None and origin.listener and origin.ended and origin.agent is agent
-        super().__init__(agent, None if left_behind else current())
-        self.join_agent()
-        self.outer, self.action = self.action, self
-        self.fn, self.args, self.trigger, self.name = fn, args, trigger, _name_of(fn)
+        name = _name_of(fn)
+        self.core = core_of(agent)
+        super().__init__(agent, self.core, _parent_for(agent, origin), name, Limits(name, timeout, cancel))
+        steps.begin(self)
+        self.core_of = core_of
+        self.fn = fn
+        self.args = args
+        self.trigger = trigger
         self.triggers = listeners.triggers_of(trigger)
-        self.limits = Limits(self.name, timeout, cancel)
-        self.muted = origin.muted if origin else ()  # Even for a task that has outlived its listener.
+        self.muted = origin.muted if origin else ()  # This holds for a task that outlives its listener too.
         for spec in per_call:
-            self.listeners += (listeners.registration_of(spec),)
-            self.listeners[-1].owner = self
-        self.thread = threading.get_ident()
+            registration = listeners.registration_of(spec)
+            registration.owner = self
+            self.listeners += (registration,)
         self.turn: Turn | None = None
         self.inner = Turn()
-        self.mark: approval.State | None = None
         self.arounds: list[Registration] = []
         self.fired: list[Registration] = []
-        self.streams: dict[Reading, None] = {}
-        self.cleanups: list[Callable[[], object]] = []
         self.watchers: list[Waiter] = []
-        self.began: float | None = None
-        self.settled = False
 
     async def perform(self, prompt: Content | Message | None = None) -> Any:
         token = CURRENT.set(self)
         try:
             with self.limits:
                 await self._take_turn()
-                self.mark = self.agent._state()
-                await self._begin(prompt)
+                self.core.state.begin(self)
+                await self._announce_start(prompt)
                 await self._fire_listeners()
                 self.limits.check()
                 result = await self._act()
-                if (stream := open_stream(result)) is not None:
-                    self._last_until(stream._reading)
-                else:
+                reader = unfinished_reader(result)
+                if reader is None:
                     await self._succeed(result)
+                else:
+                    self._last_until_end_of(reader)
                 return result
         except BaseException as raised:
             error = ungroup(raised)
@@ -105,72 +108,78 @@ class ActionRun(Run):
             CURRENT.reset(token)
         raise error
 
+    # Starting
+
     async def _take_turn(self) -> None:
         outer = self.outer
         while outer is not None and (outer.agent is not self.agent or outer.ended):
             outer = outer.outer
-        turn = self.agent._turn if outer is None else outer.inner
+        turn = outer.inner if isinstance(outer, ActionRun) else self.core.turn
         await turn.take(self)
         self.turn = turn
 
-    async def _begin(self, prompt: Content | Message | None) -> None:
-        agent, pushed = self.agent, None
-        if agent.messages._transient:
-            agent.messages._claim(self)
-        if prompt is not None:
-            if agent._waiting:
-                approval.refuse(agent.messages, agent._waiting)
-                agent._waiting = ()
-                agent._amend_marks(approval.withdraw)
-            pushed = agent.messages.push(prompt)
+    async def _announce_start(self, prompt: Content | Message | None) -> None:
+        pushed = None if prompt is None else self.core.state.push_prompt(prompt)
         self.began = time.perf_counter()
-        if heard := hearing(self, ActionStart):
+        heard = hearing(self, ActionStart)
+        if heard:
             event = ActionStart(
                 **self.ids(), name=self.name, trigger=self.trigger, args=self.args, prompt=pushed
             )
             await emit(self, heard, event)
 
     async def _fire_listeners(self) -> None:
-        if not (self.triggers or self.listeners or self.agent._listeners):
+        if not (self.triggers or self.listeners or self.core.registry.entries):
             return
         in_reach = listeners.in_reach(self)
         listeners.warn_if_unknown(self.triggers, in_reach)
-        due = [r for r in in_reach if r not in self.muted and (r.key in self.triggers or self._is_due(r))]
-        self.arounds += [r for r in due if r.around]
+        due = [each for each in in_reach if self._is_due(each)]
+        self.arounds += [each for each in due if each.around]
         if self.arounds and getattr(self.fn, "streams", False):
             raise TypeError(_NO_AROUND)
-        self.fired = [r for r in due if not r.around]
+        self.fired = [each for each in due if not each.around]
         for registration in self.fired:
             await listeners.call(self, registration, self.agent)
 
     def _is_due(self, registration: Registration) -> bool:
-        """A listener with no trigger fires in the outermost action that has it, on a fork or not."""
-        return registration.key is None and not any(
-            isinstance(run, ActionRun) and registration in run.fired for run in self.lineage()
-        )
+        if registration in self.muted:
+            return False
+        if registration.key is not None:
+            return registration.key in self.triggers
+        # A listener with no trigger fires once, in the outermost action that has it.
+        return not any(isinstance(run, ActionRun) and registration in run.fired for run in self.lineage())
+
+    # Running
 
     async def _act(self) -> Any:
         if self.arounds:
             return await self._go_around()
-        fn, args = self.fn, self.args
-        empty = args is None or (type(args) is tuple and not args)
-        result = fn(self.agent) if empty and not _requires_args(fn) else fn(self.agent, args)
+        no_args = self.args is None or (type(self.args) is tuple and not self.args)
+        if no_args and not _requires_args(self.fn):
+            result = self.fn(self.agent)
+        else:
+            result = self.fn(self.agent, self.args)
         if not inspect.isawaitable(result):
             raise TypeError(f"An action must be async, and {self.name} is not. Write `async def`.")
         return await result
 
     async def _go_around(self) -> Any:
-        """Call the outermost `around` listener with the rest, as an action of its own."""
-        mark, forks = self.mark, []
+        """Call the outermost `around` listener. It gets the action, wrapped in the other ones."""
+        mark = self.core.state.mark_of(self)
+        # The forks that stand in for this agent, each with its latest side effect from before the action.
+        stand_ins: list[tuple[Agent, Snapshot | None]] = []
 
         async def action(agent: Agent) -> Any:
-            if agent._is_fork_of(self.agent) and not agent._speculative:
-                forks.append((agent, agent._committed))
-            run = ActionRun(agent, self.fn, self.args)
-            run.arounds, run.muted = self.arounds[1:], self.muted
+            core = self.core_of(agent)
+            if core.is_fork_of(self.core) and not core.speculative:
+                stand_ins.append((agent, core.state.committed))
+            run = ActionRun(agent, self.core_of, self.fn, self.args)
+            run.arounds = self.arounds[1:]
+            run.muted = self.muted
             result = await run.perform()
-            if (stream := open_stream(result)) is not None:
-                await stream.aclose()
+            reader = unfinished_reader(result)
+            if reader is not None:
+                await reader.aclose()
                 raise TypeError(_NO_AROUND)
             return result
 
@@ -178,26 +187,33 @@ class ActionRun(Run):
         try:
             return await listeners.call(self, self.arounds[0], self.agent, action)
         except BaseException as error:
-            # The fork stood in for this agent, which must not forget its side effects or its paused calls.
-            paused = getattr(error, "agent", None) if isinstance(error, Paused) else None
-            acted = [fork for fork, before in forks if fork._committed is not before]
-            if self.mark is mark and (fork := paused if paused in acted else next(iter(acted), None)):
-                self.agent.adopt(fork)
-                if isinstance(error, Paused) and fork is paused:
-                    error.agent = self.agent
+            acted = [fork for fork, before in stand_ins if self.core_of(fork).state.committed is not before]
+            if acted and self.core.state.mark_of(self) is mark:
+                self._keep_effects(acted, error)
             raise
 
-    def _last_until(self, stream: Reading) -> None:
-        assert self.turn is not None
-        stream.extend(self)
-        self.turn.hold_for_stream(stream.hurry)
-        self.edits = OutsideEdits(self.agent.messages, self)
+    def _keep_effects(self, forks: list[Agent], error: BaseException) -> None:
+        """Adopt a fork that stood in for this agent, which must not forget a side effect or a paused call."""
+        if isinstance(error, Paused) and error.agent in forks:
+            self.agent.adopt(error.agent)
+            error.agent = self.agent
+        else:
+            self.agent.adopt(forks[0])
 
-    async def end_with_stream(self, text: str, error: Exception | None) -> None:
-        assert self.mark is not None
-        self.mark = approval.State(self.edits.apply(self.mark.messages), self.mark.waiting)
+    def _last_until_end_of(self, reader: StreamReader) -> None:
+        """The action has returned a stream, so it keeps its turn until that ends."""
+        assert self.turn is not None
+        edits = OutsideEdits(self.agent.messages, self)
+        reader.extend(self, functools.partial(self._end_with_stream, edits))
+        self.turn.hold_for_stream(reader.hurry)
+
+    # Ending
+
+    async def _end_with_stream(self, edits: OutsideEdits, text: str, error: Exception | None) -> None:
+        self.core.state.keep_edits(self, edits)
         if error is not None:
-            return await self._fail(error)
+            await self._fail(error)
+            return
         try:
             await self._succeed(text)
         except BaseException as later:
@@ -205,11 +221,11 @@ class ActionRun(Run):
             raise
 
     async def _succeed(self, result: Any) -> None:
-        await self._see_out()
+        await self._wait_for_leftovers()
         self.limits.check()
         self._settle()
         await self._announce_end(result, None)
-        await self._see_out()
+        await self._wait_for_leftovers()
         self._release()
 
     async def _fail(self, error: BaseException) -> None:
@@ -217,26 +233,31 @@ class ActionRun(Run):
             try:
                 if self.streams or self.inner.holder:
                     with grace(error):
-                        await self._see_out(stop=True)
+                        await self._wait_for_leftovers(stop=True)
             finally:
-                if self.mark is not None:
-                    self.agent._restore(self.mark)
+                self.core.state.roll_back(self)
                 self._settle()
             with grace(error):
                 await self._announce_end(None, error)
         finally:
             self._release()
 
-    async def _see_out(self, *, stop: bool = False) -> None:
-        """Finish, or stop, what the action left running: it could still change the buffer."""
+    async def _wait_for_leftovers(self, *, stop: bool = False) -> None:
+        """Finish or stop the streams and nested actions that still run, since they could change the buffer."""
         while self.streams or self.inner.holder:
             if self.streams:
                 stream = next(iter(self.streams))
-                reason = ActionCancelledError("The stream was closed, because the action around it failed.")
-                await (stream.stop(reason) if stop else stream.finish())
+                if stop:
+                    reason = "The stream was closed, because the action around it failed."
+                    await stream.stop(ActionCancelledError(reason))
+                else:
+                    await stream.finish()
                 self.streams.pop(stream, None)
-            elif (nested := self.inner.holder) is not None:
-                nested.watchers.append(waiter := Waiter())
+            else:
+                nested = self.inner.holder
+                assert isinstance(nested, ActionRun)
+                waiter = Waiter()
+                nested.watchers.append(waiter)
                 if stop:
                     nested.limits.stop()
                 await waiter.wait()
@@ -244,11 +265,16 @@ class ActionRun(Run):
     def _settle(self) -> None:
         self.settled = True
         while self.cleanups:
-            self.cleanups.pop()()
+            cleanup = self.cleanups.pop()
+            cleanup()
 
     async def _announce_end(self, result: Any, error: BaseException | None) -> None:
-        began, self.began = self.began, None
-        if began is not None and (heard := hearing(self, ActionEnd)):
+        began = self.began
+        if began is None:  # Its start was never announced, or its end already has been.
+            return
+        self.began = None
+        heard = hearing(self, ActionEnd)
+        if heard:
             event = ActionEnd(
                 **self.ids(),
                 name=self.name,
@@ -262,12 +288,21 @@ class ActionRun(Run):
 
     def _release(self) -> None:
         self._settle()
-        self.ended, self.mark, self.action = True, None, self.outer
-        turn, self.turn = self.turn, None
+        self.ended = True
+        self.action = self.outer  # It no longer refers to itself, so it is freed at once.
+        self.core.state.end(self)
+        turn = self.turn
+        self.turn = None
         if turn is not None:
             turn.release()
         for waiter in self.watchers:
             waiter.wake()
+
+
+def _parent_for(agent: Agent, origin: Run | None) -> Run | None:
+    """The run that a new action is part of. A task that a listener left behind is part of none."""
+    left_behind = origin is not None and origin.listener and origin.ended and origin.agent is agent
+    return None if left_behind else current()
 
 
 def _name_of(fn: Any) -> str:
@@ -277,6 +312,7 @@ def _name_of(fn: Any) -> str:
 
 
 def _requires_args(fn: Callable[..., Any]) -> bool:
+    """Whether the action has a second parameter with no default."""
     if type(fn) is types.FunctionType and not hasattr(fn, "__wrapped__"):  # inspect is 50 times slower.
         return fn.__code__.co_argcount - len(fn.__defaults__ or ()) > 1
     params = inspect.signature(fn).parameters.values()

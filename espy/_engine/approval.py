@@ -1,4 +1,4 @@
-"""Tool calls that wait for a decision, and the state of an agent that they are part of."""
+"""Tool calls that wait for the user's decision, and where their results go in the buffer."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import attrs
 from espy._engine.buffer import MessageStack
 from espy._values.messages import Message, ToolCall
 
+INTERRUPTED = "interrupted, outcome unknown"
 OVERTAKEN = "Not run: the conversation moved on before this call was approved."
 
 
 @attrs.define(eq=False)
 class Approval:
-    """Leave to run one call once. Forks share it, so only the first of them to go on runs the call."""
+    """Permission to run one call once. Forks share it, so only the first of them to go on runs the call."""
 
     args: dict[str, Any] | None = None
     used: bool = False
@@ -24,11 +25,17 @@ class Approval:
 
 @attrs.frozen
 class Waiting:
-    """A paused call: undecided, approved, denied with a reason, or a sub-agent paused in state `inner`."""
+    """A paused call.
+
+    Attributes:
+        decision: An approval, the reason for a denial, or `None` while it is undecided.
+        inner: If the call is to a sub-agent that has paused, that sub-agent's conversation.
+        alias: Another id for the user, if two pending calls have the same one.
+    """
 
     call: ToolCall
     decision: Approval | str | None = None
-    inner: State | None = None
+    inner: Snapshot | None = None
     alias: str | None = None
 
     @property
@@ -38,13 +45,13 @@ class Waiting:
 
     @property
     def ready(self) -> bool:
-        """Whether going on would get any further."""
+        """Whether it, or a call of its sub-agent, has been decided."""
         return self.decision is not None or bool(self.inner and any(w.ready for w in self.inner.waiting))
 
 
 @attrs.frozen
-class State:
-    """All that a rollback restores. Nothing may change its stack."""
+class Snapshot:
+    """A conversation at one moment: all that a rollback restores. Nothing may change its messages."""
 
     messages: MessageStack
     waiting: tuple[Waiting, ...] = ()
@@ -53,20 +60,29 @@ class State:
 def _leaves(waiting: Sequence[Waiting]) -> Iterator[Waiting]:
     """Every call that needs a decision, those of sub-agents included."""
     for each in waiting:
-        yield from [each] if each.inner is None else _leaves(each.inner.waiting)
+        if each.inner is None:
+            yield each
+        else:
+            yield from _leaves(each.inner.waiting)
 
 
 def _mapped(waiting: Sequence[Waiting], change: Callable[[Waiting], Waiting]) -> tuple[Waiting, ...]:
-    return tuple(
-        change(each)
-        if each.inner is None
-        else attrs.evolve(each, inner=State(each.inner.messages, _mapped(each.inner.waiting, change)))
-        for each in waiting
-    )
+    """The calls, with `change` applied to each one that needs a decision."""
+    changed = []
+    for each in waiting:
+        if each.inner is None:
+            changed.append(change(each))
+        else:
+            inner = Snapshot(each.inner.messages, _mapped(each.inner.waiting, change))
+            changed.append(attrs.evolve(each, inner=inner))
+    return tuple(changed)
 
 
 def told_apart(waiting: Sequence[Waiting], earlier: Sequence[Waiting]) -> tuple[Waiting, ...]:
-    """Two sub-agents may pick the same id. An id that was shown `earlier` must go on meaning its call."""
+    """The calls, each with an id of its own, since two sub-agents may pick the same one.
+
+    An id that the user was shown `earlier` goes on meaning the same call.
+    """
     shown = {id(each) for each in _leaves(earlier)}
     taken = {each.id for each in _leaves(earlier) if each.decision is None}
     taken |= {each.id for each in _leaves(waiting) if id(each) in shown}
@@ -74,7 +90,8 @@ def told_apart(waiting: Sequence[Waiting], earlier: Sequence[Waiting]) -> tuple[
     def named(each: Waiting) -> Waiting:
         if id(each) in shown:
             return each
-        alias = next(name for n in itertools.count() if (name := each.id + f"_{n}" * (n > 0)) not in taken)
+        numbered = (f"{each.id}_{number}" for number in itertools.count(1))
+        alias = next(name for name in itertools.chain([each.id], numbered) if name not in taken)
         taken.add(alias)
         return each if alias == each.id else attrs.evolve(each, alias=alias)
 
@@ -114,7 +131,7 @@ def denial(reason: str) -> str:
 
 
 def effects_in(messages: Sequence[Message]) -> str:
-    """Tells a parent's model what its sub-agent has already done, so that it doesn't ask for it again."""
+    """Text that tells a model what its sub-agent has already done, so that it doesn't ask for that again."""
     start = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
     done = [f"{m.name} -> {m.text:.200}" for m in messages[start:] if m.role == "tool"]
     return f" Its tool calls so far: {'; '.join(done)}" if done else ""
@@ -152,9 +169,10 @@ def moved_on(messages: MessageStack, call: ToolCall) -> bool:
 def file_results(messages: MessageStack, call: ToolCall, results: Sequence[Message], *, last: bool) -> None:
     """Put results behind the reply that made `call`, in the order of its calls.
 
-    With `last`, that step moves to the end, past whatever its tools and listeners have said meanwhile.
+    With `last`, the reply and its results move to the end, past what tools and listeners pushed meanwhile.
     """
-    if (step := step_of(messages, call)) is None:
+    step = step_of(messages, call)
+    if step is None:
         messages.extend(results)
         return
     reply, *earlier = messages[step]

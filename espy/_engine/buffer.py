@@ -2,17 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, MutableSequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from operator import attrgetter
+from typing import Any, NamedTuple, overload
 
 import attrs
 
-from espy._engine.context import current, current_action
+from espy._engine.context import ActionScope, current, current_action
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, Role
 
-if TYPE_CHECKING:
-    from espy._engine.action import ActionRun
+
+class MessageStack(MutableSequence[Message]):
+    """A mutable sequence of messages. A copy costs nothing until one side changes."""
+
+    __slots__ = ("_buffer",)
+
+    def __init__(self, messages: Iterable[Message] = ()) -> None:
+        if type(messages) is MessageStack:
+            self._buffer = Buffer([])
+            self._buffer.become(buffer_of(messages))
+        else:
+            self._buffer = Buffer(_checked(messages) if messages else [])
+
+    def push(self, message: Content | Message, role: Role = "user", transient: bool = False) -> Message:
+        """Add a message, or make one from text and images, and return it.
+
+        A transient message is dropped when the action that pushed it ends. If it is pushed outside any
+        action, it lasts through the next one.
+        """
+        adds_to_prompt = self._listener_adds_to_prompt()
+        if not isinstance(message, Message):
+            message = Message(role, message)
+        elif transient or adds_to_prompt:
+            message = attrs.evolve(message)  # The mark goes on this very object, so it must be a new one.
+        if adds_to_prompt:
+            mark_as_context(message)
+        self._buffer.extend([message])
+        if transient:
+            self._buffer.mark_transient(message, current_action())
+        return message
+
+    def pop(self, index: int | Role = -1, *, role: Role | None = None) -> Message:
+        """Remove and return the last message, the one at `index`, or the last one with `role`."""
+        if isinstance(index, str):
+            return self.pop(role=index)
+        if role is None:
+            return self._buffer.writable().pop(index)
+        places = [place for place, message in enumerate(self) if message.role == role]
+        if not places:
+            raise IndexError(f"The buffer holds no {role} message.")
+        return self._buffer.writable().pop(places[index])
+
+    def filter(self, role: Role) -> MessageStack:
+        """A new stack of the messages with this role."""
+        return MessageStack(message for message in self if message.role == role)
+
+    def copy(self) -> MessageStack:
+        """An independent stack of the same messages."""
+        return MessageStack(self)
+
+    __copy__ = copy
+
+    def is_transient(self, message: Message) -> bool:
+        """Whether this very message was pushed as transient."""
+        return any(message is mark.message for mark in self._buffer.transient)
+
+    def is_prompt(self, message: Message) -> bool:
+        """Whether it is a user message, and neither transient nor a listener's addition to a prompt."""
+        return message.role == "user" and not is_context(message) and not self.is_transient(message)
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Message]: ...
+    def __getitem__(self, index: int | slice) -> Message | list[Message]:
+        return self._buffer.items[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        checked = _checked(value) if isinstance(index, slice) else _checked([value])[0]
+        self._buffer.writable()[index] = checked
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._buffer.writable()[index]
+
+    def insert(self, index: int, value: Message) -> None:
+        self[index:index] = [value]
+
+    def append(self, value: Message) -> None:
+        self.extend([value])
+
+    def extend(self, values: Iterable[Message]) -> None:
+        self._buffer.extend(_checked(values))
+
+    def clear(self) -> None:
+        self._buffer.clear()
+
+    def __len__(self) -> int:
+        return len(self._buffer.items)
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self._buffer.items)
+
+    def __reversed__(self) -> Iterator[Message]:
+        return reversed(self._buffer.items)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MessageStack | list | tuple):
+            return NotImplemented
+        return self._buffer.items == list(other)
+
+    def __repr__(self) -> str:
+        return f"MessageStack({self._buffer.items!r})"
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        _, slots = state
+        if "_buffer" in slots:
+            self._buffer = slots["_buffer"]
+        else:  # An older pickle has the buffer's fields on the stack itself.
+            self._buffer = Buffer(list(slots["_items"]))
+            self._buffer.transient = tuple(Transient(*mark) for mark in slots["_transient"])
+
+    def _listener_adds_to_prompt(self) -> bool:
+        """Whether a listener is pushing to its own agent, whose prompt has no answer yet."""
+        run = current()
+        if run is None or run.listener is None or run.listener.around or run.agent.messages is not self:
+            return False
+        for message in reversed(self):
+            if message.role != "system" and not self.is_transient(message):
+                return message.role != "assistant" or bool(message.tool_calls)
+        return False
+
+
+buffer_of: Callable[[MessageStack], Buffer] = attrgetter("_buffer")
+"""The storage behind a stack, for the engine."""
+
+
+def is_context(message: Message) -> bool:
+    """Whether a listener added this message to a prompt, as retrieval adds passages."""
+    return "context" in memo_of(message)
+
+
+def mark_as_context(message: Message) -> None:
+    memo_of(message)["context"] = True
 
 
 def _checked(messages: Iterable[Message]) -> list[Message]:
@@ -23,199 +155,123 @@ def _checked(messages: Iterable[Message]) -> list[Message]:
     return items
 
 
-class MessageStack(MutableSequence[Message]):
-    """A mutable sequence of messages. A copy costs nothing until one side changes."""
+class Transient(NamedTuple):
+    """A message that goes when `owner` ends. With no owner, the next action takes it on."""
 
-    __slots__ = ("_items", "_shared", "_transient", "_watchers")
+    message: Message
+    owner: ActionScope | None
 
-    def __init__(self, messages: Iterable[Message] = ()) -> None:
-        self._items: list[Message]
-        self._shared = False
-        self._transient: tuple[tuple[Message, ActionRun | None], ...] = ()
-        self._watchers: tuple[OutsideEdits, ...] = ()
-        if type(messages) is MessageStack:
-            self._become(messages)
-        else:
-            self._items = _checked(messages) if messages else []
 
-    def push(self, message: Content | Message, role: Role = "user", transient: bool = False) -> Message:
-        """Add a message, or make one from text and images, and return it.
+class Buffer:
+    """A list of messages that is copied on the first write after it has been shared."""
 
-        A transient message is dropped when the action that pushed it ends; pushed outside any
-        action, it lasts through the next one.
-        """
-        is_context = self._takes_context()
-        if not isinstance(message, Message):
-            message = Message(role, message)
-        elif transient or is_context:
-            message = attrs.evolve(message)  # It is found again by identity, so it must stand only once.
-        if is_context:
-            memo_of(message)["context"] = True
-        self._own().append(message)
-        for watcher in self._watchers:
-            watcher.note([message])
-        if transient:
-            self._mark_transient(message, current_action())
-        return message
+    __slots__ = ("items", "shared", "transient", "watchers")
 
-    def pop(self, index: int | Role = -1, *, role: Role | None = None) -> Message:
-        """Remove and return the last message, the one at `index`, or the last one with `role`."""
-        if isinstance(index, str):
-            return self.pop(role=index)
-        if role is None:
-            return self._own().pop(index)
-        places = [place for place, message in enumerate(self._items) if message.role == role]
-        if not places:
-            raise IndexError(f"The buffer holds no {role} message.")
-        return self._own().pop(places[index])
+    def __init__(self, items: list[Message]) -> None:
+        self.items = items
+        self.shared = False
+        self.transient: tuple[Transient, ...] = ()
+        self.watchers: tuple[OutsideEdits, ...] = ()
 
-    def filter(self, role: Role) -> MessageStack:
-        """A new stack of the messages with this role."""
-        return MessageStack(message for message in self._items if message.role == role)
+    def writable(self) -> list[Message]:
+        if self.shared:
+            self.items = self.items.copy()
+            self.shared = False
+        return self.items
 
-    def copy(self) -> MessageStack:
-        """An independent stack of the same messages."""
-        return MessageStack(self)
-
-    __copy__ = copy
-
-    def is_transient(self, message: Message) -> bool:
-        """Whether this very message was pushed as transient."""
-        return any(message is each for each, _ in self._transient)
-
-    def is_prompt(self, message: Message) -> bool:
-        """Whether it is a user message, and neither transient nor a listener's addition to a prompt."""
-        return message.role == "user" and "context" not in memo_of(message) and not self.is_transient(message)
-
-    @overload
-    def __getitem__(self, index: int) -> Message: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Message]: ...
-    def __getitem__(self, index: int | slice) -> Message | list[Message]:
-        return self._items[index]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._own()[index] = _checked(value) if isinstance(index, slice) else _checked([value])[0]
-
-    def __delitem__(self, index: int | slice) -> None:
-        del self._own()[index]
-
-    def insert(self, index: int, value: Message) -> None:
-        self[index:index] = [value]
-
-    def append(self, value: Message) -> None:
-        self.extend([value])
-
-    def extend(self, values: Iterable[Message]) -> None:
-        items = _checked(values)
-        self._own().extend(items)
-        for watcher in self._watchers:
-            watcher.note(items)
+    def extend(self, messages: list[Message]) -> None:
+        self.writable().extend(messages)
+        for watcher in self.watchers:
+            watcher.note_pushed(messages)
 
     def clear(self) -> None:
-        self._items, self._shared = [], False
-        for watcher in self._watchers:
-            watcher.note(None)
+        self.items = []
+        self.shared = False
+        for watcher in self.watchers:
+            watcher.note_cleared()
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def become(self, other: Buffer) -> None:
+        """Share another buffer's contents. A fork, a rollback and an adoption all do this."""
+        self.items = other.items
+        self.shared = True
+        other.shared = True
+        self.transient = other.transient
+        if self.transient:
+            self._drop_expired()
 
-    def __iter__(self) -> Iterator[Message]:
-        return iter(self._items)
+    def replace(self, other: Buffer) -> None:
+        """`become`, at the user's request. If an open stream loses its prompt, that counts as a clear."""
+        last = self.items[-1] if self.watchers and self.items else None
+        lost_prompt = last is not None and all(message is not last for message in other.items)
+        self.become(other)
+        if lost_prompt:
+            for watcher in self.watchers:
+                watcher.note_cleared()
+                watcher.note_pushed(self.items)
 
-    def __reversed__(self) -> Iterator[Message]:
-        return reversed(self._items)
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            self._items == list(other) if isinstance(other, MessageStack | list | tuple) else NotImplemented
-        )
-
-    def __repr__(self) -> str:
-        return f"MessageStack({self._items!r})"
-
-    def _takes_context(self) -> bool:
-        """Whether a listener is pushing to its agent, whose prompt is still to be answered."""
-        run = current()
-        if run is None or run.listener is None or run.listener.around or run.agent.messages is not self:
-            return False
-        last = next(
-            (m for m in reversed(self._items) if m.role != "system" and not self.is_transient(m)), None
-        )
-        return last is not None and (last.role != "assistant" or bool(last.tool_calls))
-
-    def _replace(self, other: MessageStack) -> None:
-        """To an open stream, losing the prompt that it answers counts as a clear."""
-        cleared = self._watchers and self._items and all(each is not self._items[-1] for each in other)
-        self._become(other)
-        for watcher in self._watchers if cleared else ():
-            watcher.note(None)
-            watcher.note(self._items)
-
-    def _own(self) -> list[Message]:
-        if self._shared:
-            self._items, self._shared = self._items.copy(), False
-        return self._items
-
-    def _become(self, other: MessageStack) -> None:
-        """Take on another stack's contents: a fork, a rollback and an adoption are all this."""
-        self._items = other._items
-        self._shared = other._shared = True
-        self._transient = other._transient
-        if self._transient:
-            self._sweep()
-
-    def _mark_transient(self, message: Message, owner: ActionRun | None) -> None:
-        self._transient += ((message, owner),)
+    def mark_transient(self, message: Message, owner: ActionScope | None) -> None:
+        self.transient += (Transient(message, owner),)
         if owner is not None:
-            owner.cleanups.append(self._sweep)
+            owner.cleanups.append(self._drop_expired)
 
-    def _claim(self, owner: ActionRun) -> None:
-        """Hand the transient messages that were pushed outside any action to this one."""
-        marks, self._transient = self._transient, ()
-        for message, pusher in marks:
-            self._mark_transient(message, pusher or owner)
-        self._sweep()
+    def claim_transient(self, action: ActionScope) -> None:
+        """Give `action` the transient messages that were pushed outside any action."""
+        if not self.transient:
+            return
+        marks = self.transient
+        self.transient = ()
+        for mark in marks:
+            self.mark_transient(mark.message, mark.owner or action)
+        self._drop_expired()
 
-    def _sweep(self) -> None:
+    def _drop_expired(self) -> None:
         """Drop the transient messages whose action has ended."""
-        gone = {id(message) for message, owner in self._transient if owner is not None and owner.settled}
-        if gone:
-            self._items, self._shared = [each for each in self._items if id(each) not in gone], False
-            self._transient = tuple(mark for mark in self._transient if id(mark[0]) not in gone)
+        expired = {id(mark.message) for mark in self.transient if mark.owner and mark.owner.settled}
+        if expired:
+            self.items = [message for message in self.items if id(message) not in expired]
+            self.shared = False
+            self.transient = tuple(mark for mark in self.transient if id(mark.message) not in expired)
 
 
 class OutsideEdits:
     """The pushes and clears that come from outside an action while its stream is open.
 
-    They cannot wait for the turn, so at the stream's end they are made to count as having come after it.
+    A push cannot wait for the agent's turn. So when the stream ends, the buffer is arranged as if these
+    edits had come after the reply.
     """
 
-    def __init__(self, stack: MessageStack, action: ActionRun) -> None:
-        self._stack, self._action = stack, action
-        self._pushed: dict[int, Message] = {}
+    def __init__(self, stack: MessageStack, action: ActionScope) -> None:
+        self._stack = stack
+        self._action = action
+        self._pushed: dict[int, Message] = {}  # By id, since two messages may be equal.
         self._cleared = False
-        stack._watchers += (self,)
-        action.cleanups.append(self._stop)
+        buffer_of(stack).watchers += (self,)
+        action.cleanups.append(self._stop_watching)
 
-    def _stop(self) -> None:
-        self._stack._watchers = tuple(each for each in self._stack._watchers if each is not self)
+    def _stop_watching(self) -> None:
+        buffer = buffer_of(self._stack)
+        buffer.watchers = tuple(watcher for watcher in buffer.watchers if watcher is not self)
 
-    def note(self, pushed: list[Message] | None) -> None:
-        """`None` stands for a clear."""
-        if (run := current()) is None or self._action not in run.lineage():
-            self._cleared |= pushed is None
-            self._pushed |= {id(each): each for each in pushed or ()}
+    def _is_outside(self) -> bool:
+        run = current()
+        return run is None or self._action not in run.lineage()
+
+    def note_pushed(self, messages: list[Message]) -> None:
+        if self._is_outside():
+            self._pushed |= {id(message): message for message in messages}
+
+    def note_cleared(self) -> None:
+        if self._is_outside():
+            self._cleared = True
 
     def apply(self, mark: MessageStack) -> MessageStack:
-        """Move the edits behind the reply. Returns `mark`, with the edits made to it."""
-        stack = self._stack
+        """Move the edits behind the reply. Returns `mark`, with the same edits made to it."""
         if not (self._pushed or self._cleared):
             return mark
-        late = [each for each in stack if id(each) in self._pushed]
+        late = [message for message in self._stack if id(message) in self._pushed]
         mark = mark.copy()
-        mark._transient = stack._transient
-        for messages in (stack, mark):
-            early = [] if self._cleared else [each for each in messages if id(each) not in self._pushed]
-            messages[:] = early + late
+        buffer_of(mark).transient = buffer_of(self._stack).transient
+        for stack in (self._stack, mark):
+            early = [] if self._cleared else [message for message in stack if id(message) not in self._pushed]
+            stack[:] = early + late
         return mark

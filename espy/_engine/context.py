@@ -1,28 +1,40 @@
-"""Where the running code stands: inside which action, model call, tool call or listener."""
+"""Which action, model call, tool call or listener the running code is inside, and what it inherits."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from espy._concurrency import LOCK
+from espy._engine.budget import Budget
+from espy._engine.ledger import Hold
+from espy._engine.limits import Limits
+from espy._engine.registry import Registration, Registry
+from espy._values.messages import Message
+from espy._values.request import Model
 from espy._values.usage import Usage
 
-if TYPE_CHECKING:
-    from espy._agent.agent import Agent
-    from espy._engine.action import ActionRun
-    from espy._engine.budget import Budget, Hold
-    from espy._engine.listeners import Registration
-    from espy._replay.journal import Journal
-
-_PROCESS = os.urandom(4).hex()  # Several processes may add to one trace.
+_PROCESS = os.urandom(4).hex()  # Part of each run's id, since several processes may add to one trace.
+_NOTHING = Usage()
 next_number = itertools.count(1).__next__
 
-LOCK = threading.RLock()
-"""Guards turns, budgets and meters, since `ask_sync` lets several threads' loops share them."""
+
+class AgentView(Protocol):
+    """The public attributes of an `Agent` that the engine reads."""
+
+    name: str | None
+    system: str | None
+    budget: Budget | None
+
+    @property
+    def model(self) -> Model: ...
+    @property
+    def messages(self) -> Sequence[Message]: ...
 
 
 class Meter:
@@ -30,29 +42,57 @@ class Meter:
 
     __slots__ = ("__weakref__", "total")
 
-    def __init__(self, total: Usage = Usage()) -> None:  # noqa: B008
+    def __init__(self, total: Usage = _NOTHING) -> None:
         self.total = total
 
 
-class Run:
-    """One action, model call, tool call or listener call, and what it inherits from those around it.
+class Host:
+    """The private parts of an agent that every run on it inherits.
 
     Attributes:
-        action: The innermost action.
-        budgets, meters: Everything that a model call made here is charged to.
-        holds: The reservations of the model calls whose listener this is.
-        listeners: Per-call listeners, and those that follow an agent into other agents.
-        listener_error: What one of those has raised in here, which no tool may turn into its result.
-        listener, caller: On a listener's call, its registration and the run whose task makes the call.
-        number: Later runs have higher ones.
-        muted: The listeners that are running, which what they start must not fire.
-        place: A name for this spot that is the same each time the program runs, for the journal.
-        preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
-        speculative: Whether only repeatable tools may run.
-        toolless: Whether this is inside a `ToolStart` listener.
+        ancestors: The meters of the agents that this one was forked from, which its usage adds to.
+        speculative: Whether this is a fork that may be thrown away.
+        labels: What each kind of wrapper noted about this fork when it was made.
     """
 
-    action: ActionRun | None = None
+    __slots__ = ("ancestors", "labels", "meter", "registry", "speculative")
+
+    def __init__(self) -> None:
+        self.registry = Registry()
+        self.meter = Meter()
+        self.ancestors: tuple[weakref.ref[Meter], ...] = ()
+        self.speculative = False
+        self.labels: Mapping[type, Any] = {}
+
+    def is_fork_of(self, other: Host) -> bool:
+        return any(ancestor() is other.meter for ancestor in self.ancestors)
+
+    def meters(self) -> list[Meter]:
+        """Its own meter, and those of its ancestors that still exist."""
+        ancestors = [ancestor() for ancestor in self.ancestors]
+        return [self.meter, *filter(None, ancestors)]
+
+
+class Run:
+    """One action, model call, tool call or listener call, with what it inherits from the runs around it.
+
+    Attributes:
+        number: A later run has a higher number.
+        action: The innermost action.
+        budgets, meters: Everything that a model call made here is charged to.
+        holds: The reservations of the model calls whose listeners this run is inside.
+        listeners: The per-call listeners, and those that follow an agent into other agents.
+        listener_error: What one of those listeners raised in here. A tool must not make it its result.
+        listener: For the call of a listener, which listener it is.
+        caller: For the call of a listener, the run whose task makes the call.
+        muted: The listeners that are running. What they start must not fire them again.
+        places: For each kind of wrapper, a name for this spot that is the same each time the program runs.
+        preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
+        speculative: Whether only repeatable tools may run.
+        toolless: Whether this is inside a `ToolStart` listener, where no tool may run.
+    """
+
+    action: ActionScope | None = None
     budgets: tuple[Budget, ...] = ()
     meters: tuple[Meter, ...] = ()
     holds: tuple[Hold, ...] = ()
@@ -61,47 +101,47 @@ class Run:
     listener: Registration | None = None
     caller: Run | None = None
     muted: tuple[Registration, ...] = ()
-    place = ""
+    places: Mapping[type, str] = {}
     preparing = False
     speculative = False
     toolless = False
     ended = False
 
-    def __init__(self, agent: Agent, parent: Run | None) -> None:
+    def __init__(self, agent: AgentView, host: Host, parent: Run | None) -> None:
         self.number = next_number()
         self.id = f"{_PROCESS}-{self.number:x}"
         self.agent = agent
+        self.host = host
         self.parent = parent
         if parent is not None:
             self.action = parent.action
-            self.budgets, self.meters, self.holds = parent.budgets, parent.meters, parent.holds
-            self.listeners, self.muted, self.place = parent.listeners, parent.muted, parent.place
-            self.speculative, self.toolless = parent.speculative, parent.toolless
+            self.budgets = parent.budgets
+            self.meters = parent.meters
+            self.holds = parent.holds
+            self.listeners = parent.listeners
+            self.muted = parent.muted
+            self.places = parent.places
+            self.speculative = parent.speculative
+            self.toolless = parent.toolless
             self.preparing = parent.preparing
 
     def join_agent(self) -> None:
-        """Come under the agent's budget, meters and followers too, and start a meter of this run's own."""
-        agent, parent = self.agent, self.parent
+        """Add the agent's budget, meters and following listeners to the inherited ones, and start a meter."""
         self.meter = Meter()
         self.meters += (self.meter,)
-        if agent.budget is not None and agent.budget not in self.budgets:
-            self.budgets += (agent.budget,)
-        if agent._listeners and agent._listeners != self.listeners:
-            self.listeners += tuple(r for r in agent._listeners if r.follow and r not in self.listeners)
-        if parent is None or parent.agent is not agent:
-            meters = (agent._meter, *(meter for ref in agent._ancestors if (meter := ref()) is not None))
-            self.meters = tuple(dict.fromkeys(self.meters + meters))
-            self.speculative |= agent._speculative
-        if journal := JOURNAL.get():
-            self.place = journal.place_of(self)
+        budget = self.agent.budget
+        if budget is not None and budget not in self.budgets:
+            self.budgets += (budget,)
+        own = self.host.registry.entries
+        if own and own != self.listeners:
+            self.listeners += tuple(each for each in own if each.follow and each not in self.listeners)
+        if self.parent is None or self.parent.agent is not self.agent:
+            self.meters = tuple(dict.fromkeys([*self.meters, *self.host.meters()]))
+            self.speculative |= self.host.speculative
 
     def ids(self) -> dict[str, Any]:
         """The fields that all of this run's events have."""
-        return {"agent": self.agent, "run_id": self.id, "parent_id": self.parent_id}
-
-    @property
-    def parent_id(self) -> str | None:
-        return self.parent.id if self.parent else None
+        return {"agent": self.agent, "run_id": self.id, "parent_id": self.parent.id if self.parent else None}
 
     def lineage(self) -> Iterator[Run]:
         """This run and those around it that are still going, innermost first."""
@@ -112,13 +152,44 @@ class Run:
             run = run.parent
 
     def charge(self, usage: Usage) -> None:
+        """Add `usage` to every meter. Budgets are charged apart from this."""
         with LOCK:
             for meter in self.meters:
                 meter.total += usage
 
 
+class OpenStream(Protocol):
+    """A stream, as the action that opened it knows one."""
+
+    async def finish(self) -> None: ...
+    async def stop(self, reason: Exception) -> None: ...
+
+
+class ActionScope(Run):
+    """What the code inside an action can see of it. `ActionRun` adds the steps that run it.
+
+    Attributes:
+        outer: The action around this one, on any agent.
+        began: When it got its turn, by `time.perf_counter`. It is `None` before that, and after its end.
+        streams: The streams that were opened inside it. It does not end before they do.
+        cleanups: Functions to call once it has succeeded or failed.
+        settled: Whether it has succeeded or failed, so that its transient messages are due to go.
+    """
+
+    def __init__(self, agent: AgentView, host: Host, parent: Run | None, name: str, limits: Limits) -> None:
+        super().__init__(agent, host, parent)
+        self.outer: ActionScope | None = self.action
+        self.action = self
+        self.name = name
+        self.limits = limits
+        self.thread = threading.get_ident()
+        self.began: float | None = None
+        self.streams: dict[OpenStream, None] = {}
+        self.cleanups: list[Callable[[], object]] = []
+        self.settled = False
+
+
 CURRENT: ContextVar[Run | None] = ContextVar("espy.run", default=None)
-JOURNAL: ContextVar[Journal | None] = ContextVar("espy.journal", default=None)
 
 
 def current() -> Run | None:
@@ -129,6 +200,6 @@ def current() -> Run | None:
     return run
 
 
-def current_action() -> ActionRun | None:
+def current_action() -> ActionScope | None:
     run = current()
     return run.action if run else None

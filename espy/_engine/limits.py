@@ -8,12 +8,12 @@ from typing import Any
 
 import anyio
 
-from espy._concurrency import Loop, Signal
+from espy._concurrency import Signal, on_cancel
 from espy.errors import ActionCancelledError, ActionTimeoutError, EspyError
 
 
 class Limits:
-    """A block that ends with `ActionTimeoutError` or `ActionCancelledError` when it is told to."""
+    """A `with` block that raises `ActionTimeoutError` at its deadline, or `ActionCancelledError` on a signal."""
 
     __slots__ = ("_name", "_scope", "_stopped", "_timeout", "_unsubscribe", "deadline", "signal")
 
@@ -24,8 +24,10 @@ class Limits:
             raise ValueError(f"timeout is a number of seconds, at least 0, not {timeout!r}.")
         if signal is not None and not isinstance(signal, Signal):
             raise TypeError(f"cancel takes an espy.Signal, not {type(signal).__name__}.")
-        self._name, self._timeout, self.signal = name, timeout, signal
+        self.signal = signal
         self.deadline = math.inf if timeout is None else anyio.current_time() + timeout
+        self._name = name
+        self._timeout = timeout
         self._scope = anyio.CancelScope(deadline=self.deadline)
         self._stopped = False
         self._unsubscribe: Callable[[], object] | None = None
@@ -34,8 +36,7 @@ class Limits:
         self.check()
         self._scope.__enter__()
         if self.signal is not None:
-            loop = Loop()
-            self._unsubscribe = self.signal._subscribe(lambda: loop.call(self._scope.cancel))
+            self._unsubscribe = on_cancel(self.signal, self._scope.cancel)
 
     def __exit__(self, *failure: Any) -> None:
         if self._unsubscribe is not None:
@@ -49,19 +50,21 @@ class Limits:
         self._scope.cancel()
 
     def error(self) -> EspyError | None:
-        """Why the action must stop, if it must."""
+        """Why the action must stop, or `None` if it may go on."""
         if self._stopped:
             return ActionCancelledError(f"{self._name} was cancelled, because the action around it failed.")
         if self.signal is not None and self.signal.cancelled:
             return ActionCancelledError(f"{self._name} was cancelled by its Signal.")
-        return (
-            self._timed_out() if self._timeout is not None and anyio.current_time() >= self.deadline else None
-        )
+        if self._timeout is not None and anyio.current_time() >= self.deadline:
+            return self._timed_out()
+        return None
 
     def check(self) -> None:
-        """A cancel scope only acts at a wait, and sync listeners have none."""
-        if (error := self.error()) is not None:
+        """Raise that error now. A cancel scope acts only at an `await`, and a sync listener has none."""
+        error = self.error()
+        if error is not None:
             raise error
 
     def _timed_out(self) -> ActionTimeoutError:
-        return ActionTimeoutError(f"{self._name} took longer than its timeout of {self._timeout} s.")
+        text = f"{self._name} took longer than its timeout of {self._timeout} s."
+        return ActionTimeoutError(text, timeout=self._timeout)

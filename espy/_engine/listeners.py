@@ -1,4 +1,4 @@
-"""The registry of listeners, and how they are called."""
+"""What a listener is, which listeners hear an event, and how they are called."""
 
 from __future__ import annotations
 
@@ -7,20 +7,18 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import anyio
 import attrs
 
 from espy._engine.context import CURRENT, Run, current
 from espy._engine.events import Event, ModelStart, ToolEnd, ToolStart, Trigger
+from espy._engine.registry import Registration, Registry
 from espy.errors import UnknownTriggerWarning
 
-if TYPE_CHECKING:
-    from espy._agent.agent import Agent
-
 Key: TypeAlias = Trigger | type[Event] | None
-END_GRACE = 10.0  # Seconds that listeners get to hear of a failure, which no timeout covers any more.
+END_GRACE = 10.0  # Seconds for listeners to hear of a failure. The action's timeout no longer covers them.
 
 
 class AgentListener:
@@ -54,40 +52,32 @@ class AgentListener:
 ListenerSpec: TypeAlias = AgentListener | tuple[Key, Callable[..., Any]]
 
 
-@attrs.define(eq=False)
-class Registration:
-    """One listener under one key. Forks share it, and each has its own list of them."""
-
-    key: Key
-    fn: Callable[..., Any]
-    around: bool = False
-    follow: bool = False
-    passive: bool = False
-    owner: Run | None = None  # It lasts only as long as this does.
-
-    def __attrs_post_init__(self) -> None:
-        key = self.key
-        is_event = isinstance(key, type) and issubclass(key, Event)
-        if not (is_trigger(key) or (not self.around and (key is None or is_event))):
-            kinds = "a str or an int" if self.around else "a str, an int or an event class"
-            raise TypeError(f"A listener's key is {kinds}, not {key!r}.")
-        if not callable(self.fn):
-            raise TypeError(f"A listener must be callable, and {self.fn!r} is not.")
-
-
 @attrs.frozen(repr=False)
 class Handle:
     """What registering a listener returns. Calling it calls the listener, so a decorator keeps working."""
 
-    _agent: Agent
+    _registry: Registry
     _registration: Registration
 
     def remove(self) -> None:
         """Take the listener off its agent. Forks already made keep it. Removing twice is harmless."""
-        self._agent._listeners = tuple(r for r in self._agent._listeners if r is not self._registration)
+        self._registry.remove(self._registration)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._registration.fn(*args, **kwargs)
+
+
+def checked(registration: Registration) -> Registration:
+    """The registration, or a `TypeError` that says what is wrong with its key or its function."""
+    key = registration.key
+    is_event = isinstance(key, type) and issubclass(key, Event)
+    if registration.around and not is_trigger(key):
+        raise TypeError(f"A listener's key is a str or an int, not {key!r}.")
+    if not (key is None or is_event or is_trigger(key)):
+        raise TypeError(f"A listener's key is a str, an int or an event class, not {key!r}.")
+    if not callable(registration.fn):
+        raise TypeError(f"A listener must be callable, and {registration.fn!r} is not.")
+    return registration
 
 
 def is_trigger(key: object) -> bool:
@@ -97,15 +87,16 @@ def is_trigger(key: object) -> bool:
 def registration_of(spec: ListenerSpec) -> Registration:
     if isinstance(spec, tuple) and len(spec) == 2:
         key, fn = spec
-        return Registration(key, getattr(fn, "around", fn), around=hasattr(fn, "around"))
+        return checked(Registration(key, getattr(fn, "around", fn), around=hasattr(fn, "around")))
     for name in ("sync_method", "async_method"):
         method = getattr(spec, name, None)
         if method is not None and getattr(method, "__func__", None) is not getattr(AgentListener, name):
             if isinstance(spec, type):
                 raise TypeError(f"Pass an instance, {spec.__name__}(), and not the class.")
-            key, follow = getattr(spec, "trigger", None), getattr(spec, "follow", False)
+            key = getattr(spec, "trigger", None)
+            follow = getattr(spec, "follow", False)
             passive = name == "sync_method" and getattr(spec, "passive", False)
-            return Registration(key, method, follow=follow, passive=passive)
+            return checked(Registration(key, method, follow=follow, passive=passive))
     raise TypeError(
         f"{spec!r} is not a listener: give a (key, function) pair, or an AgentListener that defines "
         "sync_method or async_method."
@@ -123,47 +114,50 @@ def triggers_of(trigger: Trigger | Iterable[Trigger] | None) -> list[Trigger]:
 
 def in_reach(run: Run) -> list[Registration]:
     """The listeners of the run's agent, then those that came down from the actions around it."""
-    own = run.agent._listeners
-    if not run.listeners or run.listeners == own:
-        return [r for r in own if r.owner is None or not r.owner.ended]
+    own = run.host.registry.entries
     found = list(own)
-    for inherited in run.listeners:
-        # An observer that two agents both have must still hear each event once.
-        if not any(r.fn == inherited.fn and r.key == inherited.key for r in found):
-            found.append(inherited)
-    return [r for r in found if r.owner is None or not r.owner.ended]
+    if run.listeners != own:
+        for inherited in run.listeners:
+            # An observer that two agents both have must still hear each event only once.
+            if not any(each.fn == inherited.fn and each.key == inherited.key for each in found):
+                found.append(inherited)
+    return [each for each in found if not each.expired]
 
 
 def hearing(run: Run, kind: type[Event]) -> list[Registration]:
-    """The listeners for this kind of event. Callers build no event when there are none."""
-    if not (run.listeners or run.agent._listeners):
+    """The listeners for this kind of event. When there are none, the caller need not build the event."""
+    if not (run.listeners or run.host.registry.entries):
         return []
     muted = run.muted
-    if muted and kind in (ToolStart, ToolEnd):  # A guard must hear the tools of a task that has outlived it.
+    if muted and kind in (ToolStart, ToolEnd):
+        # A guard is muted only while it runs. It must hear the tools of a task that it left behind.
         muted = tuple(each.listener for each in run.lineage() if each.listener)
-    return [r for r in in_reach(run) if (r.key is kind or r.key is Event) and r not in muted]
+    return [each for each in in_reach(run) if (each.key is kind or each.key is Event) and each not in muted]
 
 
 def warn_if_unknown(triggers: list[Trigger], registrations: list[Registration]) -> None:
-    known = [r.key for r in registrations if is_trigger(r.key)]
+    known = [each.key for each in registrations if is_trigger(each.key)]
     for trigger in triggers:
         if trigger not in known:
             by_text = {str(key): key for key in known}
             nearest = difflib.get_close_matches(str(trigger), by_text, n=1, cutoff=0)
             hint = f"The nearest is {by_text[nearest[0]]!r}." if nearest else "This agent has no triggers."
-            warnings.warn(f"No listener has the trigger {trigger!r}. {hint}", UnknownTriggerWarning, 6)
+            text = f"No listener has the trigger {trigger!r}. {hint}"
+            warnings.warn(UnknownTriggerWarning(text, trigger=trigger), stacklevel=6)
 
 
 async def call(run: Run, registration: Registration, *args: Any) -> Any:
-    """Call a sync or async listener, deaf to what it starts itself."""
-    inside = Run(run.agent, run)
+    """Call a sync or async listener. It does not hear the events of what it starts itself."""
+    inside = Run(run.agent, run.host, run)
     inside.id = run.id  # What a listener starts is shown as part of the run that fired it.
-    inside.listener, inside.caller = registration, current()
+    inside.listener = registration
+    inside.caller = current()
     inside.muted += (registration,)
     inside.toolless |= isinstance(args[0], ToolStart)
     if isinstance(args[0], ModelStart):
-        # Forks may share such work, a summary for one; the journal must not ask which of them came first.
-        inside.preparing, inside.place = True, ""
+        inside.preparing = True
+        # Forks may share this work, as they share a summary. So its place must not say which came first.
+        inside.places = {}
     token = CURRENT.set(inside)
     try:
         result = registration.fn(*args)
@@ -202,7 +196,7 @@ async def emit(run: Run, listeners: list[Registration], event: Event) -> None:
 
 @contextmanager
 def grace(error: BaseException | None) -> Iterator[None]:
-    """Let listeners hear of `error` even in a cancelled task, without displacing a cancellation."""
+    """Let listeners hear of `error`, even in a cancelled task. Their own errors never replace a cancellation."""
     if error is None:
         yield
         return

@@ -1,66 +1,105 @@
-"""One model call: its events, the journal, retries, fallbacks and budgets."""
+"""One model call: its events, its wrappers, and its retries and fallbacks."""
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import attrs
 
-from espy._engine import approval
+from espy._engine import steps
 from espy._engine.attempts import Attempt, delay_after, usage_of
-from espy._engine.budget import DEFAULT_MAX_TOKENS, Need
-from espy._engine.context import JOURNAL, Run, current
+from espy._engine.context import AgentView, current
+from espy._engine.core import Core
 from espy._engine.events import ModelEnd, ModelStart, Token
+from espy._engine.ledger import DEFAULT_MAX_TOKENS, Need
 from espy._engine.listeners import emit, grace, hearing
+from espy._engine.steps import ModelStep, Reply
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.notation import Function
 from espy._tools.output import Output
 from espy._values.messages import Message
 from espy._values.request import Model, Request, Schema
-from espy._values.tokens import size_of
+from espy._values.tokens import NO_TOKENS, size_of
+from espy._values.usage import Usage, completed
 from espy.errors import BudgetError, IncompleteReplyError, ProviderError
 from espy.providers.model import check_params
 
-if TYPE_CHECKING:
-    from espy._agent.agent import Agent
-
-
-ADJUSTED = "request_adjusted"  # The server refused a field that the model will now leave out.
+ADJUSTED = "request_adjusted"  # The code of an error after which the model leaves out a refused field.
 
 
 class CutByBudgetError(BudgetError, IncompleteReplyError):
     """The reply was cut off because a budget had lowered its `max_tokens`."""
 
 
-class ModelCall(Run):
-    """One call, streamed or not. Any task may advance it, so it keeps nothing in the task's context."""
+class ModelCall(ModelStep):
+    """One call, streamed or not. Any task may read a stream, so nothing is kept in the task's context."""
 
-    def __init__(self, agent: Agent) -> None:
-        super().__init__(agent, current())
-        self.join_agent()
+    def __init__(self, agent: AgentView, core: Core) -> None:
+        super().__init__(agent, core, current())
         self.model = agent.model
-        self.replayed = False
-        self.attempts: list[Attempt] = []
-        self._journal = JOURNAL.get()
+        self._state = core.state
+        self._wrappers = steps.begin(self)
+        self._hurry: Callable[[], None] | None = None
+        self._attempts: list[Attempt] = []
+
+    def request(self, tools: Any, tool_choice: Any, output: Any, params: dict[str, Any]) -> Request:
+        """The request for the arguments of `complete` and `stream`, on the buffer as it is now."""
+        if params:
+            check_params(params)
+        schemas = self._schemas_of(tools)
+        tool_choice = getattr(tool_choice, "name", tool_choice)
+        choices = (None, "auto", "none", "required", *(schema.name for schema in schemas))
+        if tool_choice not in choices and not self.toolless:
+            raise ValueError(
+                f"tool_choice is 'auto', 'none', 'required' or an offered tool's name, not {tool_choice!r}."
+            )
+        return Request(
+            system=self.agent.system,
+            messages=self._state.messages_to_send(),
+            tools=schemas,
+            tool_choice=tool_choice if schemas else None,
+            output=output if isinstance(output, Schema | None) else Output.of(output).schema,
+            params=params,
+        )
+
+    def _schemas_of(self, tools: Any) -> tuple[Schema, ...]:
+        forms: list[Schema] = []  # The model only fills these in. Nothing runs, so they are safe anywhere.
+        if not isinstance(tools, Toolbox):
+            runnable = []
+            for each in tools if isinstance(tools, Iterable) else [tools]:
+                if isinstance(each, Schema):
+                    forms.append(each)
+                elif isinstance(each, Function):
+                    forms.append(each.schema)
+                else:
+                    runnable.append(each)
+            tools = Toolbox(runnable)
+        offered = offer(tools, toolless=self.toolless, speculative=self.speculative)
+        return (*(tool.schema for tool in offered), *forms)
 
     async def items(
         self,
         request: Request,
         rewrite: Callable[[Request], Request] | None,
         hurry: Callable[[], None] | None = None,
-    ) -> AsyncGenerator[str | Message, None]:
-        """The pieces of text, if it streams, then the reply. `hurry` is given when a `Stream` reads it."""
-        began, reply = time.perf_counter(), None
+    ) -> Reply:
+        """Make the call. A `Stream` gives `hurry`, which has that stream read to its end."""
+        began = time.perf_counter()
+        reply = None
+        self._hurry = hurry
         try:
-            request = await self._announce(request)
-            request = rewrite(request) if rewrite else request
+            request = await self._announce_start(request)
+            if rewrite is not None:
+                request = rewrite(request)
             on_token = [] if self.preparing else hearing(self, Token)
-            streamed = hurry is not None or any(each.key is Token for each in on_token)
-            async with aclosing(self._journaled(request, streamed, hurry)) as items:
+            self.streamed = hurry is not None or any(each.key is Token for each in on_token)
+            send = functools.partial(self._send, request)
+            async with aclosing(steps.model_call(self._wrappers, self, request, send)) as items:
                 async for item in items:
                     if not isinstance(item, str):
                         reply = item
@@ -69,14 +108,16 @@ class ModelCall(Run):
                             await emit(self, on_token, Token(**self.ids(), text=item))
                         yield item
         except BaseException as error:
-            await self._end(began, None, error)
+            await self._announce_end(began, None, error)
             raise
         assert reply is not None
-        await self._end(began, reply, None)
+        await self._announce_end(began, reply, None)
         yield reply
 
-    async def _announce(self, request: Request) -> Request:
-        if not (listeners := hearing(self, ModelStart)):
+    async def _announce_start(self, request: Request) -> Request:
+        """Fire `ModelStart`, and return the request as its listeners have left it."""
+        listeners = hearing(self, ModelStart)
+        if not listeners:
             return request
         event = ModelStart(
             **self.ids(),
@@ -98,9 +139,10 @@ class ModelCall(Run):
             params=event.params,
         )
 
-    async def _end(self, began: float, reply: Message | None, error: BaseException | None) -> None:
+    async def _announce_end(self, began: float, reply: Message | None, error: BaseException | None) -> None:
         try:
-            if listeners := hearing(self, ModelEnd):
+            listeners = hearing(self, ModelEnd)
+            if listeners:
                 event = ModelEnd(
                     **self.ids(),
                     model=self.model.name,
@@ -114,27 +156,24 @@ class ModelCall(Run):
                     await emit(self, listeners, event)
         finally:
             self.ended = True
+            self._hurry = None
 
-    def _journaled(
-        self, request: Request, streamed: bool, hurry: Callable[[], None] | None
-    ) -> AsyncGenerator[str | Message, None]:
-        live = self._attempts(request, streamed, hurry)
-        return live if self._journal is None else self._journal.model_call(self, request, live, streamed)
-
-    async def _attempts(
-        self, request: Request, streamed: bool, hurry: Callable[[], None] | None
-    ) -> AsyncGenerator[str | Message, None]:
-        """Try the model, then its fallbacks; but never again once text has gone out, or it would double."""
-        models, failures, spoken, around = _with_fallbacks(self.model), 0, False, self.holds
+    async def _send(self, request: Request) -> Reply:
+        """Try the model, then its fallbacks. Once text has gone out there is no retry, which would repeat it."""
+        models = _with_fallbacks(self.model)
         self.model = next(models)
+        failures = 0
+        spoken = False
+        outer_holds = self.holds
         while True:
-            sent, attempt = await self._reserve(request, hurry)
+            attempt = await self._reserve(request)
             reply = None
             try:
-                if not streamed:
+                sent = self._within_budget(request, attempt)
+                if not self.streamed:
                     reply = await self.model.complete(sent)
                 else:
-                    self.holds = around + attempt.holds
+                    self.holds = outer_holds + attempt.holds
                     async with aclosing(self.model.stream(sent)) as items:
                         async for item in items:
                             if not isinstance(item, str):
@@ -142,83 +181,67 @@ class ModelCall(Run):
                             elif item:
                                 spoken = True
                                 yield item
-                if not isinstance(reply, Message):
-                    raise IncompleteReplyError(
-                        f"{self.model.name} ended without giving its reply as a Message."
-                    )
-                reply = _priced(reply, self.model)
+                reply = _checked(reply, self.model)
             except BaseException as error:
                 attempt.settle(getattr(error, "usage", None) if spoken else usage_of(error))
-                self.holds = around
+                self.holds = outer_holds
+                if isinstance(error, ProviderError):
+                    error.model = error.model or self.model.name
                 if spoken or not isinstance(error, ProviderError):
                     raise
                 if error.code == ADJUSTED:
                     continue
                 failures += 1
-                if (delay := delay_after(self.model, error, failures)) is not None:
+                delay = delay_after(self.model, error, failures)
+                if delay is not None:
                     await anyio.sleep(delay)
-                elif (fallback := next(models, None)) is not None:
-                    self.model, failures = fallback, 0
-                else:
+                    continue
+                fallback = next(models, None)
+                if fallback is None:
                     raise
+                self.model = fallback
+                failures = 0
             else:
                 attempt.settle(reply.usage)
-                self.holds = around
+                self.holds = outer_holds
                 break
         if reply.finish_reason == "length" and (reply.tool_calls or request.output):
-            raise _cut_off(reply, lowered=attempt.output < _max_tokens(request, self.model))
-        if streamed and not spoken:
+            raise _cut_off(reply, attempt)
+        if self.streamed and not spoken:
             yield reply.text
         yield reply
 
-    async def _reserve(self, request: Request, hurry: Callable[[], None] | None) -> tuple[Request, Attempt]:
-        model = self.model
-        capped = any(budget.tokens is not None or budget.usd is not None for budget in self.budgets)
-        bound, estimate = size_of(request) if capped else (0, 0)
-        need = Need(model.name, getattr(model, "price", None), bound, estimate, _max_tokens(request, model))
-        self.attempts.append(attempt := Attempt(self, need))
-        await attempt.reserve(model)
-        if hurry is not None:
+    async def _reserve(self, request: Request) -> Attempt:
+        size = size_of(request) if self._counts_tokens() else NO_TOKENS
+        price = getattr(self.model, "price", None)
+        need = Need(self.model.name, price, size.bound, size.estimate, _max_tokens(request, self.model))
+        attempt = Attempt(self, need)
+        self._attempts.append(attempt)
+        await attempt.reserve(self.model)
+        if self._hurry is not None:
             for hold in attempt.holds:
-                hold.budget._held_by_stream(hold, hurry)
-        if capped:
-            request = attrs.evolve(request, params={**request.params, "max_tokens": attempt.output})
-        return request, attempt
+                hold.ledger.held_by_stream(hold, self._hurry)
+        return attempt
 
+    def _counts_tokens(self) -> bool:
+        return any(budget.tokens is not None or budget.usd is not None for budget in self.budgets)
 
-def request_for(call: ModelCall, tools: Any, choice: Any, output: Any, params: dict[str, Any]) -> Request:
-    """The request for the arguments of `complete` and `stream`, on the buffer as it is now."""
-    if params:
-        check_params(params)
-    # A Function or a bare Schema is only ever filled in, so it is safe to offer anywhere.
-    listed = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, Toolbox) else [tools]
-    forms = [t if isinstance(t, Schema) else t.schema for t in listed if isinstance(t, Function | Schema)]
-    runnable = (
-        tools if isinstance(tools, Toolbox) else [t for t in listed if not isinstance(t, Function | Schema)]
-    )
-    offered = offer(Toolbox(runnable), toolless=call.toolless, speculative=call.speculative)
-    schemas = (*(each.schema for each in offered), *forms)
-    choice = getattr(choice, "name", choice)
-    if choice not in (None, "auto", "none", "required", *(s.name for s in schemas)) and not call.toolless:
-        raise ValueError(
-            f"tool_choice is 'auto', 'none', 'required' or an offered tool's name, not {choice!r}."
-        )
-    messages = call.agent.messages
-    if waiting := call.agent._waiting:  # Left unanswered, they would be sent as having perhaps run.
-        approval.refuse(messages := messages.copy(), waiting)
-    return Request(
-        system=call.agent.system,
-        messages=tuple(messages),
-        tools=schemas,
-        tool_choice=choice if schemas else None,
-        output=output if isinstance(output, Schema | None) else Output.of(output).schema,
-        params=params,
-    )
+    def _within_budget(self, request: Request, attempt: Attempt) -> Request:
+        """The request, asking for no more output than has been reserved."""
+        if not self._counts_tokens():
+            return request
+        return attrs.evolve(request, params={**request.params, "max_tokens": attempt.output})
+
+    def used(self) -> Usage:
+        return sum((attempt.used for attempt in self._attempts), Usage())
+
+    def charged(self) -> Usage:
+        return sum((attempt.charged for attempt in self._attempts), Usage())
 
 
 def _max_tokens(request: Request, model: Model) -> int:
-    own: Any = getattr(model, "params", None) or {}
-    return int(request.params.get("max_tokens") or own.get("max_tokens") or DEFAULT_MAX_TOKENS)
+    model_params: Any = getattr(model, "params", None) or {}
+    return int(request.params.get("max_tokens") or model_params.get("max_tokens") or DEFAULT_MAX_TOKENS)
 
 
 def _with_fallbacks(model: Model) -> Iterator[Model]:
@@ -227,19 +250,23 @@ def _with_fallbacks(model: Model) -> Iterator[Model]:
         yield from _with_fallbacks(fallback)
 
 
-def _priced(reply: Message, model: Model) -> Message:
-    """A user's own model may report tokens only."""
-    usage, price = reply.usage, getattr(model, "price", None)
-    if usage is None or (usage.requests and (usage._cost is not None or price is None)):
+def _checked(reply: object, model: Model) -> Message:
+    """The reply, with its cost. A user's own model may give no reply at all, or report only tokens."""
+    if not isinstance(reply, Message):
+        raise IncompleteReplyError(f"{model.name} ended without giving its reply as a Message.")
+    if reply.usage is None:
         return reply
-    cost = price if usage._cost is None else usage._cost
-    return attrs.evolve(reply, usage=attrs.evolve(usage, requests=usage.requests or 1, cost=cost))
+    usage = completed(reply.usage, getattr(model, "price", None))
+    return reply if usage is reply.usage else attrs.evolve(reply, usage=usage)
 
 
-def _cut_off(reply: Message, *, lowered: bool) -> IncompleteReplyError:
+def _cut_off(reply: Message, attempt: Attempt) -> IncompleteReplyError:
     what = "a tool call" if reply.tool_calls else "a typed value"
-    if lowered:
-        return CutByBudgetError(f"The budget ran out in the middle of {what}. Raise it.", usage=reply.usage)
-    return IncompleteReplyError(
-        f"max_tokens cut off {what}, so it was not kept. Raise it.", usage=reply.usage
+    if attempt.lowered_by is None:
+        text = f"max_tokens cut off {what}, so it was not kept. Raise it."
+        return IncompleteReplyError(text, usage=reply.usage)
+    error = CutByBudgetError(
+        f"The budget ran out in the middle of {what}. Raise it.", budget=attempt.lowered_by
     )
+    error.usage = reply.usage
+    return error

@@ -1,59 +1,73 @@
-"""Reading a streamed reply, from whichever task needs it, and ending the actions that last as long."""
+"""Reading a streamed reply from whichever task needs it, and ending the actions that last as long as it."""
 
 from __future__ import annotations
 
 import contextvars
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import anyio
 
-from espy._concurrency import Loop, Waiter
-from espy._engine.context import current_action
+from espy._concurrency import Loop, Waiter, on_cancel
+from espy._engine.context import ActionScope, current_action
 from espy._values.messages import Message
 from espy.errors import ActionCancelledError
 
-if TYPE_CHECKING:
-    from espy._engine.action import ActionRun
-
 Source: TypeAlias = Callable[[Callable[[], None]], AsyncGenerator[str | Message, None]]
+"""Starts a model call. It is given a function that has the stream read to its end."""
 
 
 class _Closed(ActionCancelledError):
-    """The action's error when its stream is closed on purpose, which is no news to the reader."""
+    """The action's error when its stream is closed on purpose. The reader is not told of it."""
 
 
-class Reading:
-    """The state behind a `Stream`. The engine holds this, and only the user holds the stream."""
+class _Owner(NamedTuple):
+    """An action that returned the stream. `end` gets the whole text, and the error if there was one."""
+
+    action: ActionScope
+    end: Callable[[str, Exception | None], Awaitable[None]]
+
+
+class StreamReader:
+    """The state behind a `Stream`.
+
+    The engine holds this, and only the user holds the `Stream`, so espy can tell when that is dropped.
+    """
 
     def __init__(self, source: Source) -> None:
-        self._source = source(self.hurry)
-        self._reader = self._read()
-        self._pieces: list[str] = []
-        self._given = 0
-        self._joined = ("", 0)
         self.message: Message | None = None
+        self.done = False
+        self._source = source(self.hurry)
+        self._steps = self._read()
+        self._pieces: list[str] = []
+        self._pieces_given = 0
+        self._text = ""
+        self._pieces_in_text = 0
         self._callbacks: list[Callable[[Message], object]] = []
-        self._owners: list[ActionRun] = []  # The actions that last until it ends, innermost first.
+        self._owners: list[_Owner] = []  # Innermost first.
         self._deadline = math.inf
-        self._limited = self.done = self._hurried = self._reported = False
+        self._limited = False  # Whether an owner has a timeout or a signal.
+        self._hurried = False
         self._error: Exception | None = None
+        self._reported = False  # Whether the error has been raised to anyone.
         self._stop_reason: Exception | None = None
-        self._loop: Loop | None = None  # Where it is being read, once it is.
+        self._loop: Loop | None = None  # Set at the first read.
         self._scope: anyio.CancelScope | None = None  # Set while some task is reading.
         self._waiters: list[Waiter] = []
         self._context = contextvars.copy_context()
-        self._holder = current_action()
+        self._holder = current_action()  # This action must not end while the stream is open.
         if self._holder is not None:
             self._holder.streams[self] = None
 
+    # For the user
+
     @property
     def text(self) -> str:
-        text, count = self._joined
-        self._joined = (text + "".join(self._pieces[count:]), len(self._pieces))
-        return self._joined[0]
+        self._text += "".join(self._pieces[self._pieces_in_text :])
+        self._pieces_in_text = len(self._pieces)
+        return self._text
 
     def then(self, callback: Callable[[Message], object]) -> None:
         if self.message is None:
@@ -62,48 +76,103 @@ class Reading:
             callback(self.message)
 
     async def next(self) -> str:
-        while self._given == len(self._pieces):
+        while self._pieces_given == len(self._pieces):
             if self.done and self._scope is None:
                 if self._error is None:
                     raise StopAsyncIteration
                 self._reported = True
                 raise self._error
             await self._pull()
-        self._given += 1
-        return self._pieces[self._given - 1]
+        self._pieces_given += 1
+        return self._pieces[self._pieces_given - 1]
 
     async def aclose(self, *, quietly: bool = False) -> None:
         self._reported |= quietly
         if not self.done:
             with anyio.CancelScope(shield=self._scope is None):
                 await self.stop(_Closed("The stream was closed before its end."))
-        self._given = len(self._pieces)
+        self._pieces_given = len(self._pieces)
         if self._error is not None and not self._reported:
             self._reported = True
             raise self._error
 
     def abandon(self) -> None:
-        """Left to the collector, its nested generators would all be closed at once, and collide."""
+        """Finish a dropped stream. The garbage collector would close its nested generators all at once."""
         if self._loop is not None:
             self.hurry()
+
+    # For the engine
+
+    def extend(self, action: ActionScope, end: Callable[[str, Exception | None], Awaitable[None]]) -> None:
+        """Make an action that returns this stream last until it ends, and apply the action's limits."""
+        self._owners.append(_Owner(action, end))
+        if self._holder is action:
+            del action.streams[self]
+            self._holder = action.outer
+            if self._holder is not None:
+                self._holder.streams[self] = None
+        signal = action.limits.signal
+        self._deadline = min(self._deadline, action.limits.deadline)
+        self._limited |= self._deadline < math.inf or signal is not None
+        if signal is not None:
+            action.cleanups.append(on_cancel(signal, self._interrupt))
+
+    def hurry(self) -> None:
+        """Read to the end in a task of the stream's own, so that cancelling whoever asked cannot harm it."""
+
+        async def read_ahead() -> None:
+            with suppress(Exception):  # Whatever goes wrong is kept for the reader.
+                await self._drain()
+
+        if not (self.done or self._hurried):
+            self._hurried = True
+            (self._loop or Loop()).spawn(read_ahead, self._context.copy())
+
+    async def finish(self) -> None:
+        """Read to the end for the action that opened the stream. An error that nobody has seen fails it."""
+        await self._drain()
+        if self._error is not None and not self._reported and self._error is not self._stop_reason:
+            self._reported = True
+            raise self._error
+
+    async def stop(self, reason: Exception) -> None:
+        self._stop_reason = self._stop_reason or reason
+        if self._scope is not None:
+            self._scope.cancel()
+        await self._drain()
+
+    def _interrupt(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+        self.hurry()
+
+    # Reading
+
+    async def _drain(self) -> None:
+        while not self.done or self._scope is not None:
+            await self._pull()
 
     async def _pull(self) -> None:
         """Read one more piece, or wait for the task that is doing so."""
         if self._scope is not None:
-            self._waiters.append(waiter := Waiter())
-            return await waiter.wait()
+            waiter = Waiter()
+            self._waiters.append(waiter)
+            await waiter.wait()
+            return
         if self._limited and self._stop_reason is None:
             self._stop_reason = self._limit_reached()
-        if not (started := self._loop is not None):
-            # Finding the backend's own class is a third of the cost of a scope, and each piece needs one.
-            self._loop, self._scope_class = Loop(), type(anyio.CancelScope())
+        started = self._loop is not None
+        if not started:
+            self._loop = Loop()
+            # Each piece needs a scope, and finding the backend's class is a third of a scope's cost.
+            self._scope_class = type(anyio.CancelScope())
         self._scope = self._scope_class(deadline=self._deadline)
         try:
             with self._scope:
                 if self._stop_reason is None:
-                    await anext(self._reader, None)
+                    await anext(self._steps, None)
                 elif started:
-                    await self._reader.aclose()
+                    await self._steps.aclose()
                 else:
                     await self._end(self._stop_reason)
         finally:
@@ -112,7 +181,10 @@ class Reading:
                 self._waiters.pop().wake()
 
     async def _read(self) -> AsyncGenerator[None, None]:
-        """A generator, so that an event loop that ends with the stream open still ends its action."""
+        """Take one piece at each step.
+
+        It is a generator because an event loop closes its open generators as it ends. That ends the action too.
+        """
         try:
             async with aclosing(self._source):
                 async for item in self._source:
@@ -132,70 +204,27 @@ class Reading:
             await self._end(None)
 
     async def _end(self, error: Exception | None) -> None:
+        """End each owner. If one fails, those around it fail with its error."""
         interruption = None
         for owner in self._owners:
             try:
-                await owner.end_with_stream(self.text, error)
+                await owner.end(self.text, error)
             except Exception as later:
                 error = later
             except BaseException as later:
-                interruption, error = later, self._why_interrupted()
-        self._error, self.done = None if isinstance(error, _Closed) else error, True
+                interruption = later
+                error = self._why_interrupted()
+        self._error = None if isinstance(error, _Closed) else error
+        self.done = True
         if self._holder is not None and self._error is None:
             self._holder.streams.pop(self, None)
         if interruption is not None:
             raise interruption
 
     def _limit_reached(self) -> Exception | None:
-        return next((error for owner in self._owners if (error := owner.limits.error())), None)
+        errors = (owner.action.limits.error() for owner in self._owners)
+        return next(filter(None, errors), None)
 
     def _why_interrupted(self) -> Exception:
-        gone = ActionCancelledError("The stream was stopped, because the task reading it was cancelled.")
-        return self._stop_reason or self._limit_reached() or gone
-
-    async def stop(self, reason: Exception) -> None:
-        self._stop_reason = self._stop_reason or reason
-        if self._scope is not None:
-            self._scope.cancel()
-        await self._drain()
-
-    async def _drain(self) -> None:
-        while not self.done or self._scope is not None:
-            await self._pull()
-
-    async def finish(self) -> None:
-        """Read to the end for the action that opened it, which must not succeed over an unheard error."""
-        await self._drain()
-        if self._error is not None and not self._reported and self._error is not self._stop_reason:
-            self._reported = True
-            raise self._error
-
-    def hurry(self) -> None:
-        """Read to the end in a task of the stream's own, so that cancelling whoever asked cannot harm it."""
-
-        async def read_ahead() -> None:
-            with suppress(Exception):  # Whatever goes wrong is kept for the reader.
-                await self._drain()
-
-        if not (self.done or self._hurried):
-            self._hurried = True
-            (self._loop or Loop()).spawn(read_ahead, self._context.copy())
-
-    def extend(self, owner: ActionRun) -> None:
-        """Make the action that returns this stream last until it ends, with its limits."""
-        self._owners.append(owner)
-        if self._holder is owner:
-            del owner.streams[self]
-            self._holder = owner.outer
-            if self._holder is not None:
-                self._holder.streams[self] = None
-        self._deadline = min(self._deadline, owner.limits.deadline)
-        self._limited |= self._deadline < math.inf or owner.limits.signal is not None
-        if (signal := owner.limits.signal) is not None:
-            loop = Loop()
-            owner.cleanups.append(signal._subscribe(lambda: loop.call(self._interrupt)))
-
-    def _interrupt(self) -> None:
-        if self._scope is not None:
-            self._scope.cancel()
-        self.hurry()
+        cancelled = ActionCancelledError("The stream was stopped, because the task reading it was cancelled.")
+        return self._stop_reason or self._limit_reached() or cancelled

@@ -1,250 +1,255 @@
-"""Running the tool calls of one reply: at once, at most once, and only with leave."""
+"""Running the tool calls of one reply: all at once, each at most once, and only if the listeners allow it."""
 
 from __future__ import annotations
 
 import copy
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 
-from espy._engine import approval
-from espy._engine.approval import Approval, State, Waiting, result_of
-from espy._engine.context import CURRENT, JOURNAL, LOCK, Meter, Run, current
+from espy._concurrency import LOCK, run_together
+from espy._engine import approval, steps
+from espy._engine.approval import INTERRUPTED, Approval, Snapshot, Waiting
+from espy._engine.context import CURRENT, current
+from espy._engine.core import Core
 from espy._engine.events import ToolEnd, ToolStart
 from espy._engine.listeners import emit, grace, hearing
+from espy._engine.steps import ToolStep
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.json_schema import as_content
 from espy._tools.tool import ToolContext
-from espy._values.messages import Content, Message, ToolCall
-from espy.errors import Paused, ReplayError, StorageError, ToolError, as_task, first_of, ungroup
+from espy._values.messages import Message, ToolCall
+from espy.errors import Paused, ReplayError, ToolError, ungroup
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
 
-INTERRUPTED = "interrupted, outcome unknown"
-
 
 class Suspended(Exception):
-    """A sub-agent has paused, or failed with `error` as it resumed, and can go on from `state`."""
+    """A sub-agent has paused, or has failed with `error` as it resumed. It can go on from `snapshot`."""
 
-    def __init__(self, state: State, error: Exception | None = None) -> None:
-        self.state, self.error = state, error
+    def __init__(self, snapshot: Snapshot, error: Exception | None = None) -> None:
+        self.snapshot = snapshot
+        self.error = error
 
 
-async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolbox) -> list[Message]:
-    """Ask the listeners about each call in turn, run the allowed ones at once, and keep what happened."""
-    paused, agent._waiting = agent._waiting, ()  # Out of reach of the actions that tools and listeners start.
+async def run_tools(
+    agent: Agent, core: Core, calls: Sequence[ToolCall] | None, tools: Toolbox
+) -> list[Message]:
+    """Ask the listeners about each call in turn, run the allowed ones at once, and keep what happened.
+
+    With no `calls`, it goes on with the paused ones.
+    """
+    state = core.state
     if calls is None:
-        if paused and approval.moved_on(agent.messages, paused[0].call):
-            approval.refuse(agent.messages, paused)
+        state.drop_overtaken()
+        calls = [each.call for each in state.waiting]
+        if not calls:
             return []
-        calls = [each.call for each in paused]
+    paused = state.take_paused()
     runs: list[ToolRun] = []
     try:
-        runs = [
-            ToolRun(agent, call, tools, next((w for w in paused if w.call == call), None)) for call in calls
-        ]
+        runs = [ToolRun(agent, core, call, tools, paused) for call in calls]
         for run in runs:
             await run.ask_listeners()
         await anyio.lowlevel.checkpoint_if_cancelled()
     except BaseException as error:
-        agent._waiting = paused
-        await _end_all(runs, error)
+        state.put_back(paused)
+        await _announce_ends(runs, error)
         raise
+
+    step = object()
     untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
-    if held := [*untouched, *(run.waiting for run in runs if run.waiting)]:
-        agent._aside = {**agent._aside, id(runs): approval.told_apart(held, paused)}
+    state.set_aside(step, [*untouched, *(run.waiting for run in runs if run.waiting)], paused)
     try:
         if len(runs) == 1:
-            await runs[0].go()
+            await runs[0].perform()
         else:
-            async with anyio.create_task_group() as group:
-                for run in runs:
-                    group.start_soon(as_task, run.go)
-    except BaseExceptionGroup as exits:  # Only the likes of SystemExit get here.
-        raise first_of(exits) from None
+            await run_together(run.perform for run in runs)
     finally:
-        results = _keep(agent, runs, paused)
+        results = [run.message() for run in runs if run.waiting is None]
+        state.end_step(
+            step,
+            calls,
+            results,
+            newly_paused=[run.waiting for run in runs if run.allowed and run.waiting],
+            earlier=paused,
+            had_effect=any(run.allowed or run.resumed for run in runs),
+        )
+
     for run in runs:
         if run.failure is not None:
             raise run.failure
-    if agent._waiting:
+    if state.waiting:
         raise Paused(agent, agent.pending)
     return results
 
 
-async def _end_all(runs: list[ToolRun], error: BaseException) -> None:
+async def _announce_ends(runs: list[ToolRun], error: BaseException) -> None:
     for run in runs:
         try:
-            await run.end(error)
+            await run.announce_end(error)
         except Exception as later:
             error.add_note(f"A listener then raised {later!r}")
 
 
-def _keep(agent: Agent, runs: list[ToolRun], paused: tuple[Waiting, ...]) -> list[Message]:
-    """File the results, and put them beyond the reach of a rollback."""
-    aside = agent._aside.get(id(runs), ())  # With the decisions that were made meanwhile.
-    agent._aside = {step: waiting for step, waiting in agent._aside.items() if step != id(runs)}
-    places = {run.call.id: place for place, run in enumerate(runs)}
-    waiting = [*aside, *(run.waiting for run in runs if run.allowed and run.waiting)]
-    waiting.sort(key=lambda each: places.get(each.call.id, -1))
-    agent._waiting = approval.told_apart(waiting, [*paused, *aside]) if waiting else ()
-    results = [run.message() for run in runs if run.waiting is None]
-    if runs:
-        last = bool(agent._waiting or (agent.messages and agent.messages[-1].role == "assistant"))
-        approval.file_results(agent.messages, runs[0].call, results, last=last)
-        if agent._waiting or any(run.allowed or run.resumed for run in runs):
-            agent._commit(agent._state())
-    return results
-
-
-def _setup_of(agent: Agent) -> tuple[object, ...]:
-    """What a tool can change that decides the agent's next request."""
-    return agent.system, agent.model, list(agent.tools), list(agent.messages)
-
-
-class ToolRun(Run):
+class ToolRun(ToolStep):
     """One tool call.
 
     Attributes:
-        content: What the model is shown of `result`, fixed at once since the tool may go on changing that.
-        record: What a journal has written down of its result.
         resumed: The paused call that this one goes on with.
-        waiting: Set if it is to stay paused.
-        failure: An error that must leave `run_tools`, once the other calls have finished.
+        waiting: This is set if the call is to stay paused.
+        allowed: Whether the listeners have let it run.
+        failure: An error that `run_tools` must raise, once the other calls have finished.
     """
 
-    def __init__(self, agent: Agent, call: ToolCall, tools: Toolbox, resumed: Waiting | None) -> None:
-        super().__init__(agent, current())
-        self.join_agent()
-        self.call, self.resumed, self.args = call, resumed, call.args
+    agent: Agent
+
+    def __init__(
+        self, agent: Agent, core: Core, call: ToolCall, tools: Toolbox, paused: Sequence[Waiting]
+    ) -> None:
+        super().__init__(agent, core, current())
+        self._wrappers = steps.begin(self)
+        self.core = core
+        self.call = call
+        self.args = call.args
         self.tools = Toolbox() if self.toolless else tools
         self.tool = self.tools.get(call.name)
-        self.result: Any = INTERRUPTED
-        self.content: Content = INTERRUPTED
-        self.error: BaseException | None = ToolError(INTERRUPTED)
-        self.record: dict[str, Any] | None = None
+        self.resumed = next((each for each in paused if each.call == call), None)
+        decision = self.resumed.decision if self.resumed else None
+        self.approval = decision if isinstance(decision, Approval) else None
         self.waiting: Waiting | None = None
         self.failure: Exception | None = None
-        self.allowed = self.announced = self.replayed = False
+        self.allowed = False
+        self._announced = False
         self.began = time.perf_counter()
-        self.approval = resumed.decision if resumed and isinstance(resumed.decision, Approval) else None
-        offer([self.tool] if self.tool else [], toolless=False, speculative=self.speculative)
-        if self.tool is None and resumed and resumed.ready and not isinstance(resumed.decision, str):
+        self.finish(INTERRUPTED, ToolError(INTERRUPTED))  # This stands unless the call gets to its end.
+        if self.tool is not None:
+            offer([self.tool], toolless=False, speculative=self.speculative)
+        elif self.resumed and self.resumed.ready and not isinstance(decision, str):
             raise ValueError(f"The approved call needs the tool {call.name}, which the agent lacks. Add it.")
 
     async def ask_listeners(self) -> None:
-        resumed, journal = self.resumed, JOURNAL.get()
+        """Decide whether the call runs, is denied or is paused."""
+        resumed = self.resumed
         if resumed is not None and not resumed.ready:
             self.waiting = resumed
             return
         if resumed is not None and isinstance(resumed.decision, str):
-            return self._fail(ToolError(approval.denial(resumed.decision)))
+            self._fail(ToolError(approval.denial(resumed.decision)))
+            return
         if self.approval is not None and self.approval.args is not None:
             self.args = self.approval.args
-        self.announced = True
-        if listeners := hearing(self, ToolStart):
-            # A copy, since the call itself is shared with the buffer and every fork.
-            args = self.args if all(each.passive for each in listeners) else copy.deepcopy(self.args)
-            event = ToolStart(**self.ids(), call=self.call, args=args, approved=bool(resumed))
-            event.replayed = journal is not None and journal.knows_tool(self.place, self.call, self.tool)
-            await emit(self, listeners, event)
-            self.args = event.args
-            if event.denied is not None:
-                return self._fail(ToolError(approval.denial(event.denied)))
-            if event.paused:
-                self.waiting = Waiting(self.call)
-                return
-        self.allowed = True
+        self._announced = True
+        listeners = hearing(self, ToolStart)
+        if not listeners:
+            self.allowed = True
+            return
+        # Listeners get a copy to change, since the buffer and every fork share the call's own arguments.
+        args = self.args if all(each.passive for each in listeners) else copy.deepcopy(self.args)
+        replayed = any(wrapper.will_replay(self) for wrapper in self._wrappers)
+        event = ToolStart(**self.ids(), call=self.call, args=args, approved=bool(resumed), replayed=replayed)
+        await emit(self, listeners, event)
+        self.args = event.args
+        if event.denied is not None:
+            self._fail(ToolError(approval.denial(event.denied)))
+        elif event.paused:
+            self.waiting = Waiting(self.call)
+        else:
+            self.allowed = True
 
-    async def go(self) -> None:
+    async def perform(self) -> None:
         self.began = time.perf_counter()
         token = CURRENT.set(self)
         try:
-            if self.allowed:
-                await self._run_once()
+            if self.allowed and self._use_approval():
+                await steps.tool_call(self._wrappers, self, self._invoke)
         except Suspended as pause:
-            self.waiting, self.failure = Waiting(self.call, inner=pause.state), pause.error
+            self.waiting = Waiting(self.call, inner=pause.snapshot)
+            self.failure = pause.error
         except Exception as error:
-            self.failure = self.error = error
+            self.failure = error
+            self.error = error
         except BaseException as error:
-            await self.end(error)
+            await self.announce_end(error)
             raise
         finally:
             CURRENT.reset(token)
         try:
-            await self.end(None)
+            await self.announce_end(None)
         except Exception as error:
             self.failure = self.failure or error
 
-    async def _run_once(self) -> None:
-        if self.approval is not None and not (self.tool and self.tool.repeatable):
-            with LOCK:
-                used, self.approval.used = self.approval.used, True
-            if used:
-                return self._fail(ToolError("Not run again: another fork of this agent has run this call."))
-        if (journal := JOURNAL.get()) is None:
-            return await self._run()
-        if (outcome := await journal.start_tool(self)) is not None:
-            self.replayed = True
-            result, failed = outcome
-            return self._finish(result, ToolError(result) if failed else None)
-        self.meters += (own := Meter(),)  # The calls of its ToolStart listeners have records of their own.
-        before = _setup_of(self.agent) if self.tool and self.tool._takes_context else None
-        try:
-            await self._run()
-        except anyio.get_cancelled_exc_class():
-            journal.stop_tool(self)
-            raise
-        journal.end_tool(self, own.total, changed=before is not None and _setup_of(self.agent) != before)
+    def _use_approval(self) -> bool:
+        """Whether the call may go on. Forks share an approval, and only the first of them may use it."""
+        if self.approval is None or (self.tool and self.tool.repeatable):
+            return True
+        with LOCK:
+            already_used = self.approval.used
+            self.approval.used = True
+        if already_used:
+            self._fail(ToolError("Not run again: another fork of this agent has run this call."))
+        return not already_used
 
-    async def _run(self) -> None:
+    async def _invoke(self) -> None:
         call = self.call
         if self.tool is None:
             names = ", ".join(each.name for each in self.tools) or "none"
-            return self._fail(ToolError(f"Unknown tool {call.name!r:.80}. The tools are: {names}."))
+            self._fail(ToolError(f"Unknown tool {call.name!r:.80}. The tools are: {names}."))
+            return
         if call.malformed is not None and not self.args:
-            return self._fail(ToolError(f"The arguments are not a valid JSON object: {call.malformed:.500}"))
+            self._fail(ToolError(f"The arguments are not a valid JSON object: {call.malformed:.500}"))
+            return
         try:
-            self._finish(await self.tool.run(self.args, ToolContext(self.agent, call.id)))
+            self.finish(await self.tool.run(self.args, ToolContext(self.agent, call.id)))
         except Exception as raised:
             error = ungroup(raised)
-            broken = isinstance(error, StorageError) and (journal := JOURNAL.get()) and journal.broken
-            if broken or error is self.listener_error or isinstance(error, Paused | Suspended | ReplayError):
+            if self._stops_the_run(error):
                 raise error from error.__cause__
             self._fail(error)
 
-    def _finish(self, result: Any, error: BaseException | None = None) -> None:
-        self.result, self.content, self.error = result, as_content(result), error
+    def _stops_the_run(self, error: BaseException) -> bool:
+        """Most errors go to the model as the tool's result. These are not the tool's own, so they don't."""
+        if error is self.listener_error or isinstance(error, Paused | Suspended | ReplayError):
+            return True
+        return any(wrapper.is_fatal(error) for wrapper in self._wrappers)
 
     def _fail(self, error: BaseException) -> None:
         text = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
-        self._finish("\n".join([text, *getattr(error, "__notes__", ())]), error)
+        self.finish("\n".join([text, *getattr(error, "__notes__", ())]), error)
 
-    async def end(self, interruption: BaseException | None) -> None:
+    async def announce_end(self, interruption: BaseException | None) -> None:
         try:
-            if self.announced and (listeners := hearing(self, ToolEnd)):
-                paused = self.waiting and Paused(self.agent, approval.undecided([self.waiting]))
-                event = ToolEnd(
-                    **self.ids(),
-                    call=self.call,
-                    args=self.args,
-                    result=None if paused else self.result,
-                    error=interruption or paused or self.error,
-                    duration=time.perf_counter() - self.began,
-                    usage=self.meter.total,
-                    replayed=self.replayed,
-                )
-                try:
-                    with grace(interruption):
-                        await emit(self, listeners, event)
-                finally:
-                    content = as_content(event.result)
-                    self.content = journal.as_shown(self, content) if (journal := JOURNAL.get()) else content
+            listeners = hearing(self, ToolEnd) if self._announced else []
+            if not listeners:
+                return
+            paused = self.waiting and Paused(self.agent, approval.undecided([self.waiting]))
+            event = ToolEnd(
+                **self.ids(),
+                call=self.call,
+                args=self.args,
+                result=None if paused else self.result,
+                error=interruption or paused or self.error,
+                duration=time.perf_counter() - self.began,
+                usage=self.meter.total,
+                replayed=self.replayed,
+            )
+            try:
+                with grace(interruption):
+                    await emit(self, listeners, event)
+            finally:
+                content = as_content(event.result)
+                for wrapper in self._wrappers:
+                    content = wrapper.tool_shown(self, content)
+                self.content = content
         finally:
             self.ended = True
 
+    def agent_setup(self) -> object:
+        agent = self.agent
+        return [agent.system, agent.model, list(agent.tools), list(agent.messages)]
+
     def message(self) -> Message:
-        return result_of(self.call, self.content, is_error=self.error is not None)
+        return approval.result_of(self.call, self.content, is_error=self.error is not None)

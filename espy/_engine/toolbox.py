@@ -29,7 +29,7 @@ def _flatten(tools: Iterable[Any], found: list[Any]) -> list[Any]:
         if (type(each) is FunctionType and NAME.fullmatch(each.__name__)) or isinstance(each, Tool):
             found.append(each)
         elif inspect.isroutine(each) or isinstance(each, type | str | bytes | Mapping):
-            found.append(Tool(cast(Any, each)))  # Tool says what is wrong with those that are no function.
+            found.append(Tool(cast(Any, each)))  # If it is no function, Tool says so.
         elif hasattr(each, "as_tool"):
             raise TypeError("To use an agent as a tool, pass agent.as_tool().")
         elif hasattr(each, "tools") or isinstance(each, Iterable):
@@ -45,11 +45,11 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
     __slots__ = ("_by_name",)
 
     def __init__(self, tools: Tools = ()) -> None:
-        # Shared with copies, so replaced and not changed; except that a plain function is made a Tool at
-        # first use, which keeps building an agent for each request cheap.
+        # Copies share this dict, so a change replaces it. A plain function in it becomes a Tool only at
+        # first use, which keeps it cheap to build an agent for each request.
         self._by_name: dict[str, Any]
         if type(tools) is Toolbox:
-            self._by_name = tools._by_name
+            self._share_with(tools)
         else:
             self._fill(tools)
 
@@ -57,7 +57,8 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         """The tool with this name."""
         found = self._by_name.get(name)
         if type(found) is FunctionType:
-            found = self._by_name[name] = Tool(found, name=name)
+            found = Tool(found, name=name)
+            self._by_name[name] = found
         return cast("Tool[..., Any] | None", found)
 
     def offered(self) -> list[Tool[..., Any]]:
@@ -109,6 +110,9 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
     def __repr__(self) -> str:
         return f"Toolbox({list(self._by_name)})"
 
+    def _share_with(self, other: Toolbox) -> None:
+        self._by_name = other._by_name
+
     def _fill(self, tools: Any) -> None:
         found = _flatten(tools if type(tools) in (list, tuple) else [tools], [])
         names = [each.__name__ if type(each) is FunctionType else each.name for each in found]
@@ -120,8 +124,10 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
 
 
 def offer(tools: Iterable[Tool[..., Any]], *, toolless: bool, speculative: bool) -> list[Tool[..., Any]]:
+    """The tools to offer a model. A speculative fork refuses any that may have a side effect."""
     offered = [] if toolless else list(tools)
-    if speculative and (risky := [each.name for each in offered if not each.repeatable]):
+    risky = [each.name for each in offered if not each.repeatable] if speculative else []
+    if risky:
         raise ValueError(
             f"{', '.join(risky)} may have side effects, and this fork is speculative (a vote's sample or "
             "a branch of a search). Mark the tool @tool(repeatable=True) if running it twice is harmless, or "

@@ -1,72 +1,67 @@
-"""Actions on one agent take turns."""
+"""The lock at which the actions of one agent take turns."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-from espy._concurrency import Waiter
-from espy._engine.budget import stalled
-from espy._engine.context import LOCK, Run
+from espy._concurrency import LOCK, Waiter
+from espy._engine.context import ActionScope, Run
+from espy._engine.ledger import stalled
 from espy.errors import DeadlockError
-
-if TYPE_CHECKING:
-    from espy._engine.action import ActionRun
 
 BLOCKED_THREADS: ContextVar[tuple[int, ...]] = ContextVar("espy.blocked", default=())
 """The threads whose event loops stand still until the running `ask_sync` returns."""
 
-_waiting: dict[Run, dict[ActionRun, Turn]] = {}  # For each run, the turns that actions inside it wait for.
+# For each run, the actions inside it that are waiting, each with the turn that it waits for.
+_waiting: dict[Run, dict[ActionScope, Turn]] = {}
 
 
 class Turn:
-    """A first-come lock that refuses a wait that could never end.
+    """A first-come, first-served lock. It raises `DeadlockError` in place of a wait that could never end.
 
     Attributes:
-        hurry: Set while the holder is an open stream; has it read to its end.
+        hurry: This is set while the holder only waits for its stream. It has the stream read to its end.
     """
 
     __slots__ = ("_queue", "holder", "hurry")
 
     def __init__(self) -> None:
-        self.holder: ActionRun | None = None
+        self.holder: ActionScope | None = None
         self.hurry: Callable[[], None] | None = None
-        self._queue: deque[tuple[ActionRun, Waiter]] | None = None
+        self._queue: deque[tuple[ActionScope, Waiter]] | None = None
 
-    async def take(self, run: ActionRun) -> None:
+    async def take(self, action: ActionScope) -> None:
         with LOCK:
             if self.holder is None:
-                self.holder = run
+                self.holder = action
                 return
-            # An action that reads a stream waits for that stream's listeners too.
-            readers = [each.caller for each in run.lineage() if each.caller]
-            around = {each for start in (run, *readers) for each in start.lineage()}
-            self._check(run, around)
-            ticket = (run, Waiter())
+            dependents = _runs_waiting_for(action)
+            self._check_for_deadlock(action, dependents)
+            waiter = Waiter()
             self._queue = self._queue or deque()
-            self._queue.append(ticket)
-            for each in around:
-                _waiting.setdefault(each, {})[run] = self
+            self._queue.append((action, waiter))
+            for run in dependents:
+                _waiting.setdefault(run, {})[action] = self
         try:
             if self.hurry is not None:
                 self.hurry()
-            with stalled(run.holds, self):
-                await ticket[1].wait()
+            with stalled(action.holds, self):
+                await waiter.wait()
         except BaseException:
             with LOCK:
-                if self.holder is run:
+                if self.holder is action:  # It was given the turn just as it was cancelled.
                     self.release()
                 else:
-                    self._queue.remove(ticket)
+                    self._queue.remove((action, waiter))
             raise
         finally:
             with LOCK:
-                for each in around:
-                    del _waiting[each][run]
-                    if not _waiting[each]:
-                        del _waiting[each]
+                for run in dependents:
+                    del _waiting[run][action]
+                    if not _waiting[run]:
+                        del _waiting[run]
 
     def hold_for_stream(self, hurry: Callable[[], None]) -> None:
         with LOCK:
@@ -76,30 +71,37 @@ class Turn:
 
     def release(self) -> None:
         with LOCK:
-            self.holder = self.hurry = None
+            self.holder = None
+            self.hurry = None
             if self._queue:
                 self.holder, waiter = self._queue.popleft()
                 waiter.wake()
 
-    def _check(self, run: ActionRun, around: set[Run]) -> None:
-        """Follow who waits for whom, from this turn's holder on; it must not lead back to `run`."""
-        turns, seen = [self], {self}
+    def _check_for_deadlock(self, action: ActionScope, dependents: set[Run]) -> None:
+        """Follow who waits for whom, starting at this turn's holder. That must not lead back to `action`."""
+        turns = [self]
+        seen = {self}
         while turns:
             holder = turns.pop().holder
             if holder is None:
                 continue
-            if holder in around:
+            if holder in dependents:
                 raise DeadlockError(
-                    f"{run.name} would wait for ever: its agent is busy with an action that is waiting for "
-                    f"{holder.name}, which this one is part of. Run one of them on agent.fork()."
+                    f"{action.name} would wait for ever: its agent is busy with an action that is waiting "
+                    f"for {holder.name}, which this one is part of. Run one of them on agent.fork()."
                 )
             if holder.thread in BLOCKED_THREADS.get():
                 raise DeadlockError(
                     f"ask_sync would wait for ever: the agent is busy with {holder.name} on the event loop "
                     "that ask_sync is blocking. Use `await agent.ask(...)`, or agent.fork()."
                 )
-            fresh = {
-                turn for waiter, turn in _waiting.get(holder, {}).items() if turn.holder is not waiter
-            } - seen
-            seen |= fresh
-            turns += fresh
+            for waiter, turn in _waiting.get(holder, {}).items():
+                if turn.holder is not waiter and turn not in seen:
+                    seen.add(turn)
+                    turns.append(turn)
+
+
+def _runs_waiting_for(action: ActionScope) -> set[Run]:
+    """The runs around `action`. If it is in a stream's listener, the runs that read that stream wait too."""
+    readers = [run.caller for run in action.lineage() if run.caller]
+    return {run for start in (action, *readers) for run in start.lineage()}

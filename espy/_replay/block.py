@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NoReturn
 
-from espy._engine.context import JOURNAL
-from espy._replay.journal import VERSION, Journal, JournalStore
+from espy._engine.steps import attached
+from espy._replay.book import VERSION, Book, JournalStore
+from espy._replay.journal import Journal
 from espy.storage import RecordLog, read_records
 
 
@@ -31,7 +32,7 @@ def journal(
 
 
 class _Block:
-    """As a decorator, contextlib's own would end before an async function began, and record nothing."""
+    """A context manager that refuses to be a decorator, which would end before an async function began."""
 
     def __init__(self, block: AbstractContextManager[None]) -> None:
         self._block = block
@@ -50,20 +51,22 @@ class _Block:
 def _opened(path: str | os.PathLike[str] | JournalStore, live: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if not isinstance(path, str | os.PathLike):
-            book = Journal(path.read(), path if live else None, "The journal")
+            book = Book(path.read(), path if live else None, "The journal")
         elif live:
             log = stack.enter_context(RecordLog(os.path.expanduser(path), "journal", VERSION))
-            book = Journal(log.read(), _FileStore(log), log.path)
+            book = Book(log.read(), _FileStore(log), log.path)
         else:
-            book = Journal(read_records(os.path.expanduser(path), "journal", VERSION), None, os.fspath(path))
+            book = Book(read_records(os.path.expanduser(path), "journal", VERSION), None, os.fspath(path))
         stack.callback(book.close)
-        stack.callback(JOURNAL.reset, JOURNAL.set(book))
+        stack.enter_context(attached(Journal(book)))
         yield
 
 
 class _FileStore:
     def __init__(self, log: RecordLog) -> None:
-        self.read, self.append, self._sync = log.read, log.append, log.sync
+        self.read = log.read
+        self.append = log.append
+        self._sync = log.sync
 
     async def flush(self) -> None:
-        self._sync()  # Not in a thread: a cancellation here would leave a start with no tool behind it.
+        self._sync()  # A thread would allow a cancellation here, after a start record but before its tool.

@@ -1,339 +1,290 @@
-"""Writing down model replies and tool results, so that the same code can replay them."""
+"""The journal: a wrapper that writes down model replies and tool results, and replays them."""
 
 from __future__ import annotations
 
 import time
 import warnings
-from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
-from contextlib import aclosing, suppress
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import anyio
 
-from espy._agent.saving import DAMAGE
-from espy._engine.context import Run, current, next_number
-from espy._engine.tool_call import INTERRUPTED, ToolRun
-from espy._replay import keys as keying
-from espy._replay.records import (
-    Entry,
-    decode,
-    describe_content,
-    describe_failure,
-    describe_result,
-    describe_usage,
-    limits_of,
-    seconds_run,
-)
-from espy._values.messages import Content, Message, ToolCall
+from espy._engine.approval import INTERRUPTED
+from espy._engine.context import Meter, Run, current, next_number
+from espy._engine.steps import ModelStep, Paid, Reply, ToolStep
+from espy._replay import keys, records
+from espy._replay.book import Book
+from espy._replay.places import PlacingWrapper
+from espy._replay.records import Entry
+from espy._tools.tool import Tool, is_resumable, takes_context
+from espy._values.messages import Content, Message
 from espy._values.request import Request
-from espy._values.usage import Usage
-from espy.errors import BudgetError, ProviderError, ReplayError, StorageError
+from espy.errors import BudgetError, ProviderError, ReplayError, StorageError, ToolError
 
-if TYPE_CHECKING:
-    from espy._agent.agent import Agent
-    from espy._engine.model_call import ModelCall
-    from espy._tools.tool import Tool
-
-T = TypeVar("T")
-VERSION = 1
-_QUIET_ROUNDS = 20  # Of the event loop. A replayed step takes two or three.
-_PATIENCE = 2.0  # Seconds, past the recorded ones, that a replay gives the code to stop a call again.
+_QUIET_ROUNDS = 20  # Rounds of the event loop. A replayed step takes two or three.
+_PATIENCE = 2.0  # The seconds, beyond the recorded ones, that a replay waits for a call to be stopped again.
 _CHANGE_IT_ELSEWHERE = "Make the change in a ToolEnd listener, or in a repeatable tool."
 
-# How many forks of each agent this task has made since it last began an action or a call.
-_FORKED: ContextVar[Mapping[str, int] | None] = ContextVar("espy.forked", default=None)
 
+class Journal(PlacingWrapper):
+    """Replays each step that `book` has a record of, and records the others.
 
-class JournalStore(Protocol):
-    """Somewhere other than a file to keep a journal's records, which are JSON objects."""
-
-    def read(self) -> Iterable[Mapping[str, Any]]:
-        """The records of earlier runs, in order."""
-
-    def append(self, record: Mapping[str, Any]) -> None:
-        """Keep one more."""
-
-    async def flush(self) -> None:
-        """Return once all records would survive a crash. Awaited before a tool that isn't repeatable."""
-
-
-class Journal:
-    """The records of earlier runs, and the numbering that finds them again.
-
-    A call's key is its place, its request, and how many such calls that place has made. A place is named
-    by the forks and tool calls that lead to it, so it doesn't depend on which reply came first.
+    A step's key is made of its place, its request, and how many such steps that place has had.
     """
 
-    def __init__(self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, source: str) -> None:
-        _FORKED.set(None)
-        self._store, self._source = store, source
-        self._counts: Counter[str] = Counter()
-        self._known: dict[tuple[str, str], Entry] = {}
-        self._unanswered: dict[str, list[str]] = {}  # By request, the keys of this run's calls that failed.
-        self._retried: set[str] = set()  # The keys of failed calls that their run made again, with success.
-        self._standing: set[str] = set()  # Those of failed calls that a side effect may have depended on.
-        self._failed: dict[str, tuple[int, set[int]]] = {}  # This run's: when, and inside which runs.
-        self._unmet: dict[str, str] = {}  # By key, the earlier runs' tools that this one has yet to meet.
-        self._unchanged = ""  # A replayed tool whose change to its agent is missing from this run.
+    def __init__(self, book: Book) -> None:
+        super().__init__()
+        self._book = book
+        # For each request, the keys of the calls that failed in this run.
+        self._unanswered: dict[str, list[str]] = {}
+        # For each call that failed in this run: when that was, and the numbers of the runs around it.
+        self._failed: dict[str, tuple[int, set[int]]] = {}
+        # The record of each tool that ran, in case its listeners change the result.
+        self._results: WeakKeyDictionary[ToolStep, dict[str, Any]] = WeakKeyDictionary()
+        # Describes a replayed tool whose change to its agent is missing from this run.
+        self._missing_change = ""
         self._replays = 0
-        self._token = object()
-        self.broken = self._closed = False
-        for number, record in enumerate(records, 1):
-            try:
-                self._known[record["kind"], record["key"]] = decode(record)
-                self._retried.update(record.get("after", ()))
-                self._standing.update(record.get("despite", ()))
-                if record["kind"] == "start":
-                    self._unmet[record["key"]] = record.get("tool", "")
-            except DAMAGE as error:
-                cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
-                raise StorageError(
-                    f"{source} is damaged at record {number}: {cause}. It was left unchanged."
-                ) from error
-        self._caught_up = -1 if self._known else 0  # The count of replays when they last stood still.
+        self._replays_when_quiet = 0 if book.was_empty else -1
 
-    def close(self) -> None:
-        """A stream or a task that outlives the block goes on, unrecorded."""
-        self._closed = True
+    def is_fatal(self, error: BaseException) -> bool:
+        return isinstance(error, StorageError) and self._book.broken
 
     def _charge(self, run: Run | None, entry: Entry) -> None:
+        """Count a replayed step as it was counted the first time."""
         self._replays += 1
         if run is not None:
             run.charge(entry.usage)
             for budget in run.budgets:
                 budget.charge(entry.charged or entry.usage)
 
-    async def _catch_up(self) -> None:
-        """Let the forks that are replaying go first, or a live call could spend what they have spent."""
-        while (count := self._replays) != self._caught_up:
+    async def _let_replays_finish(self) -> None:
+        """Wait until no fork is replaying."""
+        while self._replays != self._replays_when_quiet:
+            before = self._replays
             for _ in range(_QUIET_ROUNDS):
                 await anyio.lowlevel.checkpoint()
-            if count == self._replays:
-                self._caught_up = count
+            if before == self._replays:
+                self._replays_when_quiet = before
 
     def _note_failure(self, key: str, run: Run) -> None:
-        self._failed[key] = next_number(), {each.number for each in run.lineage()}
-
-    def _built_on(self, run: Run) -> list[str]:
-        """The failures that this tool call may follow from: all but those of the branches beside it."""
-        own = {each.number for each in run.lineage()}
-        keys = [key for key, (when, around) in self._failed.items() if all(n > when for n in own - around)]
-        for key in keys:
-            del self._failed[key]
-        return keys
-
-    def _next(self, stem: str) -> str:
-        self._counts[stem] += 1
-        return f"{stem}.{self._counts[stem]}"
-
-    def _own_place(self, agent: Agent) -> str:
-        return agent._place[1] if agent._place and agent._place[0] is self._token else agent.name or ""
-
-    def place_fork(self, parent: Agent) -> tuple[object, str]:
-        """Number the forks that one task makes in a row.
-
-        Which task forks first, or takes which job, differs from run to run. So other forks share a place,
-        where their requests tell them apart.
-        """
-        run, forked = current(), _FORKED.get() or {}
-        stem = keying.digest(run.place if run else "", self._own_place(parent))
-        number = forked.get(stem, 0) + 1
-        _FORKED.set({**forked, stem: number})
-        return self._token, f"{stem}.{number}"
-
-    def place_of(self, run: Run) -> str:
-        _FORKED.set(None)
-        place = run.place
-        if run.parent is None or run.parent.agent is not run.agent or not place:
-            place = keying.digest(place, self._own_place(run.agent))
-        if isinstance(run, ToolRun):  # Two conversations may have a call with the same id and arguments.
-            messages = list(run.agent.messages)
-            while messages and messages[-1].role == "tool":
-                messages.pop()
-            place = keying.digest(place, keying.of_history(messages))
-        return place
-
-    def _write(self, kind: str, key: str, **fields: Any) -> None:
-        assert self._store is not None
-        if self._closed:
-            return
-        try:
-            self._store.append({"kind": kind, "key": key, **fields})
-        except (OSError, ValueError, TypeError) as error:
-            self.broken = True
-            raise StorageError(f"{self._source} could not be written: {error}.") from error
-
-    def _recall(self, kind: str, key: str, run: Run | None, what: str) -> Entry | None:
-        """The record, charged as it was the first time; or `None` if the call is to be made."""
-        if (found := self._known.get((kind, key))) is not None:
-            self._charge(run, found)
-        elif self._store is None:
-            raise self._miss(what)
-        return found
-
-    def _miss(self, what: str) -> ReplayError:
-        return ReplayError(
-            f"{self._source} has no record of {what}. The code, a prompt, a tool or the model has "
-            "changed since it was recorded; record it again with live=True."
-        )
-
-    def _find_call(self, call: ModelCall, stem: str) -> tuple[str, Entry | None]:
-        """The call's key, and the record to replay, if any.
-
-        A failed call is made again, since its cause may have passed; but not offline, nor if the same
-        budget would refuse it, nor if the code has itself tried again and paid for an answer. Nor if the code
-        went on to a side effect: with another history, that would be a new call and would happen again.
-        """
-        while ("reply", key := self._next(stem)) not in self._known:
-            failure = self._known.get(("failure", key))
-            if failure is None or self._store is None or failure.budgets == limits_of(call):
-                return key, failure
-            if key not in self._retried:
-                return key, failure if key in self._standing else None
-            if failure.value is not None:
-                return key, failure
-        return key, self._known["reply", key]
-
-    async def model_call(
-        self, call: ModelCall, request: Request, live: AsyncGenerator[str | Message, None], streamed: bool
-    ) -> AsyncGenerator[str | Message, None]:
-        stem = keying.of_request(call.place, call.model, request)
-        key, found = self._find_call(call, stem)
-        if found is not None:
-            call.replayed = True
-            self._charge(call, found)
-            await anyio.lowlevel.checkpoint()
-            for piece in found.pieces if streamed else ():
-                yield piece
-            if isinstance(found.value, Message):
-                yield found.value
-                return
-            self._note_failure(key, call)
-            if found.value is not None:
-                self._unanswered.setdefault(stem, []).append(key)
-                raise found.value
-            await anyio.sleep(found.seconds + _PATIENCE)
-        if self._store is None:
-            last = request.messages[-1].text if request.messages else ""
-            raise self._miss(f"a reply to the model call that ends with {last[:60]!r}")
-        if self._known and call.budgets:
-            await self._catch_up()
-        async with aclosing(self._record(call, stem, key, live)) as items:
-            async for item in items:
-                yield item
-
-    async def _record(
-        self, call: ModelCall, stem: str, key: str, live: AsyncGenerator[str | Message, None]
-    ) -> AsyncGenerator[str | Message, None]:
-        began, earlier, answered = time.perf_counter(), self._unanswered.pop(stem, []), False
-        said: list[str] = []
-        try:
-            async with aclosing(live):
-                async for item in live:
-                    if isinstance(item, str):
-                        said.append(item)
-                    else:
-                        extras = {
-                            "pieces": [*map(len, said)] * ("".join(said) == item.text),
-                            "after": earlier,
-                        }
-                        fields = {"message": item.to_dict(), **describe_usage(call)}
-                        answered = True
-                        self._write("reply", key, **fields, **{k: v for k, v in extras.items() if v})
-                    yield item
-        except BaseException as error:
-            is_failure = isinstance(error, ProviderError | BudgetError)
-            if not answered and (is_failure or not isinstance(error, Exception)):
-                self._unanswered.setdefault(stem, []).extend([*earlier, key])
-                about = describe_failure(error, call) if is_failure else {"error": None}
-                self._write_failure(key, call, began, **about, said=said, **describe_usage(call))
-            raise
+        self._failed[key] = (next_number(), {each.number for each in run.lineage()})
 
     def _write_failure(self, key: str, run: Run, began: float, **fields: Any) -> None:
         self._note_failure(key, run)
-        with suppress(StorageError):  # Nothing paid for is lost, and a cancellation must go on.
-            self._write("failure", key, **fields, seconds=seconds_run(run, began))
+        self._book.write_if_possible("failure", key, **fields, seconds=records.seconds_run(run, began))
 
-    async def value(self, request: Any, live: Callable[[], Awaitable[tuple[T, Usage]]]) -> T:
-        """The JSON result of some other paid request, such as an embedding."""
+    # Model calls
+
+    async def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
+        stem = keys.of_request(self.place_of(call), call.model, request)
+        key, entry = self._find_call(call, stem)
+        if entry is not None:
+            call.replayed = True
+            self._charge(call, entry)
+            await anyio.lowlevel.checkpoint()
+            for piece in entry.pieces if call.streamed else ():
+                yield piece
+            if isinstance(entry.value, Message):
+                yield entry.value
+                return
+            self._note_failure(key, call)
+            if entry.value is not None:
+                self._unanswered.setdefault(stem, []).append(key)
+                raise entry.value
+            await anyio.sleep(entry.seconds + _PATIENCE)  # The call was stopped, and should be again.
+        if not self._book.live:
+            last = request.messages[-1].text if request.messages else ""
+            raise self._book.no_record(f"a reply to the model call that ends with {last[:60]!r}")
+        if call.budgets and not self._book.was_empty:
+            await self._let_replays_finish()  # Or this call could spend what those forks have already spent.
+        async with aclosing(self._record_call(call, stem, key, inner())) as items:
+            async for item in items:
+                yield item
+
+    def _find_call(self, call: ModelStep, stem: str) -> tuple[str, Entry | None]:
+        """The call's key, and the record to replay, if there is one.
+
+        A call that failed is made again, since the cause may have passed. But its failure is replayed if:
+        - the journal is not live, or the same budget would refuse the call again;
+        - the code tried again by itself, and paid for an answer;
+        - the code went on to a side effect. After another history, that would count as a new call.
+        """
+        book = self._book
+        while True:
+            key = book.next_key(stem)
+            reply = book.get("reply", key)
+            if reply is not None:
+                return key, reply
+            failure = book.get("failure", key)
+            if failure is None or not book.live or failure.budgets == records.limits_of(call):
+                return key, failure
+            if key not in book.retried:
+                return key, failure if key in book.built_on else None
+            if failure.value is not None:
+                return key, failure
+
+    async def _record_call(self, call: ModelStep, stem: str, key: str, reply: Reply) -> Reply:
+        began = time.perf_counter()
+        earlier_tries = self._unanswered.pop(stem, [])
+        answered = False
+        pieces: list[str] = []
+        try:
+            async with aclosing(reply):
+                async for item in reply:
+                    if isinstance(item, str):
+                        pieces.append(item)
+                    else:
+                        fields = records.describe_reply(call, item, pieces, earlier_tries)
+                        answered = True
+                        self._book.write("reply", key, **fields)
+                    yield item
+        except BaseException as error:
+            failed = isinstance(error, ProviderError | BudgetError)
+            stopped = not isinstance(error, Exception)
+            if not answered and (failed or stopped):
+                self._unanswered.setdefault(stem, []).extend([*earlier_tries, key])
+                about = records.describe_failure(error, call) if failed else {"error": None}
+                self._write_failure(key, call, began, **about, said=pieces, **records.describe_usage(call))
+            raise
+
+    # Other steps
+
+    async def other_step(self, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
         run = current()
-        key = self._next(keying.digest(run.place if run else "", request))
-        if found := self._recall("value", key, run, "this embedding request"):
-            result: T = found.value
-        else:
-            result, usage = await live()
-            self._write("value", key, value=result, usage=usage.to_dict())
-        return result
+        key = self._book.next_key(keys.digest(self.place_of(run), request))
+        entry = self._book.get("value", key)
+        if entry is not None:
+            self._charge(run, entry)
+            return Paid(entry.value, entry.usage)
+        if not self._book.live:
+            raise self._book.no_record("this embedding request")
+        paid = await inner()
+        self._book.write("value", key, value=paid.value, usage=paid.usage.to_dict())
+        return paid
+
+    # Tool calls
+
+    def will_replay(self, run: ToolStep) -> bool:
+        key = self._book.peek_key(keys.of_call(self.place_of(run), run.call))
+        return self._book.get("result", key) is not None or self._is_lost(key, run.tool)
+
+    async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
+        key = self._book.next_key(keys.of_call(self.place_of(run), run.call))
+        self.move(run, key)
+        self._book.unmet.pop(key, None)
+        if not await self._replay_tool(run, key):
+            await self._record_tool(run, key, inner)
 
     def _is_lost(self, key: str, tool: Tool[..., Any] | None) -> bool:
         """Whether the tool started, never finished, and cannot safely be run again."""
-        again = tool is not None and (tool._resumable or (tool.repeatable and self._store is not None))
-        return ("start", key) in self._known and ("result", key) not in self._known and not again
+        can_run_again = tool is not None and (is_resumable(tool) or (tool.repeatable and self._book.live))
+        return self._book.is_unfinished(key) and not can_run_again
 
-    def knows_tool(self, place: str, call: ToolCall, tool: Tool[..., Any] | None) -> bool:
-        stem = keying.of_call(place, call)
-        key = f"{stem}.{self._counts[stem] + 1}"
-        return ("result", key) in self._known or self._is_lost(key, tool)
-
-    async def start_tool(self, run: ToolRun) -> tuple[Any, bool] | None:
-        """Give the run its place. Returns the recorded result and whether it failed, or `None` to run it."""
-        call, tool = run.call, run.tool
-        key = run.place = self._next(keying.of_call(run.place, call))
-        self._unmet.pop(key, None)
-        approved = (
-            keying.digest(run.approval.args) if run.approval and run.approval.args is not None else None
-        )
-        if (start := self._known.get(("start", key))) and start.value != approved:
+    async def _replay_tool(self, run: ToolStep, key: str) -> bool:
+        """Give the call its recorded outcome, and return true. If it is to run, write its start instead."""
+        book = self._book
+        name = run.call.name
+        start = book.get("start", key)
+        if start is not None and start.value != _approved_args(run):
             raise ReplayError(
-                f"{self._source} says that {call.name} has already run with other arguments than are now "
-                "approved. Approve the same ones, or use a new journal."
+                f"{book.source} says that {name} has already run with other arguments than are now "
+                "approved. Approve the same ones, or use a new journal.",
+                tool=name,
             )
-        stopped = None if ("result", key) in self._known else self._known.get(("failure", key))
-        if stopped and key in self._standing:  # Whatever stopped it must do so again.
+        result = book.get("result", key)
+        stopped = book.get("failure", key) if result is None else None
+        if stopped is not None and key in book.built_on:  # Whatever stopped it must do so again.
             self._note_failure(key, run)
             await anyio.sleep(stopped.seconds + _PATIENCE)
-        if self._is_lost(key, tool):
-            return INTERRUPTED, True
-        if self._store is None and ("start", key) in self._known and ("result", key) not in self._known:
-            return None  # A sub-agent that paused: its own calls replay up to the pause.
-        if (found := self._known.get(("result", key))) and found.changed:
-            if tool is not None and tool.repeatable:
-                return None
-            self._unchanged = f"{call.name} changed its agent, which a replay cannot do again"
-            warnings.warn(f"{self._unchanged}. {_CHANGE_IT_ELSEWHERE}", stacklevel=1)
-        if found := self._recall("result", key, run, f"this call of {call.name}"):
-            return found.value, found.failed
-        if self._store is not None and not self._closed:
-            has_effect = tool is not None and not tool.repeatable
-            if has_effect and self._unchanged and call.name in self._unmet.values():
-                raise ReplayError(
-                    f"{call.name} was not run, since {self._source} says that it may have run already. "
-                    f"This run went another way because {self._unchanged}. {_CHANGE_IT_ELSEWHERE}"
-                )
-            extras = {"approved": approved, "despite": has_effect and self._built_on(run)}
-            self._write("start", key, tool=call.name, **{k: v for k, v in extras.items() if v})
-            if has_effect:
-                await self._store.flush()
-        return None
+        if self._is_lost(key, run.tool):
+            _give(run, INTERRUPTED, failed=True)
+            return True
+        if result is None:
+            if book.live:
+                await self._write_start(run, key)
+            elif start is None:  # With a start, it is a sub-agent that paused. Its own calls will replay.
+                raise book.no_record(f"this call of {name}", tool=name)
+            return False
+        if result.changed:
+            if run.tool is not None and run.tool.repeatable:
+                return False
+            self._missing_change = f"{name} changed its agent, which a replay cannot do again"
+            warnings.warn(f"{self._missing_change}. {_CHANGE_IT_ELSEWHERE}", stacklevel=1)
+        self._charge(run, result)
+        _give(run, result.value, failed=result.failed)
+        return True
 
-    def stop_tool(self, run: ToolRun) -> None:
-        if self._store is not None:
-            self._write_failure(run.place, run, run.began, error=None)
+    async def _write_start(self, run: ToolStep, key: str) -> None:
+        book = self._book
+        if book.closed:
+            return
+        name = run.call.name
+        has_effect = run.tool is not None and not run.tool.repeatable
+        if has_effect and self._missing_change and name in book.unmet.values():
+            raise ReplayError(
+                f"{name} was not run, since {book.source} says that it may have run already. "
+                f"This run went another way because {self._missing_change}. {_CHANGE_IT_ELSEWHERE}",
+                tool=name,
+            )
+        extras = {"approved": _approved_args(run), "despite": has_effect and self._failures_before(run)}
+        book.write("start", key, tool=name, **records.without_empty(extras))
+        if has_effect:
+            await book.flush()
 
-    def end_tool(self, run: ToolRun, usage: Usage, *, changed: bool) -> None:
-        if self._store is not None:
-            run.record = describe_result(run, usage) | ({"changed": True} if changed else {})
-            self._write("result", run.place, **run.record)
+    def _failures_before(self, run: Run) -> list[str]:
+        """The keys of the failures that this call may follow from: all but those in branches beside it."""
+        own = {each.number for each in run.lineage()}
+        found = [
+            key
+            for key, (failed_at, around_failure) in self._failed.items()
+            if all(number > failed_at for number in own - around_failure)
+        ]
+        for key in found:
+            del self._failed[key]
+        return found
 
-    def as_shown(self, run: ToolRun, content: Content) -> Content:
-        """What the model is shown of a result that listeners may have rewritten to `content`.
+    async def _record_tool(self, run: ToolStep, key: str, inner: Callable[[], Awaitable[None]]) -> None:
+        meter = Meter()  # Not the run's own, which also counts the calls of its ToolStart listeners.
+        run.meters += (meter,)
+        setup = run.agent_setup() if run.tool and takes_context(run.tool) else None
+        try:
+            await inner()
+        except anyio.get_cancelled_exc_class():
+            if self._book.live:
+                self._write_failure(key, run, run.began, error=None)
+            raise
+        if self._book.live:
+            record = records.describe_result(run, meter.total)
+            if setup is not None and run.agent_setup() != setup:
+                record["changed"] = True
+            self._results[run] = record
+            self._book.write("result", key, **record)
 
-        Given JSON in place of the object, they might write something else, and all that follows would be new.
+    def tool_shown(self, run: ToolStep, content: Content) -> Content:
+        """Record or replay what listeners made of a result.
+
+        In a replay they get JSON in place of the tool's own object. They might make something else of
+        that, and then every later request would be new.
         """
-        if run.replayed and (found := self._known.get(("result", run.place))) and found.shown is not None:
-            return found.shown
-        if run.record and content != run.content and (run.error or not isinstance(run.result, str)):
-            self._write("result", run.place, **run.record, shown=describe_content(content))
+        key = self.place_of(run)
+        entry = self._book.get("result", key) if run.replayed else None
+        if entry is not None and entry.shown is not None:
+            return entry.shown
+        record = self._results.get(run)
+        if record and content != run.content and (run.error or not isinstance(run.result, str)):
+            self._book.write("result", key, **record, shown=records.describe_content(content))
         return content
+
+
+def _approved_args(run: ToolStep) -> str | None:
+    """A digest of the arguments that an approval put in place of the model's, if it did."""
+    if run.approval is None or run.approval.args is None:
+        return None
+    return keys.digest(run.approval.args)
+
+
+def _give(run: ToolStep, result: Any, *, failed: bool) -> None:
+    run.replayed = True
+    run.finish(result, ToolError(result) if failed else None)

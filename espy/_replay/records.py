@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
@@ -13,10 +14,9 @@ import attrs
 
 from espy import errors
 from espy._agent.saving import load_message
-from espy._engine.action import ActionRun
-from espy._engine.context import Run
-from espy._engine.model_call import CutByBudgetError, ModelCall
-from espy._engine.tool_call import ToolRun
+from espy._engine.context import ActionScope, Run
+from espy._engine.model_call import CutByBudgetError
+from espy._engine.steps import ModelStep, ToolStep
 from espy._tools.json_schema import as_content
 from espy._values.messages import Content, Message
 from espy._values.usage import Usage
@@ -56,12 +56,14 @@ class Entry:
 
 
 def decode(record: Mapping[str, Any]) -> Entry:
-    kind, usage = record["kind"], Usage.from_dict(record.get("usage", {}))
+    kind = record["kind"]
+    usage = Usage.from_dict(record.get("usage", {}))
     charged = Usage.from_dict(record["charged"]) if "charged" in record else None
     if kind == "reply":
-        reply, end = load_message(record["message"]), 0
+        reply = load_message(record["message"])
         text = reply.text
-        pieces = tuple(text[end : (end := end + size)] for size in record.get("pieces") or [len(text)])
+        offsets = itertools.accumulate(record.get("pieces") or [len(text)], initial=0)
+        pieces = tuple(text[start:end] for start, end in itertools.pairwise(offsets))
         if "".join(pieces) != text:
             raise ValueError("its pieces are not its text")
         return Entry(usage, reply, pieces, charged=charged)
@@ -76,7 +78,8 @@ def decode(record: Mapping[str, Any]) -> Entry:
             error = _FAILURES.get(record["error"], ProviderError)(record["text"])
             vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
         pieces = tuple(map(str, record.get("said", ())))
-        seconds, budgets = float(record["seconds"]), record.get("budgets")
+        seconds = float(record["seconds"])
+        budgets = record.get("budgets")
         return Entry(usage, error, pieces, seconds=seconds, budgets=budgets, charged=charged)
     if kind in ("start", "value"):
         return Entry(usage, record["value"] if kind == "value" else record.get("approved"))
@@ -87,8 +90,21 @@ def _content(stored: Any) -> Content:
     return load_message({"role": "tool", "content": stored}).content
 
 
-def describe_result(run: ToolRun, usage: Usage) -> dict[str, Any]:
-    result, content = run.result, run.content
+def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def describe_reply(
+    call: ModelStep, reply: Message, pieces: list[str], earlier_tries: list[str]
+) -> dict[str, Any]:
+    sizes = [len(piece) for piece in pieces] if "".join(pieces) == reply.text else []
+    extras = without_empty({"pieces": sizes, "after": earlier_tries})
+    return {"message": reply.to_dict(), **describe_usage(call), **extras}
+
+
+def describe_result(run: ToolStep, usage: Usage) -> dict[str, Any]:
+    result = run.result
+    content = run.content
     # Listeners get a replayed value back as JSON, where that shows the model the very same text.
     try:
         is_json = not isinstance(result, str) and as_content(json.loads(content)) == content  # type: ignore[arg-type]
@@ -102,17 +118,20 @@ def describe_content(content: Content) -> Any:
     return Message("tool", content).to_dict()["content"]
 
 
-def describe_usage(call: ModelCall) -> dict[str, Any]:
+def describe_usage(call: ModelStep) -> dict[str, Any]:
     """The call's own usage: its listeners' calls have records of their own."""
-    used = sum((attempt.used for attempt in call.attempts), Usage()).to_dict()
-    charged = sum((attempt.charged for attempt in call.attempts), Usage()).to_dict()
+    used = call.used().to_dict()
+    charged = call.charged().to_dict()
     return {"usage": used} if charged == used else {"usage": used, "charged": charged}
 
 
 def seconds_run(run: Run, began: float) -> float:
-    """How long a stopped call had run; or the action whose timeout stopped it, which a replay must await."""
+    """How long a replay must wait for a call to be stopped again.
+
+    That is how long the call had run, or how long the action had run whose timeout stopped it.
+    """
     timed = [
-        each for each in run.lineage() if isinstance(each, ActionRun) and each.limits.deadline < math.inf
+        each for each in run.lineage() if isinstance(each, ActionScope) and each.limits.deadline < math.inf
     ]
     expired = [each.began for each in timed if each.began is not None and each.limits.error()]
     return round(time.perf_counter() - min(expired, default=began), 3)

@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import re
 from contextlib import suppress
-from typing import Any, Generic, Self, TypeVar
+from typing import Any
 
-from espy._engine.stream import Stream, Wrapper
 from espy._tools.json_schema import Mismatch
 from espy._tools.tool import legal_name
-from espy._values.messages import Message
 from espy._values.request import Schema
-from espy.errors import InvalidOutputError
 
-T = TypeVar("T")
-_NOTHING: Any = object()
+NOTHING_YET: Any = object()
+"""What `Output.read_partial` gives while the text holds no value."""
 
 
 def read_json(text: str) -> Any:
@@ -23,7 +20,8 @@ def read_json(text: str) -> Any:
     from pydantic_core import from_json
 
     candidates = [text, *re.findall(r"```(?:json)?(.*?)```", text, re.DOTALL | re.IGNORECASE)[:1]]
-    if start := re.search(r"[{\[]", text):
+    start = re.search(r"[{\[]", text)
+    if start:
         end = max(text.rfind("}"), text.rfind("]")) + 1
         if start[0] == "{" or not re.match(r"[ ,]+\w", text[end:]):  # In mid-sentence, [1] is a citation.
             candidates.append(text[start.start() : end])
@@ -82,78 +80,15 @@ class Output:
 
         start = re.search(r"[{\[]", text)
         try:
-            value = from_json(text[start.start() :], allow_partial="trailing-strings") if start else _NOTHING
+            value = (
+                from_json(text[start.start() :], allow_partial="trailing-strings") if start else NOTHING_YET
+            )
         except (ValueError, TypeError):
-            return _NOTHING
-        return _NOTHING if value == {} else self.unwrap(value)
+            return NOTHING_YET
+        return NOTHING_YET if value == {} else self.unwrap(value)
 
 
 @functools.lru_cache(maxsize=256)
 def _cached(annotation: Any, spelling: str) -> Output:
     """`spelling` tells apart types that compare equal, such as unions in another order."""
     return Output(annotation)
-
-
-class PartialStream(Wrapper, Generic[T]):
-    """A typed value as it grows: `async for` gives the JSON so far, as plain dicts, lists and texts.
-
-    It is read and closed as a `Stream` is. What was shown cannot be taken back, so an invalid value
-    is not sent back to the model: the read raises `InvalidOutputError`.
-
-    Attributes:
-        stream: The text underneath.
-    """
-
-    def __init__(self, stream: Stream, output: Output) -> None:
-        self._values: list[T] = []
-        # The callback must not hold the stream, which could then never be seen to be dropped.
-        self.stream = stream.then(functools.partial(self._validate, output, self._values))
-        self._output, self._last = output, _NOTHING
-        self._received: list[str] = []
-        self._size = self._parsed = 0
-
-    @property
-    def value(self) -> T:
-        """The whole, validated value, once the stream has ended."""
-        if not self._values:
-            raise ValueError("There is no value yet. Read the stream to its end first.")
-        return self._values[0]
-
-    @staticmethod
-    def _validate(output: Output, values: list[Any], reply: Message) -> None:
-        try:
-            values.append(output.read(reply.text))
-        except Mismatch as error:
-            raise InvalidOutputError(f"The streamed {output.schema.name} is not valid: {error}.") from None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        async for piece in self.stream:
-            self._received.append(piece)
-            self._size += len(piece)
-            # Parsing at every piece of a long value would be quadratic.
-            if self._size - self._parsed > self._parsed // 100 and self._grow():
-                return self._last
-        if self._size > self._parsed and self._grow():
-            return self._last
-        raise StopAsyncIteration
-
-    def _grow(self) -> bool:
-        self._received, self._parsed = ["".join(self._received)], self._size
-        partial = self._output.read_partial(self._received[0])
-        if partial is _NOTHING or partial == self._last:
-            return False
-        self._last = partial
-        return True
-
-    async def aclose(self) -> None:
-        """Stop the request and roll back, unless the stream has ended."""
-        await self.stream.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *failure: object) -> None:
-        await self.stream.__aexit__(*failure)

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 import anyio
@@ -56,6 +57,20 @@ def legal_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name.strip("<>"))[:64] or "tool"
 
 
+@attrs.define
+class _Definition:
+    """What a tool was given, apart from its public attributes.
+
+    Attributes:
+        names: The local classes where it was defined, which its annotations may name.
+    """
+
+    description: str | None
+    parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None
+    names: Mapping[str, Any] = attrs.field(factory=dict)
+    resumable: bool = False
+
+
 class Tool(Generic[P, R]):
     """A function that a model may call, and that can still be called directly. `tool` makes one.
 
@@ -69,8 +84,6 @@ class Tool(Generic[P, R]):
         parameters: A ready JSON Schema, or a function that makes one, in place of the signature's.
             `fn` then gets the model's JSON as keywords, checked only for the required ones.
     """
-
-    _resumable = False  # Whether a journal may run it again because all its own effects are journaled.
 
     def __init__(
         self,
@@ -92,15 +105,19 @@ class Tool(Generic[P, R]):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, '_' or '-'; not {name!r:.80}.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"A tool's timeout is a number of seconds above 0, not {timeout!r}.")
-        self.name, self.return_direct, self.timeout, self.repeatable = (
-            name,
-            return_direct,
-            timeout,
-            repeatable,
-        )
-        self.__wrapped__, self.__name__, self.__doc__ = fn, name, fn.__doc__
-        self._description, self._parameters = description, parameters
-        self._names: Mapping[str, Any] = {}
+        self.name = name
+        self.return_direct = return_direct
+        self.timeout = timeout
+        self.repeatable = repeatable
+        self.__wrapped__ = fn
+        self.__name__ = name
+        self.__doc__ = fn.__doc__
+        self._definition = _Definition(description, parameters)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_definition" not in state:  # An older pickle has the definition's fields on the tool itself.
+            self._definition = _Definition(state["_description"], state["_parameters"], state["_names"])
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.__wrapped__(*args, **kwargs)
@@ -121,19 +138,21 @@ class Tool(Generic[P, R]):
     @functools.cached_property
     def schema(self) -> Schema:
         """What the model is shown."""
-        given, description = self._parameters, self._description
+        given = self._definition.parameters
+        description = self._definition.description
         if given is None:
             given = self._signature.shape.schema
             description = self._signature.description if description is None else description
         parameters = {"type": "object", "properties": {}, **(given() if callable(given) else given)}
-        return Schema(
-            self.name, inspect.getdoc(self) or "" if description is None else description, parameters
-        )
+        if description is None:
+            description = inspect.getdoc(self) or ""
+        return Schema(self.name, description, parameters)
 
     @property
     def description(self) -> str:
         """What the model is told that it does."""
-        return self.schema.description if self._description is None else self._description
+        given = self._definition.description
+        return self.schema.description if given is None else given
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -147,9 +166,10 @@ class Tool(Generic[P, R]):
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A model's arguments as the Python values that the function takes, or a `ValueError`."""
-        if self._parameters is None:
+        if self._definition.parameters is None:
             return dict(self._signature.shape.validate(dict(arguments)))
-        if missing := [name for name in self.parameters.get("required") or () if name not in arguments]:
+        missing = [name for name in self.parameters.get("required") or () if name not in arguments]
+        if missing:
             raise Mismatch("; ".join(f"{name}: Field required" for name in missing))
         return dict(drop_nulls(dict(arguments), self.parameters))
 
@@ -163,31 +183,47 @@ class Tool(Generic[P, R]):
             values = self.validate(arguments)
         except Mismatch as error:
             raise ToolError(f"Invalid arguments for {self.name}: {error}") from None
-        args, kwargs = self._signature.bind(values, context) if self._parameters is None else ([], values)
+        has_signature = self._definition.parameters is None
+        args, kwargs = self._signature.bind(values, context) if has_signature else ([], values)
         if self.timeout is None:
             return await _invoke(self.__wrapped__, args, kwargs)
         with anyio.move_on_after(self.timeout):
             return await _invoke(self.__wrapped__, args, kwargs)
         raise ToolError(f"{self.name} timed out after {self.timeout:g} s: interrupted, outcome unknown")
 
-    @property
-    def _takes_context(self) -> bool:
-        return self._parameters is None and bool(self._signature.hidden)
-
     @functools.cached_property
     def _signature(self) -> Signature:
         from espy._tools.signatures import Signature  # It loads pydantic.
 
-        fn, cache = self.__wrapped__, {}
+        fn = self.__wrapped__
         bound = inspect.ismethod(fn)
+        cache = {}
         with suppress(TypeError):  # Not every callable can be hashed or weakly referenced.
             cache = _signatures.setdefault(getattr(fn, "__func__", fn), {})
         if bound not in cache:
             try:
-                cache[bound] = Signature(fn, ToolContext, self._names)
+                cache[bound] = Signature(fn, ToolContext, self._definition.names)
             except TypeError as error:
                 raise TypeError(f"{self.name} cannot be a tool: {error}") from error
         return cache[bound]
+
+
+_definition_of: Callable[[Tool[..., Any]], _Definition] = attrgetter("_definition")
+_signature_of: Callable[[Tool[..., Any]], Signature] = attrgetter("_signature")
+
+
+def takes_context(tool: Tool[..., Any]) -> bool:
+    """Whether it has a `ToolContext` parameter, through which it can change its agent."""
+    return _definition_of(tool).parameters is None and bool(_signature_of(tool).hidden)
+
+
+def is_resumable(tool: Tool[..., Any]) -> bool:
+    """Whether each of its side effects is a recorded step, so that it can run again after a crash."""
+    return _definition_of(tool).resumable
+
+
+def mark_resumable(tool: Tool[..., Any]) -> None:
+    _definition_of(tool).resumable = True
 
 
 async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -209,16 +245,22 @@ async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any
 
 
 def _listed(result: Any) -> Any:
-    """The model, a journal and listeners all read a result, and an iterator can be read only once."""
+    """An iterator's items as a list. A result is read several times, and an iterator only once."""
     return list(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
 
 
 def _limiter() -> anyio.CapacityLimiter:
-    """Not anyio's own, and none inside a sync tool: a tool that holds a thread may be waiting for another."""
+    """The limit on threads for sync tools.
+
+    A tool that holds a thread may be waiting for another thread. So the limit is not anyio's own, and it
+    doesn't apply inside a sync tool.
+    """
     if ABANDONED.get() is not None:
         return anyio.CapacityLimiter(1)
-    if (limiter := _threads.get(None)) is None:
-        _threads.set(limiter := anyio.CapacityLimiter(MAX_THREADS))
+    limiter = _threads.get(None)
+    if limiter is None:
+        limiter = anyio.CapacityLimiter(MAX_THREADS)
+        _threads.set(limiter)
     return limiter
 
 
@@ -234,14 +276,19 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
     names = {k: v for k, v in local.items() if isinstance(v, type) or hasattr(type(v), "__origin__")}
 
     def make(fn: Callable[..., Any]) -> Tool[..., Any]:
-        if isinstance(fn, Tool) and type(fn) is Tool:
+        if not isinstance(fn, Tool):
+            made = Tool(fn, **options)
+            _definition_of(made).names = names
+            return made
+        old = _definition_of(fn)
+        if type(fn) is Tool:  # Change its options, and don't wrap it twice.
             kept: Any = {key: getattr(fn, key) for key in ("name", "return_direct", "timeout", "repeatable")}
-            kept |= {"description": fn._description, "parameters": fn._parameters, **options}
+            kept |= {"description": old.description, "parameters": old.parameters, **options}
             made = Tool(fn.__wrapped__, **kept)
-            made._resumable = fn._resumable
+            _definition_of(made).resumable = old.resumable
         else:
             made = Tool(fn, **options)
-        made._names = getattr(fn, "_names", names) if isinstance(fn, Tool) else names
+        _definition_of(made).names = old.names
         return made
 
     return make if fn is None else make(fn)

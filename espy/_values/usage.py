@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
@@ -128,3 +128,15 @@ def completed(usage: Usage, price: Pricing | None) -> Usage:
     if usage.requests and (cost is not None or price is None):
         return usage
     return attrs.evolve(usage, requests=usage.requests or 1, cost=price if cost is None else cost)
+
+
+class Allowance(Protocol):
+    """A `Budget`, as the layers below it know one: its limits, and what it has spent."""
+
+    requests: int | None
+    tokens: int | None
+    usd: float | None
+    concurrency: int | None
+
+    @property
+    def spent(self) -> Usage: ...

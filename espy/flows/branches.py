@@ -17,8 +17,9 @@ from espy import (
     InvalidOutputError,
     Paused,
     ProviderError,
+    run_together,
 )
-from espy.errors import as_task, first_of, ungroup
+from espy.errors import ungroup
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -90,16 +91,13 @@ async def run_all(
                 outcomes[index] = Outcome(error=error)
                 return
             failures[index] = error
-            # The calls in flight are paid for, and a tool that is cut short has an unknown outcome.
+            # After these two, the other jobs finish. Their calls are already paid for, and a tool that
+            # was cut short would have an unknown outcome.
             if not isinstance(error, BudgetError | Paused):
-                group.cancel_scope.cancel()
+                scope.cancel()
 
-    try:
-        async with anyio.create_task_group() as group:
-            for _ in jobs:
-                group.start_soon(as_task, run_next)
-    except BaseExceptionGroup as exits:  # Only the likes of KeyboardInterrupt get here.
-        raise first_of(exits) from None
+    with anyio.CancelScope() as scope:
+        await run_together(run_next for _ in jobs)
     if failures:
         order = sorted(failures, key=lambda index: (isinstance(failures[index], BudgetError), index))
         raise ungroup(ExceptionGroup("branches", [failures[index] for index in order]))

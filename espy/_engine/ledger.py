@@ -1,0 +1,287 @@
+"""The accounts behind a `Budget`: what is spent, what is reserved, and which calls wait for room."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import attrs
+
+from espy._concurrency import LOCK, Waiter
+from espy._values.usage import Allowance, Pricing, Usage
+from espy.errors import BudgetError, BudgetLimit, DeadlockError
+
+DEFAULT_MAX_TOKENS = 4096
+_NOTHING = Usage()
+
+
+class HeldLock(Protocol):
+    """An agent's turn, as a ledger knows it."""
+
+    @property
+    def holder(self) -> object: ...
+
+
+@attrs.frozen
+class Need:
+    """The size of a call, before it is sent.
+
+    Attributes:
+        bound: A number of input tokens that the request cannot exceed.
+        estimate: The number of input tokens that it probably has.
+        output: The most output tokens that it asks for.
+    """
+
+    model: str
+    price: Pricing | None
+    bound: int = 0
+    estimate: int = 0
+    output: int = 0
+
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        """The most that these tokens can cost. Some providers charge extra to write input to their cache."""
+        usage = Usage(requests=1, input_tokens=input_tokens, output_tokens=output_tokens)
+        cost = self.price.cost(usage) if self.price else None
+        if self.price is None or cost is None:
+            raise ValueError(
+                f"Budget(usd=...) needs the price of {self.model}, which is not known. Give it in dollars "
+                "per million tokens, as CompletionModel(..., price=Price(input=1, output=4))."
+            )
+        cost_if_cached = self.price.cost(attrs.evolve(usage, cache_write_tokens=input_tokens))
+        return max(cost, cost_if_cached or 0)
+
+
+@attrs.define(eq=False)
+class Hold:
+    """What one call has reserved in one budget.
+
+    A listener of a streaming call may make a call of its own. With `concurrency=1`, each would wait for
+    the other. So the inner call borrows the slot of the outer one.
+
+    Attributes:
+        output: The most output tokens that the call may ask for.
+        slot: Whether it counts toward `concurrency`.
+        lender: The hold whose slot it has borrowed.
+        lent: Whether another call has borrowed its slot.
+        stalls: How many of its listeners are waiting. The call cannot end before they do.
+    """
+
+    ledger: Ledger
+    output: int
+    tokens: int
+    usd: float
+    slot: bool
+    lender: Hold | None
+    lent: bool = False
+    stalls: int = 0
+    thread: int = attrs.field(factory=threading.get_ident)
+
+
+@contextmanager
+def stalled(holds: tuple[Hold, ...], turn: HeldLock | None = None) -> Iterator[None]:
+    """Record that the calls with these holds stand still, while their listener waits for room or `turn`."""
+    with LOCK:
+        for hold in holds:
+            hold.stalls += 1
+            if turn is not None:
+                hold.ledger.behind_turns.append((hold, turn))
+                # The action that has the turn may be anywhere in the queue, and may now borrow the slot.
+                hold.ledger.wake(everyone=True)
+    try:
+        yield
+    finally:
+        with LOCK:
+            for hold in holds:
+                hold.stalls -= 1
+                if turn is not None:
+                    hold.ledger.behind_turns.remove((hold, turn))
+
+
+class Ledger:
+    """The accounts of one budget.
+
+    Attributes:
+        queue: The calls that wait for room, first come first.
+        behind_turns: The holds whose listeners wait for an agent's turn, each with that turn.
+    """
+
+    def __init__(self, budget: Allowance, spent: Usage = _NOTHING, spent_usd: float = 0.0) -> None:
+        self.budget = budget
+        self.spent = spent
+        self.spent_usd = spent_usd
+        self.holds: set[Hold] = set()
+        self.queue: OrderedDict[object, Waiter] = OrderedDict()
+        self.behind_turns: list[tuple[Hold, HeldLock]] = []
+        self._slots = 0
+        self._reserved_tokens = 0
+        self._reserved_usd = 0.0
+        self._streams: dict[Hold, Callable[[], None]] = {}
+        self._urgent: dict[object, Waiter] = {}  # The calls in the queue that must not wait for its head.
+
+    def charge(self, usage: Usage) -> None:
+        with LOCK:
+            self.spent += usage
+            if self.budget.usd is not None:
+                self.spent_usd += usage.cost or 0
+            self.wake()
+
+    # Reserving
+
+    def waiting_for(self, lineage: Iterable[object], outer_holds: tuple[Hold, ...]) -> list[Hold]:
+        """The holds of the calls that cannot end before a certain run does.
+
+        Their listener either started that run, or waits for a turn that is held in the run's `lineage`.
+        """
+        runs = set(lineage) if self.behind_turns else ()
+        behind = [hold for hold, turn in self.behind_turns if turn.holder in runs]
+        return [hold for hold in (*behind, *outer_holds) if hold in hold.ledger.holds]
+
+    def offer(self, need: Need, waiting: list[Hold], blocked_threads: tuple[int, ...]) -> Hold | None:
+        """A hold to `grant` if there is room now, or `None` if there may be room later.
+
+        Args:
+            need: The size of the call.
+            waiting: The calls that wait for this one.
+            blocked_threads: The threads whose event loops wait for this one.
+
+        Raises:
+            BudgetError: There will never be room.
+            DeadlockError: Only calls on a blocked event loop could make room.
+        """
+        requests = self.budget.requests
+        if requests is not None and self.spent.requests + len(self.holds) >= requests:
+            raise self._exhausted("requests", f"all {requests} requests are used")
+        moving = (hold for hold in self.holds if not (waiting and (hold.stalls or hold in waiting)))
+        alone = next(moving, None) is None  # No other call can end first, so waiting would free nothing.
+        hold = self._fit(need, waiting, alone)
+        if hold is None and self._is_stuck(blocked_threads):
+            raise DeadlockError(
+                f"ask_sync would wait for ever: {self.budget!r} is taken up by calls on the event loop that "
+                "ask_sync is blocking. Use `await agent.ask(...)`."
+            )
+        return hold
+
+    def _is_stuck(self, blocked_threads: tuple[int, ...]) -> bool:
+        if not blocked_threads or not any(hold.thread in blocked_threads for hold in self.holds):
+            return False
+        return all(hold.thread in blocked_threads or hold.stalls for hold in self.holds)
+
+    def _fit(self, need: Need, waiting: list[Hold], alone: bool) -> Hold | None:
+        budget = self.budget
+        tokens = math.inf if budget.tokens is None else budget.tokens - self.spent.total_tokens
+        usd = math.inf if budget.usd is None else budget.usd - self.spent_usd
+        if alone:
+            tokens -= self._reserved_tokens
+            usd -= self._reserved_usd
+        output = self._affordable_output(need, tokens, usd)
+        if output is None:
+            if alone:
+                raise self._too_little(need, tokens, usd)
+            return None
+        lender = next((hold for hold in waiting if hold.ledger is self and not hold.lent), None)
+        slot = lender is None and self._slots != budget.concurrency
+        price = 0.0 if budget.usd is None else need.cost(need.bound, output)
+        fits = need.bound + output <= tokens - self._reserved_tokens and price <= usd - self._reserved_usd
+        if not (alone or (fits and (slot or lender))):
+            return None
+        return Hold(self, output, int(min(need.bound + output, tokens)), min(price, usd), slot, lender)
+
+    def _affordable_output(self, need: Need, tokens: float, usd: float) -> int | None:
+        """The output limit, lowered to what is left after the input. It is `None` if nothing is left."""
+        room = tokens - need.estimate
+        if self.budget.usd is not None:
+            input_cost = need.cost(need.estimate, 0)
+            cost_per_token = (need.cost(need.estimate, 1000) - input_cost) / 1000
+            if cost_per_token:
+                room = min(room, (usd - input_cost) / cost_per_token)
+            elif usd < input_cost:
+                return None
+        return int(min(need.output, room)) if room >= min(need.output, 1) else None
+
+    def grant(self, hold: Hold) -> None:
+        """Reserve before sending, or two forks would spend the same tokens."""
+        self.holds.add(hold)
+        self._slots += hold.slot
+        self._reserved_tokens += hold.tokens
+        self._reserved_usd += hold.usd
+        if hold.lender is not None:
+            hold.lender.lent = True
+
+    def settle(self, hold: Hold, usage: Usage | None) -> None:
+        """Give the hold back and count `usage`, which is `None` if the request was never sent."""
+        with LOCK:
+            self.holds.remove(hold)
+            self._streams.pop(hold, None)
+            self._slots -= hold.slot
+            self._reserved_tokens -= hold.tokens
+            # With no hold left, the sum starts again from zero, so that rounding errors don't pile up.
+            self._reserved_usd = self._reserved_usd - hold.usd if self.holds else 0.0
+            if hold.lender is not None:
+                hold.lender.lent = False
+            if usage is not None:
+                self.charge(usage)
+            else:
+                self.wake()
+
+    # Waiting
+
+    def join_queue(self, call: object, *, urgent: bool) -> Waiter:
+        """Take a place in the queue, or keep the one that `call` has."""
+        waiter = Waiter()
+        self.queue[call] = waiter
+        if urgent:
+            self._urgent[call] = waiter
+        self._hurry_streams()
+        return waiter
+
+    def leave_queue(self, call: object) -> None:
+        with LOCK:
+            was_first = next(iter(self.queue)) is call
+            del self.queue[call]
+            self._urgent.pop(call, None)
+            if was_first and self.queue:
+                next(iter(self.queue.values())).wake()
+
+    def wake(self, *, everyone: bool = False) -> None:
+        """Have the first call in the queue, and the urgent ones, look for room again."""
+        if not self.queue:
+            return
+        first = next(iter(self.queue.values()))
+        others = self.queue if everyone else self._urgent
+        for waiter in (first, *others.values()):
+            waiter.wake()
+        self._urgent.clear()
+
+    def held_by_stream(self, hold: Hold, hurry: Callable[[], None]) -> None:
+        """Record that a stream has this hold. Calling `hurry` has the stream read to its end."""
+        with LOCK:
+            self._streams[hold] = hurry
+            if self.queue:
+                self._hurry_streams()
+
+    def _hurry_streams(self) -> None:
+        """A stream that nobody reads would keep its hold for ever."""
+        with LOCK:
+            while self._streams:
+                _, hurry = self._streams.popitem()
+                hurry()
+
+    # Errors
+
+    def _too_little(self, need: Need, tokens: float, usd: float) -> BudgetError:
+        left = []
+        if self.budget.tokens is not None:
+            left.append(f"{max(tokens, 0):,.0f} tokens")
+        if self.budget.usd is not None:
+            left.append(f"${max(usd, 0):.6f}")
+        lacks_tokens = tokens - need.estimate < min(need.output, 1)
+        reason = f"{' and '.join(left)} left, for a request of about {need.estimate:,} tokens"
+        return self._exhausted("tokens" if lacks_tokens else "usd", reason)
+
+    def _exhausted(self, limit: BudgetLimit, reason: str) -> BudgetError:
+        text = f"{self.budget!r} has run out: {reason}. Give the agent a larger budget to go on."
+        return BudgetError(text, budget=self.budget, limit=limit)

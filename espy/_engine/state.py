@@ -1,0 +1,172 @@
+"""The one owner of a conversation's state: its messages, its paused calls, and how far it can roll back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from espy._engine import approval
+from espy._engine.approval import Approval, Snapshot, Waiting
+from espy._engine.buffer import MessageStack, OutsideEdits, buffer_of
+from espy._engine.context import ActionScope
+from espy._values.messages import Content, Message, ToolCall
+
+WaitingCalls = tuple[Waiting, ...]
+
+
+class State:
+    """A conversation. Only the methods here, and the user through `messages`, change it.
+
+    Attributes:
+        messages: The buffer. It also knows which messages are prompts, and which are transient.
+        waiting: The tool calls that are paused.
+        committed: The conversation as it was after its latest side effect, if it has had one.
+    """
+
+    __slots__ = ("_aside", "_marks", "committed", "messages", "waiting")
+
+    def __init__(self, messages: Iterable[Message] = (), waiting: WaitingCalls = ()) -> None:
+        self.messages = MessageStack(messages)
+        self.waiting = waiting
+        self.committed: Snapshot | None = None
+        # For each step of tool calls that is running, those of its calls that are paused.
+        self._aside: dict[object, WaitingCalls] = {}
+        # For each action that is running, what a failure rolls back to.
+        self._marks: dict[ActionScope, Snapshot] = {}
+
+    # Copies
+
+    def fork(self) -> State:
+        """An independent copy, in which no action is running. It copies no message."""
+        return State(self.messages, self.waiting)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.messages.copy(), self.waiting)
+
+    def to_save(self) -> Snapshot:
+        """A snapshot that also has the paused calls of the steps that are running."""
+        return Snapshot(self.messages.copy(), self._all_waiting())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        buffer_of(self.messages).become(buffer_of(snapshot.messages))
+        self.waiting = snapshot.waiting
+
+    def adopt(self, fork: State) -> None:
+        self.restore(fork.snapshot())
+        if fork.committed is not None:
+            self._commit(fork.committed)
+
+    def replace_messages(self, messages: Iterable[Message]) -> None:
+        buffer_of(self.messages).replace(buffer_of(MessageStack(messages)))
+
+    # Actions
+
+    def begin(self, action: ActionScope) -> None:
+        """Mark the point that `action` rolls back to if it fails."""
+        self._marks[action] = self.snapshot()
+        buffer_of(self.messages).claim_transient(action)
+
+    def mark_of(self, action: ActionScope) -> Snapshot | None:
+        return self._marks.get(action)
+
+    def push_prompt(self, prompt: Content | Message) -> Message:
+        """Add a prompt. The conversation has then moved on, so the paused calls are refused first."""
+        if self.waiting:
+            approval.refuse(self.messages, self.waiting)
+            self.waiting = ()
+            self._amend_marks(approval.withdraw)
+        return self.messages.push(prompt)
+
+    def keep_edits(self, action: ActionScope, edits: OutsideEdits) -> None:
+        """Keep what others did to the buffer while the action's stream was open, even if it rolls back."""
+        mark = self._marks[action]
+        self._marks[action] = Snapshot(edits.apply(mark.messages), mark.waiting)
+
+    def roll_back(self, action: ActionScope) -> None:
+        mark = self._marks.get(action)
+        if mark is not None:
+            self.restore(mark)
+
+    def end(self, action: ActionScope) -> None:
+        self._marks.pop(action, None)
+
+    def _commit(self, snapshot: Snapshot) -> None:
+        """Make `snapshot` the furthest that any running action can roll back to."""
+        self.committed = snapshot
+        self._marks = dict.fromkeys(self._marks, snapshot)
+
+    def _amend_marks(self, change: Callable[[WaitingCalls], WaitingCalls]) -> None:
+        """Change the paused calls in each mark too, or a rollback would undo the user's decision."""
+        for action, mark in list(self._marks.items()):
+            self._marks[action] = Snapshot(mark.messages, change(mark.waiting))
+
+    # Approval
+
+    def pending(self) -> list[ToolCall]:
+        return approval.undecided(self._all_waiting())
+
+    def decide(self, call_id: str, decision: Approval | str) -> None:
+        """Approve a paused call, or deny it with a reason."""
+
+        def decided(waiting: WaitingCalls) -> WaitingCalls:
+            return approval.decide(waiting, call_id, decision)
+
+        approval.check_id(self._all_waiting(), call_id)
+        self.waiting = decided(self.waiting)
+        self._aside = {step: decided(waiting) for step, waiting in self._aside.items()}
+        self._amend_marks(decided)
+
+    def messages_to_send(self) -> tuple[Message, ...]:
+        """The buffer, with each paused call refused. A call with no result would be sent as perhaps run."""
+        if not self.waiting:
+            return tuple(self.messages)
+        messages = self.messages.copy()
+        approval.refuse(messages, self.waiting)
+        return tuple(messages)
+
+    def _all_waiting(self) -> WaitingCalls:
+        return sum(self._aside.values(), self.waiting)
+
+    # A step of tool calls
+
+    def drop_overtaken(self) -> None:
+        """Refuse the paused calls if the conversation has moved on since they were made."""
+        if self.waiting and approval.moved_on(self.messages, self.waiting[0].call):
+            approval.refuse(self.messages, self.waiting)
+            self.waiting = ()
+
+    def take_paused(self) -> WaitingCalls:
+        """Take the paused calls out, so that actions started by tools and listeners cannot run them."""
+        paused = self.waiting
+        self.waiting = ()
+        return paused
+
+    def put_back(self, paused: WaitingCalls) -> None:
+        self.waiting = paused
+
+    def set_aside(self, step: object, waiting: Sequence[Waiting], earlier: WaitingCalls) -> None:
+        """Keep calls where the user can decide on them, while the other calls of their step run."""
+        if waiting:
+            self._aside = {**self._aside, step: approval.told_apart(waiting, earlier)}
+
+    def end_step(
+        self,
+        step: object,
+        calls: Sequence[ToolCall],
+        results: Sequence[Message],
+        *,
+        newly_paused: Sequence[Waiting],
+        earlier: WaitingCalls,
+        had_effect: bool,
+    ) -> None:
+        """File the results of a step. If it ran or paused a call, no rollback can take them away."""
+        aside = self._aside.get(step, ())  # These carry the decisions that were made meanwhile.
+        self._aside = {other: waiting for other, waiting in self._aside.items() if other is not step}
+        order = {call.id: index for index, call in enumerate(calls)}
+        waiting = sorted([*aside, *newly_paused], key=lambda each: order.get(each.call.id, -1))
+        self.waiting = approval.told_apart(waiting, [*earlier, *aside]) if waiting else ()
+        if not calls:
+            return
+        ends_with_reply = bool(self.messages) and self.messages[-1].role == "assistant"
+        approval.file_results(self.messages, calls[0], results, last=bool(self.waiting) or ends_with_reply)
+        if self.waiting or had_effect:
+            self._commit(self.snapshot())

@@ -1,0 +1,170 @@
+"""The one point at which a feature wraps model calls, tool calls and other recorded steps.
+
+The journal is a `Wrapper`. The engine runs each step through the wrappers that are attached, and knows none
+of them by name.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import attrs
+
+from espy._engine.approval import Approval
+from espy._engine.context import AgentView, Host, Run
+from espy._engine.core import Core
+from espy._tools.json_schema import as_content
+from espy._tools.tool import Tool
+from espy._values.messages import Content, Message, ToolCall
+from espy._values.request import Model, Request
+from espy._values.usage import Usage
+
+Reply: TypeAlias = AsyncGenerator[str | Message, None]
+"""The pieces of a reply's text, if it streams, and then the whole message."""
+
+
+class ModelStep(Run):
+    """A model call, as a wrapper sees it.
+
+    Attributes:
+        streamed: Whether the caller wants the text in pieces.
+        replayed: A wrapper sets this if it gives the reply itself.
+    """
+
+    model: Model
+    streamed = False
+    replayed = False
+
+    def used(self) -> Usage:
+        """What its attempts have used so far. The calls of its listeners are steps of their own."""
+        raise NotImplementedError
+
+    def charged(self) -> Usage:
+        """What its attempts cost a budget. That is more than they used if one of them reported no usage."""
+        raise NotImplementedError
+
+
+class ToolStep(Run):
+    """A tool call, as a wrapper sees it.
+
+    Attributes:
+        tool: It is `None` if the model named a tool that the agent lacks.
+        approval: The user's approval, if this call was paused.
+        began: When it started, by `time.perf_counter`.
+        content: What the model is shown of `result`. It is fixed at once, since the tool may change `result`.
+        replayed: A wrapper sets this if it gives the result itself.
+    """
+
+    core: Core
+    call: ToolCall
+    tool: Tool[..., Any] | None
+    approval: Approval | None
+    began: float
+    result: Any
+    content: Content
+    error: BaseException | None
+    replayed = False
+
+    def finish(self, result: Any, error: BaseException | None = None) -> None:
+        self.result = result
+        self.content = as_content(result)
+        self.error = error
+
+    def agent_setup(self) -> object:
+        """A value that compares equal for as long as the agent would send the same request."""
+        raise NotImplementedError
+
+
+@attrs.frozen
+class Paid:
+    """The outcome of any other step, such as an embedding request: JSON values, and what they cost."""
+
+    value: Any
+    usage: Usage
+
+
+class Wrapper:
+    """A feature that stands round steps. Each method does nothing of its own until a subclass overrides it.
+
+    Three methods get `inner`, which carries out the step. A wrapper may record what `inner` gives, or give
+    an outcome of its own and never call it.
+    """
+
+    def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
+        return inner()
+
+    async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
+        """`inner` leaves the outcome on `run`. To give another, call `run.finish`."""
+        await inner()
+
+    async def other_step(self, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
+        """`request` is JSON values that say what the step asks for."""
+        return await inner()
+
+    def fork_made(self, agent: AgentView, parent: Host, fork: Host) -> None:
+        """`agent` has been forked. The wrapper may put a label of its own on the fork."""
+
+    def run_began(self, run: Run) -> None:
+        """An action, a model call or a tool call is beginning. The wrapper may give it a place."""
+
+    def will_replay(self, run: ToolStep) -> bool:
+        """Whether `tool_call` will give this call's outcome without running the tool."""
+        return False
+
+    def tool_shown(self, run: ToolStep, content: Content) -> Content:
+        """What to show the model of a result that `ToolEnd` listeners have made into `content`."""
+        return content
+
+    def is_fatal(self, error: BaseException) -> bool:
+        """Whether this error, raised inside a tool, must stop the run and not become the tool's result."""
+        return False
+
+
+WRAPPERS: ContextVar[tuple[Wrapper, ...]] = ContextVar("espy.wrappers", default=())
+"""The wrappers that are attached here, outermost first."""
+
+
+@contextmanager
+def attached(wrapper: Wrapper) -> Iterator[None]:
+    """Wrap the steps inside the block. It takes the place of an outer wrapper of the same class."""
+    others = [each for each in WRAPPERS.get() if type(each) is not type(wrapper)]
+    token = WRAPPERS.set((*others, wrapper))
+    try:
+        yield
+    finally:
+        WRAPPERS.reset(token)
+
+
+def begin(run: Run) -> tuple[Wrapper, ...]:
+    """Bring a new run under its agent and under the wrappers, and return those."""
+    run.join_agent()
+    wrappers = WRAPPERS.get()
+    for wrapper in wrappers:
+        wrapper.run_began(run)
+    return wrappers
+
+
+def model_call(
+    wrappers: tuple[Wrapper, ...], call: ModelStep, request: Request, send: Callable[[], Reply]
+) -> Reply:
+    for wrapper in reversed(wrappers):
+        send = functools.partial(wrapper.model_call, call, request, send)
+    return send()
+
+
+async def tool_call(
+    wrappers: tuple[Wrapper, ...], run: ToolStep, invoke: Callable[[], Awaitable[None]]
+) -> None:
+    for wrapper in reversed(wrappers):
+        invoke = functools.partial(wrapper.tool_call, run, invoke)
+    await invoke()
+
+
+async def other_step(request: Any, perform: Callable[[], Awaitable[Paid]]) -> Paid:
+    for wrapper in reversed(WRAPPERS.get()):
+        perform = functools.partial(wrapper.other_step, request, perform)
+    return await perform()
