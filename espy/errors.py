@@ -20,6 +20,7 @@ class ProviderError(EspyError):
     """A model call failed.
 
     Attributes:
+        model: The name of the model that failed, such as `openai:gpt-6-luna`, or `None` if it is not known.
         status: The HTTP status, if a server refused the request.
         request_id: The provider's id for the request.
         code: The provider's name for the error, such as `insufficient_quota`.
@@ -32,6 +33,7 @@ class ProviderError(EspyError):
         self,
         message: str = "",
         *,
+        model: str | None = None,
         status: int | None = None,
         request_id: str | None = None,
         code: str | None = None,
@@ -42,6 +44,7 @@ class ProviderError(EspyError):
         super().__init__(message)
         if retryable is None:
             retryable = isinstance(self, RateLimitError) or status in (408, 409, 429) or (status or 0) >= 500
+        self.model = model
         self.status = status
         self.request_id = request_id
         self.code = code

@@ -1,4 +1,4 @@
-"""`EmbeddingModel`: texts to vectors."""
+"""`EmbeddingModel`, which turns texts into vectors within the running agent's budget."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from espy._engine.attempts import metered
 from espy._values.prices import ListPrice, Price
 from espy._values.tokens import estimate_tokens
 from espy._values.usage import Usage
+from espy.errors import ProviderError
 from espy.providers.catalog import check_retries, parse_spec
 from espy.providers.endpoint import Endpoint
 
@@ -45,18 +46,15 @@ class EmbeddingModel:
         dimensions: int | None = None,
     ) -> None:
         provider, model = parse_spec(spec)
-        if provider.name in ("anthropic", "moonshot"):
+        if not provider.has_embeddings:
             raise ValueError(
                 f'{provider.name} has no embedding models. Use "openai:text-embedding-3-small" or "local".'
             )
         if dimensions is not None and (not isinstance(dimensions, int) or dimensions < 1):
             raise ValueError(f"dimensions must be a whole number above 0, not {dimensions!r}.")
-        if dimensions and provider.name == "local":
+        if dimensions and provider.run_by_espy:
             raise ValueError("A local model's vectors have a fixed length. Leave dimensions out.")
-        if not model:
-            from espy.providers.local import DEFAULT_EMBEDDING
-
-            model = DEFAULT_EMBEDDING
+        model = model or provider.default_embedding_model
         self.name = f"{provider.name}:{model}"
         self.dimensions = dimensions
         self.max_retries = check_retries(max_retries)
@@ -82,38 +80,52 @@ class EmbeddingModel:
         vectors: list[list[float]] = []
         for batch, bound in _batches(texts):
             estimate = sum(map(estimate_tokens, batch))
-            send, request = partial(self._send, batch), [self.dimensions, batch]
+            send = partial(self._send, batch)
+            request = [self.dimensions, batch]
             vectors += await metered(self, send, tokens=bound, estimate=estimate, request=request)
         return vectors
 
     async def _send(self, texts: list[str]) -> tuple[list[list[float]], Usage | None]:
-        if self._endpoint.provider.name == "local":
-            from espy.providers import local
-
-            vectors, tokens = await local.embed(self._model, texts)
+        """Make one attempt. The usage is `None` if the server counted no tokens."""
+        if self._endpoint.provider.run_by_espy:
+            vectors, tokens = await self._embed_locally(texts)
         else:
             from espy.providers.embeddings import embed
 
             vectors, tokens = await embed(self._endpoint, self._model, texts, self.dimensions)
-        return vectors, Usage(requests=1, input_tokens=tokens, cost=self.price) if tokens else None
+        usage = Usage(requests=1, input_tokens=tokens, cost=self.price) if tokens else None
+        return vectors, usage
+
+    async def _embed_locally(self, texts: list[str]) -> tuple[list[list[float]], int]:
+        from espy.providers import local
+
+        try:
+            return await local.embed(self._model, texts)
+        except ProviderError as error:
+            error.model = self.name
+            raise
 
     async def aclose(self) -> None:
         """Close its idle connections now. This is optional, and the model stays usable."""
         await self._endpoint.aclose()
 
     def __repr__(self) -> str:
-        return f"EmbeddingModel({self.name!r}{f', dimensions={self.dimensions}' if self.dimensions else ''})"
+        if self.dimensions:
+            return f"EmbeddingModel({self.name!r}, dimensions={self.dimensions})"
+        return f"EmbeddingModel({self.name!r})"
 
 
 def _batches(texts: list[str]) -> Iterator[tuple[list[str], int]]:
-    """Runs of texts that fit one request, each with a count of tokens that it cannot exceed."""
+    """Split the texts into batches that each fit one request. Each comes with the most tokens it can have."""
     batch: list[str] = []
     total = 0
     for text in texts:
-        bound = len(text.encode(errors="replace")) + 2  # A token a byte at most, and two markers.
+        # A text has at most one token for each byte, plus a start token and an end token.
+        bound = len(text.encode(errors="replace")) + 2
         if batch and (len(batch) == _BATCH_TEXTS or total + bound > _BATCH_TOKENS):
             yield batch, total
-            batch, total = [], 0
+            batch = []
+            total = 0
         batch.append(text)
         total += bound
     if batch:

@@ -1,77 +1,194 @@
-"""The providers that espy knows, and the parameters that a call may have."""
+"""The providers that espy knows, one row each, and the params that a call may have."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import attrs
 
 from espy._values.prices import ListPrice, Price
+from espy.providers.wires.quirks import Quirks
+
+if TYPE_CHECKING:
+    from espy.providers.wires.wire import Wire
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Provider:
-    """Where a provider is and what it speaks. One with no key variables runs on the user's own machine."""
+    """All that espy knows about one provider. Other code reads these fields, and never tests the name.
+
+    Attributes:
+        name: The `PROVIDER` of `"PROVIDER:NAME"`.
+        wire: Imports and returns the class of the wire that it speaks.
+        url: The base URL of its API.
+        url_variable: The environment variable that replaces `url`.
+        read_url: Turns the value of that variable into a base URL.
+        key_variables: The environment variables that may hold its key. The first one that is set is used.
+            A provider that has none runs on the user's own computer, and costs nothing.
+        key_optional_elsewhere: No key is required when the user points it at another server.
+        price_list: Its provider id in genai-prices.
+        default_model: Its small current model.
+        default_embedding_model: The embedding model that is used when a spec names none.
+        has_embeddings: `EmbeddingModel` can use it.
+        picked_by_default: `default_model()` picks it when its key is set. An earlier row wins.
+        run_by_espy: espy runs the model itself, so there is no address or key to give.
+            A spec may leave out the model's name.
+        quirks: How it departs from its wire.
+    """
 
     name: str
-    wire: Literal["chat", "responses", "anthropic"]
+    wire: Callable[[], type[Wire]]
     url: str = ""
     url_variable: str = ""
+    read_url: Callable[[str], str] = str
     key_variables: tuple[str, ...] = ()
+    key_optional_elsewhere: bool = False
     price_list: str | None = None
     default_model: str = ""
+    default_embedding_model: str = ""
+    has_embeddings: bool = False
+    picked_by_default: bool = False
+    run_by_espy: bool = False
+    quirks: Quirks = attrs.field(factory=Quirks)
+
+    def key_variable_in_use(self) -> str | None:
+        """The first of its key variables that is set."""
+        for variable in self.key_variables:
+            if os.environ.get(variable, "").strip():
+                return variable
+        return None
 
     def key_from_environment(self) -> str | None:
-        return next(filter(None, (os.environ.get(name, "").strip() for name in self.key_variables)), None)
+        variable = self.key_variable_in_use()
+        return os.environ[variable].strip() if variable else None
 
     def url_from_environment(self) -> str:
-        url = os.environ.get(self.url_variable, "").strip()
-        if not url or self.name != "ollama":
-            return url or self.url
-        # OLLAMA_HOST is the server's own setting, so it may be a bare host, or only a port.
-        if "://" not in url:
-            parts = urlsplit(f"http://{'localhost' if url.startswith(':') else ''}{url}")
-            url = f"http://{parts.netloc}{'' if parts.port else ':11434'}{parts.path}"
-        return url.rstrip("/").removesuffix("/v1") + "/v1"
+        value = os.environ.get(self.url_variable, "").strip()
+        return self.read_url(value) if value else self.url
 
     def price(self, model: str, given: Price | None) -> Price | ListPrice:
-        if given is not None and not isinstance(given, Price):
+        """The price that the user gave, or else the model's published price."""
+        if given is None:
+            return ListPrice(self.price_list, model) if self.key_variables else Price(0, 0)
+        if not isinstance(given, Price):
             raise TypeError(f"price is a Price(input, output) in dollars per million tokens, not {given!r}.")
-        return given or (ListPrice(self.price_list, model) if self.key_variables else Price(0, 0))
+        return given
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Only the name is read from a pickle, so that rows can gain and change fields.
+        row = PROVIDERS[state["name"]]
+        for field in attrs.fields(Provider):
+            object.__setattr__(self, field.name, getattr(row, field.name))
 
 
-_OPENAI = ("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "openai", "gpt-6-luna")
-PROVIDERS = {
-    provider.name: provider
-    for provider in (
-        Provider("openai", "responses", *_OPENAI),
-        Provider("openai-chat", "chat", *_OPENAI),
-        Provider(
-            "anthropic",
-            "anthropic",
-            "https://api.anthropic.com",
-            "ANTHROPIC_BASE_URL",
-            ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
-            "anthropic",
-            "claude-haiku-5-5",
+# A wire is imported at its first call, which keeps `import espy` fast.
+def _chat() -> type[Wire]:
+    from espy.providers.wires.chat import Chat
+
+    return Chat
+
+
+def _responses() -> type[Wire]:
+    from espy.providers.wires.responses import Responses
+
+    return Responses
+
+
+def _messages() -> type[Wire]:
+    from espy.providers.wires.anthropic import Messages
+
+    return Messages
+
+
+def _read_ollama_host(value: str) -> str:
+    """OLLAMA_HOST is also the server's own setting, so it may be just a host, or just a port."""
+    if "://" not in value:
+        if value.startswith(":"):
+            value = f"localhost{value}"
+        parts = urlsplit(f"http://{value}")
+        default_port = "" if parts.port else ":11434"
+        value = f"http://{parts.netloc}{default_port}{parts.path}"
+    return value.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+LOCAL = Provider(
+    name="local",
+    wire=_chat,
+    default_model="ibm-granite/granite-4.0-350m",
+    default_embedding_model="Xenova/all-MiniLM-L6-v2",
+    has_embeddings=True,
+    run_by_espy=True,
+)
+_ROWS = (
+    Provider(
+        name="openai",
+        wire=_responses,
+        url="https://api.openai.com/v1",
+        url_variable="OPENAI_BASE_URL",
+        key_variables=("OPENAI_API_KEY",),
+        price_list="openai",
+        default_model="gpt-6-luna",
+        has_embeddings=True,
+        picked_by_default=True,
+        quirks=Quirks(base64_embeddings=True, gets_openai_account=True),
+    ),
+    Provider(
+        name="openai-chat",
+        wire=_chat,
+        url="https://api.openai.com/v1",
+        url_variable="OPENAI_BASE_URL",
+        key_variables=("OPENAI_API_KEY",),
+        key_optional_elsewhere=True,
+        price_list="openai",
+        default_model="gpt-6-luna",
+        has_embeddings=True,
+        quirks=Quirks(
+            output_limit_field="max_completion_tokens",
+            call_id_pattern=r"[!-~]{1,40}",
+            no_reasoning_with_tools=("luna",),
+            gets_openai_account=True,
         ),
-        Provider(
-            "moonshot",
-            "chat",
-            "https://api.moonshot.ai/v1",
-            "MOONSHOT_BASE_URL",
-            ("MOONSHOT_API_KEY",),
-            "moonshotai",
-            "kimi-k3",
-        ),
-        Provider("ollama", "chat", "http://localhost:11434/v1", "OLLAMA_HOST"),
-        Provider("local", "chat"),
-    )
-}
+    ),
+    Provider(
+        name="anthropic",
+        wire=_messages,
+        url="https://api.anthropic.com",
+        url_variable="ANTHROPIC_BASE_URL",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        price_list="anthropic",
+        default_model="claude-haiku-5-5",
+        picked_by_default=True,
+    ),
+    Provider(
+        name="moonshot",
+        wire=_chat,
+        url="https://api.moonshot.ai/v1",
+        url_variable="MOONSHOT_BASE_URL",
+        key_variables=("MOONSHOT_API_KEY",),
+        price_list="moonshotai",
+        default_model="kimi-k3",
+        picked_by_default=True,
+        quirks=Quirks(calls_need_reasoning=True),
+    ),
+    Provider(
+        name="ollama",
+        wire=_chat,
+        url="http://localhost:11434/v1",
+        url_variable="OLLAMA_HOST",
+        read_url=_read_ollama_host,
+        has_embeddings=True,
+    ),
+    LOCAL,
+)
+PROVIDERS = {row.name: row for row in _ROWS}
 
+# For each param: what it must be, in words for an error message, and the types that it may have.
 _NUMBER = ("a number", (int, float))
 PARAMS: dict[str, tuple[str, tuple[type, ...]]] = {
     "temperature": _NUMBER,
@@ -87,23 +204,27 @@ PARAMS: dict[str, tuple[str, tuple[type, ...]]] = {
 
 
 def _suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the choice nearest to a misspelt word, or nothing if none is near."""
     import difflib
 
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word.lower(), choices, 1))
+    nearest = difflib.get_close_matches(word.lower(), choices, 1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def parse_spec(spec: str) -> tuple[Provider, str]:
-    """The provider and the model name in `"PROVIDER:NAME"`. Only `local` may leave the name out."""
+    """The provider and the model's name in `"PROVIDER:NAME"`. The name is empty if it may be left out."""
     if not isinstance(spec, str):
         raise TypeError(f'A model is named by a "PROVIDER:NAME" string, not by {type(spec).__name__}.')
-    prefix, _, name = (part.strip() for part in spec.partition(":"))
+    prefix, _, name = spec.partition(":")
+    prefix = prefix.strip()
+    name = name.strip()
     if prefix not in PROVIDERS:
         raise ValueError(
             f"Unknown provider {prefix[:20]!r}.{_suggest(prefix, PROVIDERS)} "
             f'Write "PROVIDER:NAME", where PROVIDER is one of {", ".join(PROVIDERS)}.'
         )
     provider = PROVIDERS[prefix]
-    if not name and prefix != "local":
+    if not name and not provider.run_by_espy:
         raise ValueError(f'{spec!r} names no model. Write "{prefix}:{provider.default_model or "NAME"}".')
     return provider, name
 
@@ -116,19 +237,27 @@ def check_params(params: Mapping[str, Any]) -> None:
                 f"Unknown param {name!r}.{_suggest(name, [*PARAMS, 'base_url', 'api_key', 'timeout'])} "
                 f"The params are {', '.join(PARAMS)}; a provider's own go in extra_body."
             )
-        if value is None:
-            continue
-        wanted, types = PARAMS[name]
-        wrong = isinstance(value, bool) or not isinstance(value, types)
-        if wrong or (name == "stop" and not all(isinstance(each, str) for each in value)):
-            raise TypeError(f"{name} must be {wanted}, not {value!r:.60}.")
-        if name == "max_tokens" and value < 1:
-            raise ValueError(f"max_tokens must be at least 1, not {value}.")
-        if name == "extra_body" and (taken := {"messages", "input", "stream"} & set(value)):
-            raise ValueError(f"extra_body cannot set {min(taken)!r}, which espy writes itself.")
+        if value is not None:
+            _check_value(name, value)
+
+
+def _check_value(name: str, value: Any) -> None:
+    wanted, types = PARAMS[name]
+    has_right_type = isinstance(value, types) and not isinstance(value, bool)
+    if has_right_type and name == "stop":
+        has_right_type = all(isinstance(each, str) for each in value)
+    if not has_right_type:
+        raise TypeError(f"{name} must be {wanted}, not {value!r:.60}.")
+    if name == "max_tokens" and value < 1:
+        raise ValueError(f"max_tokens must be at least 1, not {value}.")
+    if name == "extra_body":
+        for field in ("input", "messages", "stream"):
+            if field in value:
+                raise ValueError(f"extra_body cannot set {field!r}, which espy writes itself.")
 
 
 def check_retries(max_retries: int) -> int:
+    """Return `max_retries`, or raise `ValueError` if it is not a count."""
     if not isinstance(max_retries, int) or max_retries < 0:
         raise ValueError(f"max_retries must be a whole number, 0 or more; not {max_retries!r}.")
     return max_retries

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings API, and the servers that imitate it."""
+"""Gets embeddings from OpenAI's API, or from a server that imitates it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from espy.providers.wires.wire import count, dump
 async def embed(
     endpoint: Endpoint, model: str, texts: list[str], dimensions: int | None
 ) -> tuple[list[list[float]], int]:
-    """The vectors and the tokens counted, from one attempt."""
+    """Make one attempt. Return the vectors, and the number of tokens that the server counted."""
     fields: dict[str, Any] = {"model": model, "input": texts}
     if dimensions:
         fields["dimensions"] = dimensions
-    if endpoint.provider.name == "openai":  # A quarter of the bytes, but not every imitation has it.
+    if endpoint.provider.quirks.base64_embeddings:
         fields["encoding_format"] = "base64"
     exchange = Exchange(endpoint, f"{endpoint.provider.name}:{model}")
     try:
@@ -40,19 +40,19 @@ def _decode(body: Any, wanted: int) -> tuple[list[list[float]], int]:
         error = reported(body)
         error.usage = REFUSED
         raise error
-    vectors = [
-        _vector(row["embedding"]) for row in sorted(body["data"], key=lambda row: row.get("index") or 0)
-    ]
+    rows = sorted(body["data"], key=lambda row: row.get("index") or 0)
+    vectors = [_vector(row["embedding"]) for row in rows]
     if len(vectors) != wanted:
         raise garbled(f"{len(vectors)} vectors came for {wanted} texts")
-    if not all(
-        vector and len(vector) == len(vectors[0]) and math.isfinite(sum(vector)) for vector in vectors
-    ):
-        raise garbled("its vectors are empty, uneven or not finite")
-    return vectors, count(body, "usage", "prompt_tokens") or count(body, "usage", "total_tokens")
+    for vector in vectors:
+        if not vector or len(vector) != len(vectors[0]) or not math.isfinite(sum(vector)):
+            raise garbled("its vectors are empty, of different lengths or not finite")
+    tokens = count(body, "usage", "prompt_tokens") or count(body, "usage", "total_tokens")
+    return vectors, tokens
 
 
 def _vector(sent: Any) -> list[float]:
+    """A vector from a list of numbers, or from the base64 of little-endian 32-bit floats."""
     if not isinstance(sent, str):
         return list(map(float, sent))
     packed = base64.b64decode(sent)

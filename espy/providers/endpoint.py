@@ -1,9 +1,8 @@
-"""A server, its key and the SDK client that reaches it."""
+"""An `Endpoint` is a server's address, its key, and the SDK client that reaches it."""
 
 from __future__ import annotations
 
 import inspect
-import os
 import re
 import threading
 from collections.abc import Mapping
@@ -19,16 +18,13 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 600.0
 _CONNECT_TIMEOUT = 30.0
-_NO_KEY = "no-key"
-# The SDKs describe the computer in these. No server needs them, and headers are much of a call's cost.
-_TELEMETRY = [
-    f"X-Stainless-{name}"
-    for name in ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Async")
-]
-_opening = threading.Lock()
+_NO_KEY = "no-key"  # The SDKs require a key, even for a server that takes none.
+_LONGEST_ERROR_TEXT = 600
+_client_lock = threading.Lock()
 
 
 def _origin(url: str) -> str:
+    """The scheme, host and port of `url`, without any user name or password."""
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
@@ -39,7 +35,14 @@ def _origin(url: str) -> str:
 
 
 class Endpoint:
-    """Makes single attempts. Constructing one imports nothing, opens nothing and needs no key."""
+    """Sends requests to one server, and keeps its key out of errors and pickles.
+
+    The SDK is imported and the key is required only at the first request.
+
+    Attributes:
+        origin: The server's scheme, host and port.
+        borrowed: Whether the client is the user's own, from `client=`.
+    """
 
     def __init__(
         self,
@@ -53,8 +56,11 @@ class Endpoint:
             raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         if api_key is not None and not isinstance(api_key, str):
             raise TypeError(f"api_key must be a string, not {type(api_key).__name__}.")
-        if provider.name == "local" and (base_url or api_key or client is not None):
-            raise TypeError('"local" runs its own server. To reach another, use "openai-chat:NAME".')
+        if provider.run_by_espy and (base_url or api_key or client is not None):
+            raise TypeError(
+                f'"{provider.name}" runs its own server, so it takes no base_url, api_key or client. '
+                'To reach another server, use "openai-chat:NAME".'
+            )
         self.provider = provider
         self.timeout = timeout or DEFAULT_TIMEOUT
         self._key = (api_key or "").strip() or None
@@ -71,15 +77,19 @@ class Endpoint:
         self.origin = _origin(self._url) if self._url else ""
 
     def _borrow(self, client: Any, timeout: float | None) -> None:
-        sdk = "anthropic" if self.provider.wire == "anthropic" else "openai"
-        packages = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
-        if sdk not in packages or not inspect.iscoroutinefunction(getattr(client, "post", None)):
-            example = "AsyncAnthropic" if sdk == "anthropic" else "AsyncOpenAI"
+        """Use a copy of the user's client, with the SDK's own retries turned off."""
+        sdk = self.provider.wire().sdk
+        packages = {base.__module__.partition(".")[0] for base in type(client).__mro__}
+        is_async = inspect.iscoroutinefunction(getattr(client, "post", None))
+        if sdk.package not in packages or not is_async:
             raise TypeError(
-                f"{self.provider.name} needs an async client of the {sdk} package, such as {example}; "
-                f"not {type(client).__name__}."
+                f"{self.provider.name} needs an async client of the {sdk.package} package, "
+                f"such as {sdk.client_name}; not {type(client).__name__}."
             )
-        self._client = client.with_options(max_retries=0, **({"timeout": timeout} if timeout else {}))
+        options: dict[str, Any] = {"max_retries": 0}
+        if timeout:
+            options["timeout"] = timeout
+        self._client = client.with_options(**options)
         # The copy shares the original's connections, which the SDK may close once the original is collected.
         self._original = client
         self._url = str(client.base_url)
@@ -87,38 +97,65 @@ class Endpoint:
     def __getstate__(self) -> dict[str, Any]:
         if self.borrowed:
             raise TypeError("A model with client= cannot be pickled, because the client holds credentials.")
+        # The URL's user name, password and query may be secret too.
         url = self.origin + urlsplit(self._url).path
         return {**vars(self), "_url": url, "_key": None, "_client": None, "_transport": None}
 
     def __deepcopy__(self, memo: object) -> Self:
+        # Without this, a deep copy would go through __getstate__ and lose the key.
         return self
 
-    def move(self, url: str, key: str) -> None:
-        """Point at the server that the `local` provider has started."""
-        with _opening:
-            if (url, key) != (self._url, self._key):
-                self._url, self._key, self.origin, self._client = url, key, _origin(url), None
+    @property
+    def client(self) -> Any:
+        """The SDK client, or `None` before `open`."""
+        return self._client
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether this is the provider's own server, and not an address or client that the user gave."""
+        if self.provider.run_by_espy:
+            return True
+        return self._url == self.provider.url and not self.borrowed
+
+    def point_at(self, url: str, key: str) -> None:
+        """Use the server that espy has started for a local model. A restarted one has a new URL and key."""
+        with _client_lock:
+            if url != self._url or key != self._key:
+                self._url = url
+                self._key = key
+                self.origin = _origin(url)
+                self._client = None
 
     def open(self) -> None:
-        """Make the SDK client, if it is not yet made. Raises `AuthError` if there is no usable key."""
+        """Make the SDK client, if there is none yet. Raises `AuthError` if there is no usable key."""
         if self._client is None:
-            with _opening:
+            with _client_lock:
                 self._client = self._client or self._make_client()
+
+    def _needs_key(self) -> bool:
+        provider = self.provider
+        if provider.key_optional_elsewhere and self.origin != _origin(provider.url):
+            return False
+        return bool(provider.key_variables)
 
     def _find_key(self) -> str:
         provider = self.provider
-        key = self._key = self._key or provider.key_from_environment()
-        own_server = provider.name == "openai-chat" and self.origin != _origin(provider.url)
-        if key is None and provider.key_variables and not own_server:
+        # The variable may have been set after the model was made.
+        self._key = self._key or provider.key_from_environment()
+        if self._key is None:
+            if not self._needs_key():
+                return _NO_KEY
             raise AuthError(
                 f"No API key for {provider.name}. Set {provider.key_variables[0]} or pass api_key=. "
                 'To run with no key, use the model "local" (ESPY_MODEL=local).',
                 code="missing_api_key",
                 usage=REFUSED,
             )
-        if key and not (key.isascii() and key.isprintable()):
-            raise AuthError("The API key has a character that no key has. Copy it again.", usage=REFUSED)
-        return key or _NO_KEY
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise AuthError(
+                "The API key contains an invisible or non-ASCII character. Copy it again.", usage=REFUSED
+            )
+        return self._key
 
     def _make_client(self) -> Any:
         key = self._find_key()
@@ -136,86 +173,76 @@ class Endpoint:
             "timeout": httpx2.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT)),
             "http_client": http,
         }
-        if self.provider.wire == "anthropic":
-            import anthropic
-
-            options["default_headers"] = dict.fromkeys(_TELEMETRY, anthropic.omit)
-            return anthropic.AsyncAnthropic(**options, open_telemetry=False)
-        import openai
-
-        options["default_headers"] = dict.fromkeys(_TELEMETRY, openai.omit)
-        if not self.provider.name.startswith("openai"):
-            options["default_headers"].update(_without_openai_account(openai.omit, key))
-        return openai.AsyncOpenAI(**options)
+        return self.provider.wire().sdk.make_client(self.provider.quirks, options)
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
-        """Send a JSON body. The response is unread, and the caller closes it."""
+        """Send a JSON body. The caller reads the response and closes it."""
         import httpx2
 
-        # Azure, Bedrock and Vertex clients route by the body's fields, so they need it parsed.
         if self.borrowed:
             from pydantic_core import from_json
 
+            # Azure, Bedrock and Vertex clients choose the URL from the body's fields, so they need it parsed.
+            target = path
             payload = {"body": from_json(body)}
         else:
-            # A whole address spares the SDK from joining one for each request.
-            base, mark, query = self._url.partition("?")
-            path, payload = f"{base.rstrip('/')}{path}{mark}{query}", {"content": body}
+            # Given a whole URL, the SDK skips its own slower joining of the base URL and the path.
+            base, question_mark, query = self._url.partition("?")
+            target = f"{base.rstrip('/')}{path}{question_mark}{query}"
+            payload = {"content": body}
         response: httpx2.Response = await self._client.post(
-            path, cast_to=httpx2.Response, stream=True, **payload
+            target, cast_to=httpx2.Response, stream=True, **payload
         )
         return response
 
-    @property
-    def client(self) -> Any:
-        return self._client
-
-    def blank(self, text: str, sent: Mapping[str, str] | None = None) -> str:
-        """`text` without any credential of this endpoint, or of the request headers in `sent`."""
+    def redact(self, text: str, sent_headers: Mapping[str, str] | None = None) -> str:
+        """`text` with `[key]` in place of each credential of this endpoint or of `sent_headers`."""
         secrets = [self._key, urlsplit(self._url).password]
-        secrets += [getattr(self._client, name, None) for name in ("api_key", "auth_token")]
-        secrets += [(sent or {}).get(name, "").rpartition(" ")[2] for name in ("authorization", "api-key")]
+        for attribute in ("api_key", "auth_token"):
+            secrets.append(getattr(self._client, attribute, None))
+        for header in ("authorization", "api-key"):
+            value = (sent_headers or {}).get(header, "")
+            secrets.append(value.rpartition(" ")[2])
         for secret in secrets:
-            if isinstance(secret, str) and secret:
-                # A placeholder such as "x" is blanked only as a whole word.
-                pattern = (
-                    re.escape(secret) if len(secret) >= 8 else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
-                )
-                text = re.sub(pattern, "[key]", text)
+            if not isinstance(secret, str) or not secret:
+                continue
+            pattern = re.escape(secret)
+            if len(secret) < 8:  # A placeholder key such as "x" is replaced only where it is a whole word.
+                pattern = rf"(?<![\w-]){pattern}(?![\w-])"
+            text = re.sub(pattern, "[key]", text)
         return text
 
-    def sign(self, error: ProviderError, model: str, response: httpx2.Response | None) -> ProviderError:
-        """Make `error` fit to show: one short line that names the model and holds no key.
+    def finish_error(self, error: ProviderError, model: str, response: httpx2.Response | None) -> None:
+        """Make `error` ready to show: its message becomes one short line that names the model and has no key.
 
-        A second argument of the error is advice, which is kept whole however long the first is.
+        If the error has a second argument, that is advice for the user, and it is never cut off.
         """
-        sent = response.request.headers if response is not None else None
-        said, *advice = error.args
-        said = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", self.blank(said, sent)).strip()
-        said = said if len(said) <= 600 else f"{said[:600]}..."
+        sent_headers = response.request.headers if response is not None else None
+        reason, *advice = error.args
+        reason = _as_short_sentence(self.redact(reason, sent_headers))
         if isinstance(error, AuthError) and self.provider.key_variables and not self.borrowed:
-            state = "it comes from" if self._key else "none was sent; set"
-            advice = [f"Check the API key ({state} api_key= or {self.provider.key_variables[0]})."]
-        error.args = (" ".join([f"{model}: {said}{'' if said[-1:] in '.!?' else '.'}", *advice]).strip(),)
-        error.code = error.code and self.blank(error.code, sent)[:100]
-        if response is not None and (
-            id := response.headers.get("x-request-id", response.headers.get("request-id"))
-        ):
-            error.request_id = self.blank(id, sent)
-        return error
+            source = "it comes from" if self._key else "none was sent; set"
+            advice = [f"Check the API key ({source} api_key= or {self.provider.key_variables[0]})."]
+        error.args = (" ".join([f"{model}: {reason}", *advice]).strip(),)
+        error.model = model
+        if error.code:
+            error.code = self.redact(error.code, sent_headers)[:100]
+        if response is not None:
+            request_id = response.headers.get("x-request-id", response.headers.get("request-id"))
+            if request_id:
+                error.request_id = self.redact(request_id, sent_headers)
 
     async def aclose(self) -> None:
+        """Close the idle connections that this endpoint used last."""
         if self._transport is not None:
             await self._transport.aclose()
 
 
-def _without_openai_account(omit: object, key: str) -> dict[str, object]:
-    """Headers that undo what the SDK reads from the environment, which is meant for OpenAI alone."""
-    custom = [
-        line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
-    ]
-    names = [name for name in custom if name and name.lower() != "authorization"]
-    return {
-        **dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *names], omit),
-        "Authorization": f"Bearer {key}",
-    }
+def _as_short_sentence(text: str) -> str:
+    """`text` on one line, without control characters, cut if it is long, and with closing punctuation."""
+    text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
+    if len(text) > _LONGEST_ERROR_TEXT:
+        return f"{text[:_LONGEST_ERROR_TEXT]}..."
+    if text and not text.endswith((".", "!", "?")):
+        return f"{text}."
+    return text

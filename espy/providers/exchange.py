@@ -1,4 +1,4 @@
-"""One attempt: a request goes out, and a reply or a `ProviderError` comes back."""
+"""Sends one HTTP request, reads its response, and turns any failure into a `ProviderError`."""
 
 from __future__ import annotations
 
@@ -20,20 +20,26 @@ from espy.providers.http.pool import BODY, Pool
 from espy.providers.wires.wire import Decoder
 
 MAX_REPLY_BYTES = 128 * 2**20
-_DRAIN_SECONDS = 0.5
+_DRAIN_SECONDS = 0.5  # How long to wait for the end of a body after its last event.
 _NETWORK_PACKAGES = {"httpx2", "httpx", "httpcore2", "h11", "openai", "anthropic", "ssl", "anyio"}
 
 
 class Exchange:
-    """The slot, the response and the error handling of one request.
+    """One request and its response.
 
-    Use it as `try: reserve, send, read; except Exception: explain; finally: close`, and raise what
-    `explain` gave outside the `except`, so that the SDK's error, which may quote the key, is not chained.
+    The caller reserves a connection, sends and reads. It passes any exception to `explain`, and always
+    calls `close`. It must raise the error from `explain` outside its `except` block. Otherwise Python
+    would attach the SDK's exception, which may quote the key.
     """
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
-        endpoint.open()
-        self._endpoint, self._model = endpoint, model
+        try:
+            endpoint.open()
+        except ProviderError as error:
+            error.model = model
+            raise
+        self._endpoint = endpoint
+        self._model = model
         self._pool: Pool | None = None
         self._response: httpx2.Response | None = None
 
@@ -44,13 +50,13 @@ class Exchange:
         self._pool = pool
 
     async def send(self, path: str, body: bytes) -> str:
-        """Send the request, and give the reply's content type."""
+        """Send the request, and return the response's content type."""
         self._response = await self._endpoint.post(path, body)
-        kind: str = self._response.headers.get("content-type", "")
-        return kind.lower()
+        content_type: str = self._response.headers.get("content-type", "")
+        return content_type.lower()
 
     async def json(self) -> Any:
-        """The whole body."""
+        """Read the whole body, and parse it."""
         assert self._response is not None
         content = bytearray()
         blocks = _blocks(self._response)
@@ -66,21 +72,28 @@ class Exchange:
                 raise failures.garbled(f"it is not JSON ({error})") from None
         raise failures.garbled(failures.describe(bytes(content)))
 
-    async def pieces(self, decoder: Decoder, kind: str) -> AsyncGenerator[list[str], None]:
-        """Feed a streamed body to `decoder`, giving the text of each read from the network."""
-        assert self._response is not None
-        if "amazon.eventstream" in kind:
-            import anthropic
+    def pieces(self, decoder: Decoder, content_type: str) -> AsyncGenerator[list[str], None]:
+        """Feed a streamed body to `decoder`. Yield the pieces of text that each network read brings."""
+        if "amazon.eventstream" in content_type:
+            return self._bedrock_pieces(decoder)
+        return self._sse_pieces(decoder)
 
-            framed = anthropic.AsyncStream(
-                cast_to=object, response=self._response, client=self._endpoint.client
-            )
-            async for each in framed:
-                if piece := decoder.feed(each):
-                    yield [piece]
-            return
-        events, size, quiet_since = sse.Events(), 0, None
-        feed, parse = decoder.feed, sse.parse
+    async def _bedrock_pieces(self, decoder: Decoder) -> AsyncGenerator[list[str], None]:
+        """Bedrock wraps each event in a binary frame, which the user's Anthropic client can read."""
+        import anthropic
+
+        assert self._response is not None
+        events = anthropic.AsyncStream(cast_to=object, response=self._response, client=self._endpoint.client)
+        async for event in events:
+            piece = decoder.feed(event)
+            if piece:
+                yield [piece]
+
+    async def _sse_pieces(self, decoder: Decoder) -> AsyncGenerator[list[str], None]:
+        assert self._response is not None
+        splitter = sse.Events()
+        size = 0
+        quiet_since = None
         blocks = _blocks(self._response)
         async with aclosing(blocks):
             while not decoder.closed:
@@ -90,27 +103,24 @@ class Exchange:
                     if decoder.finished:  # Only the usage or the end marker was still to come.
                         return
                     raise
-                if (size := size + len(block or b"")) > MAX_REPLY_BYTES:
+                size += len(block or b"")
+                if size > MAX_REPLY_BYTES:
                     raise failures.too_large("The reply", MAX_REPLY_BYTES)
-                texts, alive = [], False
+                texts: list[str] = []
                 try:
-                    for event in events.end() if block is None else events.feed(block):
-                        if (data := parse(event)) is not None:
-                            alive = alive or data.get("type") != "ping"
-                            if piece := feed(data):
-                                texts.append(piece)
-                            if decoder.closed:
-                                break
+                    events = splitter.end() if block is None else splitter.feed(block)
+                    made_progress = _feed(decoder, events, texts)
                 except Exception:
-                    if texts:  # What a reader sees must not depend on where the network cut the bytes.
+                    # The text before an error is delivered even if both came in the same read.
+                    if texts:
                         yield texts
                     raise
                 if texts:
                     yield texts
                 if block is None:
                     return
-                # Keep-alives defeat the socket's own timeout.
-                if alive:
+                # Keep-alive messages reset the socket's timeout, so a stalled reply is timed here.
+                if made_progress:
                     quiet_since = None
                 elif quiet_since is None:
                     quiet_since = time.monotonic()
@@ -122,30 +132,37 @@ class Exchange:
                     pass
 
     def explain(self, error: Exception, decoder: Decoder | None = None) -> ProviderError:
-        """The error to raise for `error`. One that is no failure of the provider's is raised again."""
-        endpoint, response = self._endpoint, self._response
+        """The `ProviderError` to raise for `error`. If the provider is not the cause, `error` is raised."""
+        response = self._response
+        error_response: Any = getattr(error, "response", None)
+        error_body = getattr(error, "body", None)
         if isinstance(error, ProviderError):
             failure = error
             failure.__context__ = None
-        elif response is None and getattr(getattr(error, "response", None), "status_code", 0) >= 300:
-            response = error.response  # type: ignore[attr-defined]
-            failure = failures.rejected(response)
+        elif response is None and getattr(error_response, "status_code", 0) >= 300:
+            response = error_response
+            failure = failures.rejected(error_response)
         elif response is not None and isinstance(error, failures.MALFORMED):
             failure = failures.garbled(f"it has an unexpected shape ({type(error).__name__}: {error})")
-        elif decoder is not None and isinstance(body := getattr(error, "body", None), dict):
-            failure = decoder.failure(body)  # An error event that the SDK has read out of Bedrock's frames.
-        elif isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _NETWORK_PACKAGES:
-            failure = failures.broken(error, endpoint.origin, reading=response is not None)
-            texts = " ".join(f"{each} {each!r}" for each in failures.causes(error))
-            if endpoint.blank(texts) == texts:
+        elif decoder is not None and isinstance(error_body, dict):
+            failure = decoder.failure(error_body)  # The SDK found an error event in Bedrock's frames.
+        elif _is_network_error(error):
+            failure = failures.broken(error, self._endpoint.origin, reading=response is not None)
+            if not self._quotes_a_key(error):
                 failure.__cause__ = error
         else:
             raise error
         if decoder is not None and failure.usage is None and decoder.finished:
             failure.usage = decoder.usage
-        return endpoint.sign(failure, self._model, response)
+        self._endpoint.finish_error(failure, self._model, response)
+        return failure
+
+    def _quotes_a_key(self, error: Exception) -> bool:
+        shown = " ".join(f"{cause} {cause!r}" for cause in failures.causes(error))
+        return self._endpoint.redact(shown) != shown
 
     async def close(self) -> None:
+        """Close the response, and free the place in the pool."""
         try:
             if self._response is not None and not self._response.is_closed:
                 with anyio.CancelScope(shield=True):
@@ -155,17 +172,42 @@ class Exchange:
                 self._pool.release()
 
 
+def _is_network_error(error: Exception) -> bool:
+    package = type(error).__module__.partition(".")[0]
+    return isinstance(error, OSError) or package in _NETWORK_PACKAGES
+
+
+def _feed(decoder: Decoder, events: list[bytes], texts: list[str]) -> bool:
+    """Decode `events`, adding their text to `texts`. Return whether any was more than a keep-alive."""
+    made_progress = False
+    for event in events:
+        data = sse.parse(event)
+        if data is None:
+            continue
+        made_progress = made_progress or data.get("type") != "ping"
+        piece = decoder.feed(data)
+        if piece:
+            texts.append(piece)
+        if decoder.closed:
+            break
+    return made_progress
+
+
 def _blocks(response: httpx2.Response) -> Any:
-    """A generator of the body's bytes."""
-    if BODY not in response.extensions:
+    """An async generator of the body's bytes."""
+    if BODY not in response.extensions:  # It came through the user's own client.
         return response.aiter_bytes()
-    # The wrappers around the body cost time for each chunk, and Anthropic's leaves a generator open.
-    body = response.stream = response.extensions[BODY]
-    return response.aiter_bytes() if "content-encoding" in response.headers else aiter(body)
+    # Skip the wrappers that httpx and the SDK put round the body. They cost time for each chunk,
+    # and Anthropic's leaves a generator open.
+    body = response.extensions[BODY]
+    response.stream = body
+    if "content-encoding" in response.headers:
+        return response.aiter_bytes()  # This decompresses it.
+    return aiter(body)
 
 
-def conclude(decoder: Decoder) -> Message:
-    """The reply, if the decoder has seen its end."""
+def finished_reply(decoder: Decoder) -> Message:
+    """The decoder's reply. Raises `IncompleteReplyError` if the stream stopped before its end."""
     if not decoder.finished:
         raise IncompleteReplyError("The stream ended before the reply was complete.", retryable=True)
     return decoder.message()

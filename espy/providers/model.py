@@ -1,4 +1,4 @@
-"""`CompletionModel`, and the choice of a default model."""
+"""`CompletionModel`, the public class for a provider's model, and the choice of a default model."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
 from espy._values.request import Model, Request
-from espy.providers.catalog import PROVIDERS, check_params, check_retries, parse_spec
+from espy.providers.catalog import LOCAL, PROVIDERS, check_params, check_retries, parse_spec
 from espy.providers.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from espy.providers.session import Session
 
-__all__ = ["CompletionModel", "as_model", "check_params", "default_model"]
+__all__ = ["CompletionModel", "as_model", "check_params", "default_model", "has_standard_server"]
 
 
 class CompletionModel:
@@ -54,12 +54,11 @@ class CompletionModel:
     ) -> None:
         provider, model = parse_spec(spec)
         check_params(params)
-        if not model:
-            from espy.providers.local import DEFAULT_CHAT
-
-            model = DEFAULT_CHAT
-        if isinstance(fallback, str) or not isinstance(fallback, Iterable):
-            fallback = () if fallback is None else (fallback,)
+        model = model or provider.default_model
+        if fallback is None:
+            fallback = ()
+        elif isinstance(fallback, str) or not isinstance(fallback, Iterable):
+            fallback = (fallback,)
         self.name = f"{provider.name}:{model}"
         self.params: Mapping[str, Any] = {name: value for name, value in params.items() if value is not None}
         self.max_retries = check_retries(max_retries)
@@ -78,8 +77,13 @@ class CompletionModel:
         """Anthropic's small current model."""
         return cls(f"anthropic:{PROVIDERS['anthropic'].default_model}", api_key=api_key)
 
+    @property
+    def has_standard_server(self) -> bool:
+        """Whether it calls its provider's own server, and not an address or a client that you gave."""
+        return self._endpoint.is_standard
+
     async def complete(self, request: Request) -> Message:
-        """The whole reply, from one attempt. Retries and fallback are the agent's."""
+        """The whole reply, from one attempt. The agent does the retries and the fallback."""
         [reply] = [each async for each in self._call(request, stream=False)]
         assert isinstance(reply, Message)
         return reply
@@ -91,9 +95,10 @@ class CompletionModel:
     def _call(self, request: Request, *, stream: bool) -> AsyncGenerator[str | Message, None]:
         check_params(request.params)
         if self._session is None:
-            from espy.providers.session import Session
+            from espy.providers.session import Session  # This loads httpx, so it waits for the first call.
 
-            self._session = Session(self._endpoint, self.name.partition(":")[2], self.price)
+            model = self.name.partition(":")[2]
+            self._session = Session(self._endpoint, model, self.price)
         return self._session.call(request, self.params, stream)
 
     async def aclose(self) -> None:
@@ -104,9 +109,20 @@ class CompletionModel:
                 await model.aclose()
 
     def __repr__(self) -> str:
-        # extra_body may hold a gateway's credentials.
-        shown = {name: "..." if name == "extra_body" else repr(value) for name, value in self.params.items()}
-        return f"CompletionModel({self.name!r}{''.join(f', {name}={text}' for name, text in shown.items())})"
+        arguments = [repr(self.name)]
+        for name, value in self.params.items():
+            # extra_body may hold a gateway's credentials.
+            shown = "..." if name == "extra_body" else repr(value)
+            arguments.append(f"{name}={shown}")
+        return f"CompletionModel({', '.join(arguments)})"
+
+
+def has_standard_server(model: Model) -> bool:
+    """Whether the model's name alone is enough to reach the same server again.
+
+    That is not so for a model with its own address or client, or for a class of the user's.
+    """
+    return isinstance(model, CompletionModel) and model.has_standard_server
 
 
 def as_model(model: Model | str) -> Model:
@@ -131,16 +147,22 @@ def default_model() -> CompletionModel:
 
     It says on stderr which it picked.
     """
-    spec, reason = os.environ.get("ESPY_MODEL", "").strip(), "from ESPY_MODEL"
-    if not spec:
-        spec, reason = "local", "no API key is set; ESPY_MODEL picks another"
-        for provider in PROVIDERS.values():
-            if found := [name for name in provider.key_variables if os.environ.get(name, "").strip()]:
-                spec, reason = f"{provider.name}:{provider.default_model}", f"{found[0]} is set"
-                break
+    spec, reason = _choose_default()
     try:
         model = CompletionModel(spec)
     except ValueError as error:
         raise ValueError(f"The default model ({reason}) cannot be used: {error}") from None
     print(f"espy: using {model.name} ({reason})", file=sys.stderr)
     return model
+
+
+def _choose_default() -> tuple[str, str]:
+    """The default model's spec, and the reason for choosing it."""
+    spec = os.environ.get("ESPY_MODEL", "").strip()
+    if spec:
+        return spec, "from ESPY_MODEL"
+    for provider in PROVIDERS.values():
+        variable = provider.key_variable_in_use()
+        if provider.picked_by_default and variable:
+            return f"{provider.name}:{provider.default_model}", f"{variable} is set"
+    return LOCAL.name, "no API key is set; ESPY_MODEL picks another"

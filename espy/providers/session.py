@@ -1,71 +1,97 @@
-"""A completion model's calls: settle the request, encode it, send it once and decode the reply."""
+"""Runs one call of a `CompletionModel`: fit the params, encode the request, send it and decode the reply."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from importlib import import_module
 from typing import Any
 
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
 from espy._values.request import Request
+from espy.errors import ProviderError
 from espy.providers.endpoint import Endpoint
-from espy.providers.exchange import Exchange, conclude
-from espy.providers.negotiation import learn, settle
-from espy.providers.wires.wire import Wire
-
-_WIRES = {"chat": "Chat", "responses": "Responses", "anthropic": "Messages"}
+from espy.providers.exchange import Exchange, finished_reply
+from espy.providers.negotiation import fit_request, learn_from_rejection
 
 
 class Session:
+    """What one model keeps between calls: its wire, and the params that it has already warned about."""
+
     def __init__(self, endpoint: Endpoint, model: str, price: Price | ListPrice) -> None:
         provider = endpoint.provider
-        kind = getattr(import_module(f"espy.providers.wires.{provider.wire}"), _WIRES[provider.wire])
-        self._wire: Wire = kind(
-            provider.name, model, "" if provider.name == "local" else endpoint.origin, price
-        )
-        self._endpoint, self._name = endpoint, f"{provider.name}:{model}"
+        # A local server has a new port at each start, but it is still the same model.
+        origin = "" if provider.run_by_espy else endpoint.origin
+        wire_class = provider.wire()
+        self._wire = wire_class(provider.name, model, origin, price, provider.quirks)
+        self._endpoint = endpoint
+        self._name = f"{provider.name}:{model}"
         self._warned: set[str] = set()
 
-    async def call(
-        self, request: Request, own_params: Mapping[str, Any], stream: bool
-    ) -> AsyncGenerator[str | Message, None]:
-        """With `stream`, each piece of text; then the reply, once the connection has been handed back."""
-        wire, endpoint = self._wire, self._endpoint
-        if wire.provider == "local":
-            from espy.providers import local
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A wire in an older pickle has no quirks, or outdated ones.
+        self._wire.quirks = self._endpoint.provider.quirks
 
-            endpoint.move(*await local.serve(wire.model))
-            request = local.adapt(request)
-        exchange = Exchange(endpoint, self._name)
+    async def call(
+        self, request: Request, model_params: Mapping[str, Any], stream: bool
+    ) -> AsyncGenerator[str | Message, None]:
+        """Make one attempt. Yield each piece of text if `stream` is true, and then the whole reply.
+
+        The connection is back in the pool before the whole reply is yielded.
+        """
+        wire = self._wire
+        if self._endpoint.provider.run_by_espy:
+            request = await self._prepare_local(request)
+        exchange = Exchange(self._endpoint, self._name)
         params: Mapping[str, Any] = {}
-        decoder = failure = None
-        known, spoken = frozenset[str](), False
+        already_refused = frozenset[str]()
+        decoder = None
+        failure = None
+        has_read_text = False
         try:
             await exchange.reserve()
-            request, params = settle(wire, own_params, request, self._warned)
-            known = frozenset(wire.refused)
+            request, params = fit_request(wire, model_params, request, self._warned)
+            already_refused = frozenset(wire.refused)
             body, decoder = wire.encode(request, params, stream)
-            kind = await exchange.send(wire.path, body)
-            del body
-            # Some servers stream, or don't, whatever they were asked.
-            if "stream" in kind or (stream and "json" not in kind and "html" not in kind):
-                async with aclosing(exchange.pieces(decoder, kind)) as reads:
+            content_type = await exchange.send(wire.request_path(stream), body)
+            del body  # It may be large, and the reply may take minutes.
+            if _is_streamed(content_type, asked_for_stream=stream):
+                async with aclosing(exchange.pieces(decoder, content_type)) as reads:
                     async for pieces in reads:
-                        spoken = True
-                        for piece in pieces if stream else ():
-                            yield piece
+                        has_read_text = True
+                        if stream:
+                            for piece in pieces:
+                                yield piece
             else:
                 decoder.whole(await exchange.json())
-            reply = conclude(decoder)
+            reply = finished_reply(decoder)
         except Exception as error:
             failure = exchange.explain(error, decoder)
         finally:
             await exchange.close()
         if failure is not None:
-            learn(wire, request, params, known, failure)
+            learn_from_rejection(wire, request, params, already_refused, failure)
             raise failure
-        if stream and not spoken and reply.text:
+        if stream and not has_read_text and reply.text:
             yield reply.text
         yield reply
+
+    async def _prepare_local(self, request: Request) -> Request:
+        """Start the local model's server if it is not running, and return the request to send to it."""
+        from espy.providers import local
+
+        try:
+            url, key = await local.serve(self._wire.model)
+            self._endpoint.point_at(url, key)
+            return local.adapt(request)
+        except ProviderError as error:
+            error.model = self._name
+            raise
+
+
+def _is_streamed(content_type: str, *, asked_for_stream: bool) -> bool:
+    """Whether a response is a stream. Some servers ignore what was asked for, so the content type decides."""
+    if "stream" in content_type:
+        return True
+    return asked_for_stream and "json" not in content_type and "html" not in content_type

@@ -161,7 +161,11 @@ class Pool:
         for each in closing:
             await self._close(each.connection)
 
-    def _keep(self, connection: Connection, user: Transport) -> None:
+    async def take_back(self, connection: Connection, user: Transport) -> None:
+        """Keep a connection for the next request, or close it if its response was not read to the end."""
+        if not connection.is_idle():
+            await self._close(connection)
+            return
         self._idle.append(_Idle(connection, time.monotonic(), weakref.ref(user)))
         if self._sweeper is None:
             self._sweep_later()
@@ -202,10 +206,7 @@ class _Lease(httpx2.AsyncByteStream):
         try:
             await self._body.aclose()
         finally:
-            if self._connection.is_idle():
-                self._pool._keep(self._connection, user)
-            else:
-                await self._pool._close(self._connection)
+            await self._pool.take_back(self._connection, user)
 
 
 class _ErrorLease(_Lease):

@@ -11,9 +11,10 @@ import attrs
 
 from espy._values.usage import REFUSED
 from espy.errors import ProviderError
+from espy.providers.catalog import LOCAL
 
-DEFAULT_CHAT = "ibm-granite/granite-4.0-350m"
-DEFAULT_EMBEDDING = "Xenova/all-MiniLM-L6-v2"
+DEFAULT_CHAT = LOCAL.default_model
+DEFAULT_EMBEDDING = LOCAL.default_embedding_model
 # Pinned, so that stored vectors stay comparable and an upstream edit cannot break the first run.
 _REVISIONS = {
     DEFAULT_CHAT: "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2",

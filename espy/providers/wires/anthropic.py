@@ -15,6 +15,7 @@ from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import ContextOverflowError, IncompleteReplyError
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts
+from espy.providers.wires.sdks import ANTHROPIC
 from espy.providers.wires.strict import as_object, for_anthropic
 from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
 
@@ -28,6 +29,7 @@ _MOST_UNSTREAMED_TOKENS = 21_333
 
 
 class Messages(Wire):
+    sdk = ANTHROPIC
     path = "/v1/messages"
     params = frozenset({"max_tokens", "stop", "reasoning_effort", "extra_body"})
 

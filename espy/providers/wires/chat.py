@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, and the many servers that imitate it."""
+"""The wire of OpenAI's Chat Completions API, which many other servers imitate."""
 
 from __future__ import annotations
 
@@ -9,47 +9,47 @@ from typing import Any
 import attrs
 
 from espy._values.messages import Message
+from espy._values.parts import Image
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
 from espy.providers.http.sse import DONE
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
+from espy.providers.wires.sdks import OPENAI
 from espy.providers.wires.strict import openai_fields
 from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
 
-_OPENAI_ID = re.compile(r"[!-~]{1,40}")
-# Kimi reads the tool's name out of its own ids, so they stay whole.
-_ANY_ID = re.compile(r"[!-~]{1,256}")
+# The params that are sent under their own names.
 _PLAIN = ("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty", "seed", "reasoning_effort")
 
 
 class Chat(Wire):
+    sdk = OPENAI
     path = "/chat/completions"
     params = frozenset({*_PLAIN, "max_tokens", "extra_body"})
 
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
-        is_openai = self.provider == "openai-chat"
         fields: dict[str, Any] = {"model": self.model}
-        if request.tools and is_openai and "luna" in self.model and "reasoning_effort" not in self.refused:
-            fields["reasoning_effort"] = "none"  # On this wire it calls tools at no other effort.
+        if request.tools and self._cannot_reason_with_tools():
+            fields["reasoning_effort"] = "none"
         for name, value in params.items():
             if name in _PLAIN:
                 fields[name] = value
             elif name == "max_tokens":
-                modern = is_openai and "max_completion_tokens" not in self.refused
-                fields["max_completion_tokens" if modern else name] = value
+                limit_field = self.quirks.output_limit_field
+                fields["max_tokens" if limit_field in self.refused else limit_field] = value
         if stream:
             fields["stream"] = True
             if "stream_options" not in self.refused:
                 fields["stream_options"] = {"include_usage": True}
-        if request.tools and (choice := request.tool_choice):
-            named = {"type": "function", "function": {"name": choice}}
-            fields["tool_choice"] = choice if choice in ("auto", "none", "required") else named
+        if request.tools and request.tool_choice:
+            fields["tool_choice"] = _tool_choice(request.tool_choice)
         if request.output:
             fields["response_format"] = self.schema_once(request.output, "output", _format)
         tools = [self.schema_once(tool, "tool", _tool) for tool in request.tools]
 
-        messages = pair_calls(request.messages, _OPENAI_ID if is_openai else _ANY_ID, images_in_results=False)
+        legal_id = re.compile(self.quirks.call_id_pattern)
+        messages = pair_calls(request.messages, legal_id, images_in_results=False)
         history = self.encode_once(messages, self._message)
         if not all(history):
             history = list(filter(None, history))
@@ -58,26 +58,27 @@ class Chat(Wire):
             history.insert(0, dump({"role": "system", "content": request.system}))
         return self.body(fields, params, tools, history), ChatDecoder(self)
 
+    def _cannot_reason_with_tools(self) -> bool:
+        if "reasoning_effort" in self.refused:
+            return False
+        return any(word in self.model for word in self.quirks.no_reasoning_with_tools)
+
     def _message(self, message: Message) -> bytes:
+        """One message as JSON, or no bytes if it is empty."""
         role = message.role
         if role == "tool":
             return dump(
                 {"role": role, "tool_call_id": message.tool_call_id, "content": message.text or NO_OUTPUT}
             )
         alias = legal_name(message.name) if message.name else ""
-        if not alias.strip("_"):
+        if not alias.strip("_"):  # No character of the name is legal, so it goes in the text instead.
             alias = ""
         content = parts(message, speaker=not alias)
         if not content and not message.tool_calls:
             return b""
         item: dict[str, Any] = {"role": role, "content": text_of(content) or None}
         if not all(isinstance(part, str) for part in content):
-            item["content"] = [
-                {"type": "text", "text": part}
-                if isinstance(part, str)
-                else {"type": "image_url", "image_url": {"url": part.to_url()}}
-                for part in content
-            ]
+            item["content"] = [_part(part) for part in content]
         if alias:
             item["name"] = alias
         echo = self.echo(message)
@@ -93,9 +94,21 @@ class Chat(Wire):
                 }
                 for call, extra in zip(message.tool_calls, extras, strict=True)
             ]
-            if self.provider == "moonshot":  # Its thinking models reject a call that has none.
+            if self.quirks.calls_need_reasoning:
                 item.setdefault("reasoning_content", " ")
         return dump(item)
+
+
+def _part(part: str | Image) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": part.to_url()}}
+
+
+def _tool_choice(choice: str) -> str | dict[str, Any]:
+    if choice in ("auto", "none", "required"):
+        return choice
+    return {"type": "function", "function": {"name": choice}}
 
 
 def _tool(tool: Schema) -> bytes:
@@ -110,12 +123,15 @@ def _format(output: Schema) -> dict[str, Any]:
 
 @attrs.define
 class _Call:
+    """A tool call that is being put together from the fragments of a stream."""
+
     id: object
     name: str = ""
     arguments: list[str] = attrs.field(factory=list)
     extra: dict[str, Any] = attrs.field(factory=dict)
 
     def is_finished(self) -> bool:
+        """Whether it has a name, and arguments that are a whole JSON object."""
         if not (self.name and self.arguments and self.arguments[-1].rstrip().endswith("}")):
             return False
         return tool_call(self.id, self.name, "".join(self.arguments)).malformed is None
@@ -150,7 +166,7 @@ class ChatDecoder(Decoder):
                 self.finished = self.finished or self.started
             return ""
         choice = choices[0]
-        if choice.get("index"):
+        if choice.get("index"):  # Only the first of several choices is read.
             return ""
         if choice.get("finish_reason"):
             self._finish(choice)
@@ -160,6 +176,7 @@ class ChatDecoder(Decoder):
         text = delta.get("content")
         if len(delta) > 1 or type(text) is not str:
             return self._take(delta, streamed=True)
+        # Most events hold only text, and take this quicker path.
         if text:
             self._text.append(text)
         return text
@@ -170,20 +187,24 @@ class ChatDecoder(Decoder):
             raise self.failure(body)
         choice = body["choices"][0]
         self._finish(choice)
-        self._take(choice.get("message") or {} if self._finish_reason else choice["message"], streamed=False)
+        # A reply that was filtered may have no message. One with no finish reason either is malformed.
+        message = (choice.get("message") or {}) if self._finish_reason else choice["message"]
+        self._take(message, streamed=False)
 
     def _finish(self, choice: Any) -> None:
-        self.finished, self._finish_reason = True, choice.get("finish_reason")
-        if choice.get("usage"):  # Where Kimi puts it.
+        self.finished = True
+        self._finish_reason = choice.get("finish_reason")
+        if choice.get("usage"):  # Kimi puts the usage inside the choice.
             self._count(choice["usage"])
 
     def _count(self, usage: Any) -> None:
-        prompt, completion = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+        prompt = count(usage, "prompt_tokens")
+        completion = count(usage, "completion_tokens")
         if prompt or completion:
             self.usage = Usage(
                 requests=1,
                 input_tokens=prompt,
-                # Some servers count reasoning in the total alone.
+                # Some servers count reasoning tokens only in the total.
                 output_tokens=max(completion, count(usage, "total_tokens") - prompt),
                 cached_tokens=count(usage, "prompt_tokens_details", "cached_tokens")
                 or count(usage, "cached_tokens")
@@ -194,48 +215,66 @@ class ChatDecoder(Decoder):
             )
 
     def _take(self, delta: Any, *, streamed: bool) -> str:
+        """Take in a stream's delta or a whole message, which have the same fields. Return its text."""
         content = delta.get("content")
-        if isinstance(content, list):
-            for part in content:
-                if part.get("type") == "thinking":
-                    thought = part.get("thinking")
-                    thoughts = (
-                        [each.get("text") for each in thought] if isinstance(thought, list) else [thought]
-                    )
-                    self._reasoning += map(string, thoughts)
-            content = "".join(string(part.get("text")) for part in content if part.get("type") == "text")
-        if text := string(content):
+        text = self._take_parts(content) if isinstance(content, list) else string(content)
+        if text:
             self._text.append(text)
         if delta.get("reasoning_content") is not None:
             self._wants_reasoning_back = True
-        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+        thought = delta.get("reasoning_content") or delta.get("reasoning")
+        if thought:
             self._reasoning.append(string(thought))
-        if refusal := delta.get("refusal"):
-            self._refusal.append(string(refusal))
+        if delta.get("refusal"):
+            self._refusal.append(string(delta["refusal"]))
         self._details += delta.get("reasoning_details") or ()
         for fragment in delta.get("tool_calls") or ():
-            self._extend(fragment, streamed)
+            self._take_call_fragment(fragment, streamed)
         return text
 
-    def _extend(self, fragment: Any, streamed: bool) -> None:
-        id, index, function = fragment.get("id"), fragment.get("index"), fragment.get("function") or {}
-        name, written = string(function.get("name")), function.get("arguments")
+    def _take_parts(self, content: list[Any]) -> str:
+        """Take in content that is a list of text and thinking parts, as Mistral sends. Return its text."""
+        texts = []
+        for part in content:
+            if part.get("type") == "text":
+                texts.append(string(part.get("text")))
+            elif part.get("type") == "thinking":
+                thinking = part.get("thinking")
+                if isinstance(thinking, list):
+                    self._reasoning += [string(each.get("text")) for each in thinking]
+                else:
+                    self._reasoning.append(string(thinking))
+        return "".join(texts)
+
+    def _call_continued_by(self, id: object, index: object, name: str, written: str | None) -> _Call | None:
+        """The call that a streamed fragment belongs to, or `None` if the fragment begins a new one."""
+        call = self._by_index.get(index)
+        if call is not None and id and call.id and id != call.id:
+            # Some servers give every call the same index, and tell calls apart by id. Others give each
+            # fragment a new id. So an unknown id begins a new call only if it comes with a name.
+            call = self._by_id.get(id) or (None if name else call)
+        # Some servers send no index and no id. There, a name after finished arguments begins a new call.
+        if call is not None and name and (written or name != call.name) and call.is_finished():
+            return None
+        return call
+
+    def _take_call_fragment(self, fragment: Any, streamed: bool) -> None:
+        id = fragment.get("id")
+        index = fragment.get("index")
+        function = fragment.get("function") or {}
+        name = string(function.get("name"))
+        written = function.get("arguments")
         if written is not None and not isinstance(written, str):
             written = dump(written).decode()
-        call = self._by_index.get(index) if streamed else None
-        if call is not None and id and call.id and id != call.id:
-            # Servers that give every call one index tell them apart by id. Some give each fragment a new id.
-            call = self._by_id.get(id) or (None if name else call)
-        # With neither to go by, a name after finished arguments begins the next call.
-        if call is not None and name and (written or name != call.name) and call.is_finished():
-            call = None
+        call = self._call_continued_by(id, index, name, written) if streamed else None
         if call is None:
             call = _Call(id)
             self._calls.append(call)
-        self._by_index[index] = self._by_index[None] = call
+        self._by_index[index] = call
+        self._by_index[None] = call  # A fragment with no index continues the latest call.
         call.id = call.id or id
         self._by_id[call.id] = call
-        if name != call.name:
+        if name != call.name:  # A name may come in pieces, or be repeated in every fragment.
             call.name += name
         if written:
             call.arguments.append(written)

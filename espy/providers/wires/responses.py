@@ -12,6 +12,7 @@ from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
+from espy.providers.wires.sdks import OPENAI
 from espy.providers.wires.strict import openai_fields
 from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
 
@@ -21,6 +22,7 @@ _BETWEEN_MESSAGES = "\n\n"
 
 
 class Responses(Wire):
+    sdk = OPENAI
     path = "/responses"
     history_field = b"input"
     params = frozenset({"temperature", "top_p", "max_tokens", "reasoning_effort", "extra_body"})

@@ -1,4 +1,7 @@
-"""What the three wires share. A wire only encodes and decodes: it has no client, clock or environment."""
+"""The base classes of every wire: a `Wire` encodes a request, and its `Decoder` decodes the reply.
+
+A wire is the JSON format of one API. It does no I/O, so it can be tested with plain data.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
@@ -18,12 +21,16 @@ from espy._values.request import Request, Schema
 from espy._values.usage import REFUSED, Usage
 from espy.errors import ProviderError, RefusalError
 from espy.providers.failures import reported
+from espy.providers.wires.quirks import Quirks
+from espy.providers.wires.sdks import Sdk
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_MAX_ARGUMENT_DEPTH = 100
 ECHO_VERSION = 1
 
 
 def dump(value: object) -> bytes:
+    """`value` as compact JSON."""
     try:
         return to_json(value, inf_nan_mode="null")
     except PydanticSerializationError:  # A lone surrogate, as in a file name that is not UTF-8.
@@ -31,98 +38,132 @@ def dump(value: object) -> bytes:
 
 
 def arguments(call: ToolCall) -> dict[str, Any]:
-    """A call's arguments as they are replayed. Servers reject a history in which they are no object."""
+    """A past call's arguments, to send back. Servers reject arguments that are not a JSON object."""
     return call.args if call.malformed is None else {"invalid_json": call.malformed}
 
 
 def tool_call(id: object, name: object, written: object) -> ToolCall:
-    """A call from what a server sent, which may lack an id and may have anything for arguments."""
-    id, name = str(id) if id else f"call_{os.urandom(12).hex()}", string(name)
-    args = {} if written is None else written
-    if isinstance(args, str):
-        try:
-            args = from_json(args, allow_inf_nan=False) if args.strip() not in ("", "null") else {}
-        except ValueError:
-            args = None
-    if isinstance(args, dict) and _is_shallow(args):
+    """A `ToolCall` from what a server sent. The id may be missing, and the arguments may be anything."""
+    id = str(id) if id else f"call_{os.urandom(12).hex()}"
+    name = string(name)
+    args = _parse_arguments(written)
+    if isinstance(args, dict) and _is_shallow(args, _MAX_ARGUMENT_DEPTH):
         return ToolCall(id, name, args)
-    return ToolCall(id, name, malformed=written if isinstance(written, str) else dump(written).decode())
+    text = written if isinstance(written, str) else dump(written).decode()
+    return ToolCall(id, name, malformed=text)
 
 
-def _is_shallow(value: object, room: int = 100) -> bool:
+def _parse_arguments(written: object) -> object:
+    """The value that the model wrote, or `None` if it is not valid JSON. Nothing at all means `{}`."""
+    if not isinstance(written, str):
+        return {} if written is None else written
+    if written.strip() in ("", "null"):
+        return {}
+    try:
+        return from_json(written, allow_inf_nan=False)
+    except ValueError:
+        return None
+
+
+def _is_shallow(value: object, levels: int) -> bool:
+    """Whether `value` is nested at most `levels` deep."""
     if not isinstance(value, dict | list):
         return True
-    return room > 0 and all(
-        _is_shallow(v, room - 1) for v in (value.values() if isinstance(value, dict) else value)
-    )
+    children = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_shallow(child, levels - 1) for child in children)
 
 
 def string(value: object) -> str:
+    """A text field of a reply, where null counts as empty. Any other type raises `TypeError`."""
     if value is None or isinstance(value, str):
         return value or ""
     raise TypeError(f"expected text, found {type(value).__name__}")
 
 
 def count(counts: object, *path: str) -> int:
-    """The token count at `path`; 0 where it is missing, null or nonsense."""
+    """The token count under the keys in `path`, or 0 if it is missing or is not a plausible number."""
     for key in path:
         counts = counts.get(key) if isinstance(counts, dict) else None
     return int(counts) if isinstance(counts, int | float) and 0 < counts < 2**53 else 0
 
 
 def _fingerprint(text: str, calls: Sequence[ToolCall]) -> int:
-    # Without the ids, which mending may change.
+    """A checksum that shows whether a reply was edited. It leaves out call ids, which mending may change."""
     said = [text, [(call.name, call.args, call.malformed) for call in calls]]
     try:
         return zlib.crc32(json.dumps(said, sort_keys=True).encode())
-    except (TypeError, ValueError):  # Edited into something that no model wrote.
+    except (TypeError, ValueError):  # The arguments were edited into something that is not JSON.
         return -1
 
 
 class Wire(ABC):
-    """A wire, as one model speaks it."""
+    """Encodes the requests of one model. A subclass sets `sdk`, `path` and `params`, and writes `encode`.
 
+    Attributes:
+        sdk: The SDK whose client sends the requests.
+        path: Where requests go, after the base URL.
+        params: The names in `catalog.PARAMS` that this wire can send.
+        history_field: The field of the request that holds the conversation.
+        provider: The provider's name, for messages and cache keys. What differs by provider is in `quirks`.
+        author: Identifies this model on this server. An echo goes back only to the author that wrote it.
+        refused: The fields that the server has rejected, which later requests leave out.
+    """
+
+    sdk: ClassVar[Sdk]
     path: ClassVar[str]
-    history_field: ClassVar[bytes] = b"messages"
     params: ClassVar[frozenset[str]]
-    """The params that the wire has."""
+    history_field: ClassVar[bytes] = b"messages"
 
-    def __init__(self, provider: str, model: str, origin: str, price: Price | ListPrice) -> None:
-        self.provider, self.model, self.price = provider, model, price
-        # Two servers of one wire are two providers, and one model cannot read another's sealed reasoning.
+    def __init__(
+        self, provider: str, model: str, origin: str, price: Price | ListPrice, quirks: Quirks
+    ) -> None:
+        self.provider = provider
+        self.model = model
+        self.price = price
+        self.quirks = quirks
         self.author = f"{provider}:{model}@{zlib.crc32(origin.encode()):08x}"
         self.refused: set[str] = set()
-        """The fields that this server has been found to reject."""
 
     @abstractmethod
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
         """The request's body, and a decoder for its reply."""
+
+    def request_path(self, stream: bool) -> str:
+        """Where this request goes. Override it for an API whose path names the model or asks for a stream."""
+        return self.path
 
     def can_force(self, params: Mapping[str, Any]) -> bool:
         """Whether the model accepts a `tool_choice` that makes it call a tool."""
         return "tool_choice" not in self.refused
 
     def echo(self, message: Message) -> Mapping[str, Any]:
-        """The message's echo, if this model wrote it and the message has not been edited since."""
+        """What the provider wants back with one of its earlier replies, such as encrypted reasoning.
+
+        It is empty if another model wrote the message, or if the message has been edited since.
+        """
         echo = message.echo
         if not echo or echo.get("by") != self.author or echo.get("version") != ECHO_VERSION:
             return {}
         return echo if echo.get("of") == _fingerprint(message.text, message.tool_calls) else {}
 
     def encode_once(self, messages: Sequence[Message], encode: Callable[[Message], bytes]) -> list[bytes]:
-        """Each message's bytes, which are kept on the message for every later request and fork."""
-        shared, own = self.provider, self.author
+        """Each message's bytes. They are cached on the message, for every later request and fork."""
+        provider = self.provider
 
-        def first_time(message: Message) -> bytes:
-            key = own if message.echo else shared
-            found: bytes | None = memo_of(message).get(key)
-            if found is None:
-                found = memo_of(message)[key] = encode(message)
-            return found
+        def look_up_or_encode(message: Message) -> bytes:
+            # All of a provider's models share the bytes, unless they hold an echo for one model.
+            key = self.author if message.echo else provider
+            memo = memo_of(message)
+            if key not in memo:
+                memo[key] = encode(message)
+            encoded: bytes = memo[key]
+            return encoded
 
-        return [memo_of(message).get(shared) or first_time(message) for message in messages]
+        # The first look-up nearly always succeeds, and saves a function call for each message.
+        return [memo_of(message).get(provider) or look_up_or_encode(message) for message in messages]
 
     def schema_once(self, schema: Schema, use: str, encode: Callable[[Schema], Any]) -> Any:
+        """`encode(schema)`, cached on the schema. `use` tells a tool's form from an output's."""
         key = f"{self.path} {use}"
         if key not in memo_of(schema):
             memo_of(schema)[key] = encode(schema)
@@ -131,7 +172,10 @@ class Wire(ABC):
     def body(
         self, fields: dict[str, Any], params: Mapping[str, Any], tools: list[bytes], history: list[bytes]
     ) -> bytes:
-        """A request's JSON, with `extra_body` laid over `fields`. It uses up `history`, never empty."""
+        """A request's JSON, from its fields and its encoded tools and messages, with `extra_body` applied.
+
+        `history` must not be empty. This changes both `fields` and `history`.
+        """
         for name, value in params.get("extra_body", {}).items():
             if name == "tools":
                 tools = [*tools, *map(dump, value or ())]
@@ -143,23 +187,29 @@ class Wire(ABC):
                 fields[name] = min(value, params.get("max_tokens") or value)
             else:
                 fields[name] = value
-        offered = b',"tools":[%b]' % b",".join(tools) if tools else b""
-        # One join, so that a long history is copied once.
-        history[0] = b'%b%b,"%b":[%b' % (dump(fields)[:-1], offered, self.history_field, history[0])
+        opening = dump(fields).removesuffix(b"}")
+        if tools:
+            opening += b',"tools":[%b]' % b",".join(tools)
+        # The rest of the JSON is attached to the first and last message, so a long history is copied once.
+        history[0] = b'%b,"%b":[%b' % (opening, self.history_field, history[0])
         history[-1] += b"]}"
         return b",".join(history)
 
 
 class Decoder(ABC):
-    """Builds one reply from its events, or from its whole body."""
+    """Builds one reply, from the events of a stream (`feed`) or from a whole body (`whole`).
+
+    A subclass need not check the shape of the JSON. If it raises one of `failures.MALFORMED`, such as
+    `KeyError`, the caller reports a reply that was not understood.
+    """
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.usage: Usage | None = None
         self.finished = False
-        """Whether the model has said all that it will."""
+        """Whether the reply's content is complete. Its usage may still be to come."""
         self.closed = False
-        """Whether the wire's last event has come."""
+        """Whether the stream's last event has come, so that reading can stop."""
 
     @property
     @abstractmethod
@@ -168,7 +218,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def feed(self, event: Any) -> str:
-        """Take in one event, and give its text."""
+        """Take in one event, and return the text that it adds to the reply."""
 
     @abstractmethod
     def whole(self, body: Any) -> None:
@@ -181,7 +231,11 @@ class Decoder(ABC):
     def failure(self, body: Any) -> ProviderError:
         """The error for a failure that the server reported under a 200 status."""
         error = reported(body)
-        error.usage = self.usage if self.finished and self.usage else None if self.started else REFUSED
+        if self.finished and self.usage:
+            error.usage = self.usage
+        elif not self.started:
+            error.usage = REFUSED
+        # Otherwise the model has run, and the usage stays unknown.
         return error
 
     def refusal(self, reason: str, code: str = "refusal") -> RefusalError:
@@ -190,13 +244,9 @@ class Decoder(ABC):
     def reply(
         self, text: str, calls: Sequence[ToolCall], reasoning: str, cut_off: bool, echo: Mapping[str, Any]
     ) -> Message:
-        if len({call.id for call in calls}) < len(calls):  # Results and approvals find their call by its id.
-            ids = [call.id for call in calls]
-            first = {id: index for index, id in reversed(list(enumerate(ids)))}
-            calls = [
-                call if first[call.id] == index else tool_call(None, call.name, call.malformed or call.args)
-                for index, call in enumerate(calls)
-            ]
+        """The assistant's message. `cut_off` says that it reached the limit on output tokens."""
+        calls = _with_unique_ids(calls)
+        finish_reason: Literal["tool_calls", "stop"] = "tool_calls" if calls else "stop"
         if echo:
             echo = {"version": ECHO_VERSION, "by": self.wire.author, "of": _fingerprint(text, calls), **echo}
         return Message(
@@ -204,7 +254,17 @@ class Decoder(ABC):
             text,
             tool_calls=calls,
             usage=self.usage,
-            finish_reason="length" if cut_off else "tool_calls" if calls else "stop",
+            finish_reason="length" if cut_off else finish_reason,
             reasoning=reasoning or None,
             echo=echo or None,
         )
+
+
+def _with_unique_ids(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """`calls`, with a new id for each that repeats one. Results and approvals find their call by its id."""
+    unique: dict[str, ToolCall] = {}
+    for call in calls:
+        if call.id in unique:
+            call = tool_call(None, call.name, call.malformed or call.args)
+        unique[call.id] = call
+    return list(unique.values())

@@ -1,0 +1,31 @@
+"""The ways in which providers that speak the same wire differ from each other."""
+
+from __future__ import annotations
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Quirks:
+    """How one provider departs from its wire. The defaults suit most OpenAI-compatible servers.
+
+    To handle a new difference, add a field here, set it in the provider's row, and read it in the wire.
+
+    Attributes:
+        output_limit_field: The Chat Completions field in which `max_tokens` is sent.
+        call_id_pattern: The tool call ids that its Chat Completions accepts, as a regular expression.
+            Other ids are replaced. The default is generous, because Kimi reads a tool's name from the id.
+        no_reasoning_with_tools: A model whose name contains one of these words can call tools on Chat
+            Completions only when `reasoning_effort` is `"none"`.
+        calls_need_reasoning: It rejects an earlier tool call that has no `reasoning_content`.
+        base64_embeddings: It can send vectors as base64, which is a quarter of the size of JSON numbers.
+        gets_openai_account: It may be sent the organization, project and custom headers that OpenAI's SDK
+            reads from the environment.
+    """
+
+    output_limit_field: str = "max_tokens"
+    call_id_pattern: str = r"[!-~]{1,256}"
+    no_reasoning_with_tools: tuple[str, ...] = ()
+    calls_need_reasoning: bool = False
+    base64_embeddings: bool = False
+    gets_openai_account: bool = False

@@ -1,0 +1,67 @@
+"""The SDKs that carry the wires' requests, and how to make a client of each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from espy.providers.wires.quirks import Quirks
+
+# The SDKs describe the computer in these headers. No server needs them, and each one costs CPU time.
+_TELEMETRY_HEADERS = [
+    f"X-Stainless-{name}"
+    for name in ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Async")
+]
+
+
+@attrs.frozen
+class Sdk:
+    """A library whose client sends a request with the provider's authentication.
+
+    espy encodes and decodes the JSON itself, and uses only the client's `post` method.
+
+    Attributes:
+        package: The package that a user's own `client=` must come from.
+        client_name: Its async client class, for error messages.
+        make_client: Makes a client from the provider's quirks and these options: `api_key`, `base_url`,
+            `max_retries`, `timeout` and `http_client`.
+    """
+
+    package: str
+    client_name: str
+    make_client: Callable[[Quirks, dict[str, Any]], Any]
+
+
+def _make_anthropic_client(quirks: Quirks, options: dict[str, Any]) -> Any:
+    import anthropic
+
+    headers: dict[str, Any] = dict.fromkeys(_TELEMETRY_HEADERS, anthropic.omit)
+    return anthropic.AsyncAnthropic(**options, default_headers=headers, open_telemetry=False)
+
+
+def _make_openai_client(quirks: Quirks, options: dict[str, Any]) -> Any:
+    import openai
+
+    headers: dict[str, Any] = dict.fromkeys(_TELEMETRY_HEADERS, openai.omit)
+    if not quirks.gets_openai_account:
+        headers.update(dict.fromkeys(_openai_account_headers(), openai.omit))
+        # OPENAI_CUSTOM_HEADERS may hold an Authorization header, which would replace this provider's key.
+        headers["Authorization"] = f"Bearer {options['api_key']}"
+    return openai.AsyncOpenAI(**options, default_headers=headers)
+
+
+def _openai_account_headers() -> list[str]:
+    """The names of the headers that OpenAI's SDK fills from the environment, apart from Authorization."""
+    names = ["OpenAI-Organization", "OpenAI-Project"]
+    for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
+        name = line.partition(":")[0].strip()
+        if name and name.lower() != "authorization":
+            names.append(name)
+    return names
+
+
+ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", _make_anthropic_client)
+OPENAI = Sdk("openai", "AsyncOpenAI", _make_openai_client)
