@@ -27,6 +27,7 @@ import attrs
 import pytest
 
 from espy import CompletionModel
+from espy.providers.catalog import PROVIDERS
 from tests.providers.rendering import Reply, render, sse
 from tests.providers.rules import problems
 
@@ -38,7 +39,12 @@ RESET = object()
 """As a part of a body: drop the connection."""
 STALL = object()
 """As a part of a body: say no more until the client hangs up."""
-CREDENTIALS = ("OPENAI_", "ANTHROPIC_", "MOONSHOT_", "OLLAMA_", "ESPY_MODEL")
+CREDENTIALS = (
+    "ESPY_MODEL",
+    "OPENAI_",  # The SDKs read more variables than the rows name.
+    "ANTHROPIC_",
+    *(name for row in PROVIDERS.values() for name in (row.url_variable, *row.key_variables) if name),
+)
 
 
 @attrs.define

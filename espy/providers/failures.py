@@ -1,4 +1,8 @@
-"""Turning what a server or the network reports into espy's errors."""
+"""Turns what a server or the network reports into a `ProviderError`.
+
+An error made here may have advice for the user as its second argument. `Endpoint.finish_error` shortens
+the first argument, and then joins the two.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+import attrs
 import httpx2
 from pydantic_core import from_json
 
@@ -25,7 +30,7 @@ from espy.errors import (
 )
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
-"""What a decoder raises on JSON that is not of its wire's shape."""
+"""The exceptions that a decoder raises when the JSON does not have the shape that it expects."""
 
 _QUOTA = re.compile(r"insufficient_quota|exceeded_current_quota|billing_|spend_limit")
 _OVERFLOW = re.compile(
@@ -34,7 +39,7 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _REFUSAL = re.compile(r"content_filter|policy_violation|bio_policy|invalid_prompt")
-# Inside a stream, an error has a name where a response would have a status.
+# An error inside a stream has no HTTP status, so its name stands for one.
 _STATUS_OF = {
     "authentication_error": 401,
     "invalid_api_key": 401,
@@ -47,62 +52,80 @@ _STATUS_OF = {
 
 
 def reported(body: Any, status: int | None = None) -> ProviderError:
-    """The error for a server's JSON account of a failure, from an error response or from a stream."""
+    """The error for a failure that a server describes in JSON, in an error response or in a stream."""
     if isinstance(body, list) and body:
         body = body[0]
     if isinstance(body, dict) and body.get("error"):
         body = body["error"]
     fields = body if isinstance(body, dict) else {"message": body}
-    said = str(fields.get("message") or fields.get("detail") or body or "no reason given")
-    names = [name for key in ("code", "type") if isinstance(name := fields.get(key), str) and name]
-    if isinstance(param := fields.get("param"), str) and param not in said:
-        said += f" (param: {param})"
-    like = status or next((_STATUS_OF[name] for name in names if name in _STATUS_OF), None)
-    if like is None:
-        like = code if type(code := fields.get("code")) is int and 400 <= code < 600 else 500
-        like = 400 if any("image" in name or "mismatch" in name for name in names) else like
-
-    labels, retryable = " ".join(names), False
-    kind: type[ProviderError] = ProviderError
-    if _QUOTA.search(labels) or like == 402:
-        advice = "The account is out of credit or quota, so waiting will not help."
-    elif like in (401, 403):
-        kind, advice = AuthError, "Check the API key and what it may use."
-    elif like == 429:
-        kind, advice, retryable = RateLimitError, "Send fewer at once, with Budget(concurrency=).", True
-    elif like == 413 or _OVERFLOW.search(f"{labels} {said[:2000]}"):
-        kind, advice = (
-            ContextOverflowError,
-            "Shorten the conversation, with espy.memory's Window or Summarize.",
-        )
-    elif _REFUSAL.search(labels):
-        kind, advice = RefusalError, ""
-    else:
-        advice = "Check the model's name and base_url." if like in (404, 405) or like < 400 else ""
-        retryable = like in (408, 409) or like >= 500
-    error = kind(
-        f"{f'HTTP {status}' if status else 'The server reported an error'}: {said}",
-        status=status,
-        code=names[0] if names else None,
-        retryable=retryable,
-    )
-    error.args += (advice,)
+    reason = str(fields.get("message") or fields.get("detail") or body or "no reason given")
+    param = fields.get("param")
+    if isinstance(param, str) and param not in reason:
+        reason += f" (param: {param})"
+    names = [name for name in (fields.get("code"), fields.get("type")) if isinstance(name, str) and name]
+    kind = _classify(status or _implied_status(names, fields.get("code")), " ".join(names), reason)
+    heading = f"HTTP {status}" if status else "The server reported an error"
+    code = names[0] if names else None
+    error = kind.error_class(f"{heading}: {reason}", status=status, code=code, retryable=kind.retryable)
+    error.args += (kind.advice,)
     return error
 
 
+def _implied_status(names: list[str], code: object) -> int:
+    """The HTTP status that fits an error which came without one."""
+    for name in names:
+        if name in _STATUS_OF:
+            return _STATUS_OF[name]
+    if any("image" in name or "mismatch" in name for name in names):
+        return 400
+    return code if type(code) is int and 400 <= code < 600 else 500
+
+
+@attrs.frozen
+class _Kind:
+    """One kind of failure, and what to do about it."""
+
+    error_class: type[ProviderError]
+    advice: str = ""
+    retryable: bool = False
+
+
+def _classify(status: int, names: str, reason: str) -> _Kind:
+    if _QUOTA.search(names) or status == 402:
+        return _Kind(ProviderError, "The account is out of credit or quota, so waiting will not help.")
+    if status in (401, 403):
+        return _Kind(AuthError, "Check the API key and its permissions.")
+    if status == 429:
+        return _Kind(
+            RateLimitError, "Send fewer requests at once, with Budget(concurrency=).", retryable=True
+        )
+    if status == 413 or _OVERFLOW.search(f"{names} {reason[:2000]}"):
+        return _Kind(
+            ContextOverflowError, "Shorten the conversation, with espy.memory's Window or Summarize."
+        )
+    if _REFUSAL.search(names):
+        return _Kind(RefusalError)
+    if status in (404, 405) or status < 400:
+        return _Kind(ProviderError, "Check the model's name and base_url.")
+    return _Kind(ProviderError, retryable=status in (408, 409) or status >= 500)
+
+
 def describe(content: bytes) -> str:
-    """A body that is not JSON, in a line."""
+    """Describe a body that is not JSON, for an error message."""
     text = content[:65536].decode(errors="replace").strip()
     if not text.startswith("<"):
         return text or "an empty body"
     title = re.search(r"<title>([^<]*)</title>", text, re.IGNORECASE)
-    return f"an HTML page{f' titled {title[1].strip()!r}' if title else ''} in place of the API's JSON"
+    titled = f" titled {title[1].strip()!r}" if title else ""
+    return f"an HTML page{titled} in place of the API's JSON"
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, scale in (("retry-after-ms", 1000), ("retry-after", 1)):
+    """The seconds that the server asks us to wait. It may give milliseconds, seconds or a date."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
-            if math.isfinite(seconds := float(headers[name]) / scale):
+            seconds = float(headers[name]) / per_second
+            if math.isfinite(seconds):
                 return max(0.0, seconds)
     with suppress(KeyError, ValueError, OverflowError):
         date = parsedate_to_datetime(headers["retry-after"])
@@ -121,14 +144,16 @@ def rejected(response: httpx2.Response) -> ProviderError:
     if response.has_redirect_location:
         body = f"moved to {response.headers['location'].partition('?')[0]}"
     error = reported(body, response.status_code)
-    error.usage, error.retry_after = REFUSED, _retry_after(response.headers)
-    if (verdict := response.headers.get("x-should-retry")) in ("true", "false"):
-        error.retryable = verdict == "true" and not _QUOTA.search(error.code or "")
+    error.usage = REFUSED
+    error.retry_after = _retry_after(response.headers)
+    should_retry = response.headers.get("x-should-retry")
+    if should_retry in ("true", "false"):
+        error.retryable = should_retry == "true" and not _QUOTA.search(error.code or "")
     return error
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error and all that led to it."""
+    """An error, then its cause, then the cause of that, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -138,9 +163,10 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def broken(error: Exception, server: str, *, reading: bool) -> ProviderError:
     """The error for a request that failed on the network. `reading` says that the reply had begun."""
-    # By name, because a user's own client may be on httpx in place of httpx2.
+    # Classes are compared by name, because a user's own client may use httpx in place of httpx2.
     kinds = {type(each).__name__: each for each in reversed(list(causes(error)))}
-    reason = next((text for each in kinds.values() if (text := str(each))), type(error).__name__)
+    messages = filter(None, map(str, kinds.values()))
+    reason = next(messages, type(error).__name__)  # The deepest cause says the most.
     if "PoolTimeout" in kinds:
         return ProviderError(f"No connection to {server} came free: {kinds['PoolTimeout']}", usage=REFUSED)
     if kinds.keys() & {"ConnectError", "ConnectTimeout", "ProxyError"}:
@@ -160,15 +186,18 @@ def broken(error: Exception, server: str, *, reading: bool) -> ProviderError:
 
 
 def stalled(server: str) -> ProviderError:
+    """The error for a server that sent nothing for longer than the timeout."""
     message = f"The request timed out: {server} went silent. To wait longer, raise the model's timeout."
     return ProviderError(message, code="timeout", retryable=True)
 
 
 def garbled(what: object) -> ProviderError:
+    """The error for a reply that cannot be decoded. `what` says what is wrong with it."""
     error = ProviderError(f"The reply was not understood: {what}", code="malformed_reply", retryable=True)
     error.args += ("Check that base_url and the provider match the server.",)
     return error
 
 
 def too_large(what: str, limit: int) -> ProviderError:
+    """The error for a reply, or a part of one, that has more than `limit` bytes."""
     return ProviderError(f"{what} is over the limit of {limit >> 20} MiB.", code="reply_too_large")

@@ -1,4 +1,7 @@
-"""Joins the HTTP chunks that one read brings, since parsing each apart is half the cost of a fast stream."""
+"""Joins the HTTP chunks that arrive in one network read into a single chunk.
+
+Parsing each chunk separately takes half of the CPU time of a fast stream.
+"""
 
 from __future__ import annotations
 
@@ -12,37 +15,51 @@ _LONGEST_SIZE = 10
 class Joiner:
     """Rewrites one response's reads so that the same body comes in fewer chunks.
 
-    It judges nothing. From the first thing that is not a plain chunk, the bytes reach httpcore as they came.
+    It does not validate. After anything that is not a plain chunk, it passes all bytes to httpcore unchanged.
     """
 
     def __init__(self) -> None:
         self._at_head = True
-        self._next: int | None = None  # Where in the next read a chunk begins, while that is known.
-        self._cut = b""  # The last read's end, if that may be half of a chunk's size.
+        self._next: int | None = None  # The offset of the first chunk in the next read, if it is known.
+        self._cut = b""  # The end of the last read, if it may be the start of a chunk's size line.
 
     def join(self, data: bytes) -> bytes:
+        """One read, with its whole chunks joined into one."""
         if self._at_head:
-            self._at_head, head = False, _HEAD.match(data)
+            self._at_head = False
+            head = _HEAD.match(data)
             if head and b"\r\ntransfer-encoding: chunked\r\n" in head[0].lower():
                 self._next = head.end()
         if self._cut:
             size = _SIZE.match(self._cut + data[:_LONGEST_SIZE])
-            self._next = size.end() - len(self._cut) + int(size[1], 16) + 2 if size else None
+            self._next = _chunk_end(size) - len(self._cut) if size else None
             self._cut = b""
-        if (start := self._next) is None:
+        start = self._next
+        if start is None:
             return data
-        at, bodies = start, []
-        while size := _SIZE.match(data, at):
+
+        at = start
+        bodies = []
+        size = _SIZE.match(data, at)
+        while size:
             end = size.end() + int(size[1], 16)
-            if not data.startswith(b"\r\n", end):
+            if not data.startswith(b"\r\n", end):  # The rest of this chunk is in a later read.
                 break
             bodies.append(data[size.end() : end])
             at = end + 2
-        following = (end + 2 if size else at) - len(data)
-        self._next = following if following >= 0 else None
-        if not size and -_LONGEST_SIZE < following < 0:
+            size = _SIZE.match(data, at)
+
+        next_chunk = _chunk_end(size) if size else at
+        offset = next_chunk - len(data)
+        self._next = offset if offset >= 0 else None
+        if not size and -_LONGEST_SIZE < offset < 0:
             self._cut = data[at:]
         if len(bodies) < 2:
             return data
         body = b"".join(bodies)
         return b"%b%x\r\n%b\r\n%b" % (data[:start], len(body), body, data[at:])
+
+
+def _chunk_end(size: re.Match[bytes]) -> int:
+    """Where the chunk with this size line ends, after its closing line break."""
+    return size.end() + int(size[1], 16) + 2

@@ -1,4 +1,4 @@
-"""Connections: one pool for each event loop and server, shared by every model."""
+"""Keeps connections for reuse, in one pool for each event loop and server. All models share the pools."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ IDLE_SECONDS = 30.0
 BODY = "espy.body"
 """The response extension that holds the body as it comes off the connection."""
 _SWEEP_SECONDS = 1.0
-_AT_ONCE = 32
+_AT_ONCE = 32  # How many requests of a burst may start in one turn of the event loop.
 _pools: dict[tuple[Any, str], Pool] = {}
 
 
 def _connection_limit() -> int:
+    """The most connections to one server: no more than a quarter of the files that the process may open."""
     if sys.platform == "win32":
         return MAX_CONNECTIONS
     import resource
@@ -39,6 +40,7 @@ def _connection_limit() -> int:
 
 
 def _loop() -> Any:
+    """An object that identifies the running event loop."""
     if sniffio.current_async_library() == "asyncio":
         return asyncio.get_running_loop()
     import trio
@@ -47,16 +49,22 @@ def _loop() -> Any:
 
 
 class _Idle(NamedTuple):
+    """An idle connection, with when it was last used and by which model's transport."""
+
     connection: Connection
     since: float
     user: weakref.ref[Transport]
 
 
 class Pool:
-    """A stack of connections, because httpcore's own pool rescans them all on every request."""
+    """The connections to one server, with the idle ones on a stack.
+
+    httpcore's own pool looks through all its connections on every request, which is slow when there are many.
+    """
 
     def __init__(self, loop: Any, origin: str) -> None:
-        self._loop, self._origin = loop, origin
+        self._loop = loop
+        self._origin = origin
         self._connect = connector(origin)
         self._limit = _connection_limit()
         self._slots = anyio.Semaphore(self._limit, fast_acquire=True)
@@ -65,7 +73,7 @@ class Pool:
         self._open: set[Connection] = set()
         self._idle: deque[_Idle] = deque()
         self._sweeper: object = None
-        self._life = self._live()
+        self._shutdown_hook = self._close_at_shutdown()
 
     @staticmethod
     async def of(origin: str) -> Pool:
@@ -77,11 +85,14 @@ class Pool:
                 if isinstance(key[0], asyncio.AbstractEventLoop) and key[0].is_closed():
                     _pools.pop(key, None)
             pool = _pools[loop, origin] = Pool(loop, origin)
-            await anext(pool._life)
+            await anext(pool._shutdown_hook)
         return pool
 
-    async def _live(self) -> AsyncGenerator[None, None]:
-        # Both asyncio and trio close unfinished generators as they shut down; they offer no other hook.
+    async def _close_at_shutdown(self) -> AsyncGenerator[None, None]:
+        """Close every connection when the event loop ends.
+
+        Neither asyncio nor trio has a shutdown hook, but both close unfinished generators as they end.
+        """
         try:
             yield
         finally:
@@ -92,11 +103,14 @@ class Pool:
             for connection in list(self._open):
                 await self._close(connection)
 
-    async def reserve(self, patience: float | None) -> None:
-        """Wait for room for one more request, for as long as the queue moves. Pair with `release`."""
+    async def reserve(self, timeout: float | None) -> None:
+        """Wait for room for one more request. The caller must call `release` afterwards.
+
+        The wait fails only if no request at all ends for `timeout` seconds.
+        """
         if self._limit - self._slots.value >= _AT_ONCE:
             # A burst starts a few at a time. Early replies then free their connections for later
-            # requests, and the loop's other tasks keep running. It costs no waiting on the network.
+            # requests, and the loop's other tasks keep running. This never waits for the network.
             async with self._gate:
                 await anyio.lowlevel.checkpoint()
         if self._slots.value:
@@ -104,7 +118,7 @@ class Pool:
         releases = -1
         while releases != self._releases:
             releases = self._releases
-            with anyio.move_on_after(patience):
+            with anyio.move_on_after(timeout):
                 return await self._slots.acquire()
         raise httpx2.PoolTimeout(
             f"all {self._limit} connections stayed busy; close streams that nobody reads"
@@ -115,6 +129,7 @@ class Pool:
         self._slots.release()
 
     async def send(self, request: httpx2.Request, user: Transport) -> httpx2.Response:
+        """Send on the most recently used idle connection, or on a new one."""
         if self._idle and time.monotonic() - self._idle[0].since > IDLE_SECONDS:
             await self.close_idle(_is_stale)
         url = request.url
@@ -142,7 +157,8 @@ class Pool:
         except BaseException:
             await self._close(connection)
             raise
-        body = (_Lease if response.status < 300 else _ErrorLease)(response.stream, self, connection, user)
+        lease_class = _Lease if response.status < 300 else _ErrorLease
+        body = lease_class(response.stream, self, connection, user)
         return httpx2.Response(
             response.status, headers=response.headers, stream=body, extensions={BODY: body}
         )
@@ -154,10 +170,14 @@ class Pool:
 
     async def close_idle(self, unwanted: Callable[[_Idle], bool]) -> None:
         """Close the idle connections that `unwanted` picks."""
-        idle, self._idle = self._idle, deque()
-        closing: list[_Idle] = []
-        for each in idle:
-            (closing if unwanted(each) else self._idle).append(each)
+        kept: deque[_Idle] = deque()
+        closing = []
+        for each in self._idle:
+            if unwanted(each):
+                closing.append(each)
+            else:
+                kept.append(each)
+        self._idle = kept
         for each in closing:
             await self._close(each.connection)
 
@@ -171,21 +191,26 @@ class Pool:
             self._sweep_later()
 
     def _sweep_later(self) -> None:
-        # Trio has no timer but a task, and none may outlive a call. There the next request sweeps.
+        """On asyncio, set a timer that closes stale connections.
+
+        On trio a timer needs a task, and no task may outlive a call. There, the next request closes them.
+        """
         self._sweeper = None
         if self._idle and isinstance(self._loop, asyncio.AbstractEventLoop):
-            # A fresh context, or the timer would keep the caller's agent alive.
+            # The timer gets an empty context, because the caller's would keep its agent alive.
             self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._wake, context=contextvars.Context())
 
     def _wake(self) -> None:
         if any(map(_is_stale, self._idle)):
-            self._sweeper = task = self._loop.create_task(self.close_idle(_is_stale))
+            task = self._loop.create_task(self.close_idle(_is_stale))
+            self._sweeper = task  # The loop holds only a weak reference to a task.
             task.add_done_callback(lambda _: self._sweep_later())
         else:
             self._sweep_later()
 
 
 def _is_stale(idle: _Idle) -> bool:
+    """Whether the connection has been idle too long, or the model that last used it is gone."""
     return idle.user() is None or time.monotonic() - idle.since > IDLE_SECONDS
 
 
@@ -193,16 +218,19 @@ class _Lease(httpx2.AsyncByteStream):
     """A response body that hands its connection back when closed."""
 
     def __init__(self, body: Any, pool: Pool, connection: Connection, user: Transport) -> None:
-        self._body, self._pool, self._connection = body, pool, connection
+        self._body = body
+        self._pool = pool
+        self._connection = connection
         self._user: Transport | None = user
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._body.__aiter__()  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
-        user, self._user = self._user, None
-        if user is None:
+        user = self._user
+        if user is None:  # It is already closed.
             return
+        self._user = None
         try:
             await self._body.aclose()
         finally:
@@ -210,7 +238,10 @@ class _Lease(httpx2.AsyncByteStream):
 
 
 class _ErrorLease(_Lease):
-    """The SDKs read an error's whole body, so it is cut here. If it breaks off, the status still stands."""
+    """The body of an error response. The SDKs read all of it, so its size is limited here.
+
+    A network failure just ends the body, so that the caller still learns the HTTP status.
+    """
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
@@ -219,7 +250,8 @@ class _ErrorLease(_Lease):
                 async with aclosing(self._body.__aiter__()) as blocks:
                     async for block in blocks:
                         yield block
-                        if (size := size + len(block)) > MAX_ERROR_BYTES:
+                        size += len(block)
+                        if size > MAX_ERROR_BYTES:
                             return
         finally:
             await self.aclose()
@@ -232,8 +264,10 @@ class Transport(httpx2.AsyncBaseTransport):
         self._origin = origin
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        return await (await Pool.of(self._origin)).send(request, self)
+        pool = await Pool.of(self._origin)
+        return await pool.send(request, self)
 
     async def aclose(self) -> None:
-        if pool := _pools.get((_loop(), self._origin)):
+        pool = _pools.get((_loop(), self._origin))
+        if pool:
             await pool.close_idle(lambda idle: idle.user() in (self, None))

@@ -1,4 +1,4 @@
-"""How a connection reaches a server: TLS, proxies and socket options."""
+"""Opens connections to a server, with the right TLS, proxy and socket options."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 
 
 def connector(origin: str) -> Callable[[httpcore2.Origin], Connection]:
-    """A maker of connections to one server. Each connects at its first request."""
+    """A function that makes connections to one server. Each one connects at its first request."""
     url = httpx2.URL(origin)
     secure = url.scheme == "https"
     return httpcore2.AsyncConnectionPool(
@@ -39,7 +39,7 @@ def connector(origin: str) -> Callable[[httpcore2.Origin], Connection]:
 
 @cache
 def _ssl_context(secure: bool) -> ssl.SSLContext:
-    # Loading certificates takes tens of milliseconds. Plain http gets a context that trusts nobody.
+    # Loading certificates takes tens of milliseconds, so plain http gets a context that has none.
     return httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
@@ -65,15 +65,19 @@ class _Stream(httpcore2.AsyncNetworkStream):
     """Sends a request's head with its body, which saves a packet, and joins the chunks of its reply."""
 
     def __init__(self, inner: httpcore2.AsyncNetworkStream) -> None:
-        self._inner, self._head = inner, b""
+        self._inner = inner
+        self._head = b""
         self._joiner: Joiner | None = None
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        if buffer.startswith(b"POST "):  # A body always follows, and JSON never begins like this.
-            self._head, self._joiner = buffer, Joiner()
+        # Hold a request's head until its body follows. A body is JSON, so it never begins with "POST ".
+        if buffer.startswith(b"POST "):
+            self._head = buffer
+            self._joiner = Joiner()
         elif buffer:
-            head, self._head = self._head, b""
-            await self._inner.write(head + buffer, timeout)
+            data = self._head + buffer
+            self._head = b""
+            await self._inner.write(data, timeout)
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         data = await self._inner.read(max_bytes, timeout)

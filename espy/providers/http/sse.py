@@ -1,4 +1,4 @@
-"""Server-sent events, from bytes to JSON."""
+"""Splits a stream of server-sent events, and parses the JSON in each."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from espy.providers.failures import garbled, too_large
 
 MAX_EVENT_BYTES = 16 * 2**20
 DONE = {"type": "[DONE]"}
-_CR, _LF = b"\r\n"  # As numbers, which `in` finds nine times as fast as it finds bytes.
+# These are numbers, because `in` finds a number in bytes nine times as fast as it finds bytes.
+_CR = ord("\r")
+_LF = ord("\n")
 
 
 class Events:
@@ -22,13 +24,14 @@ class Events:
 
     def feed(self, block: bytes) -> list[bytes]:
         """The events that `block` completes."""
+        # Turn every kind of line break into LF. A CRLF may be split between two blocks.
         if self._after_cr or _CR in block:
             block = block.removeprefix(b"\n") if self._after_cr else block
             self._after_cr = block.endswith(b"\r")
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         rest = self._rest
         if rest:
-            seam = len(rest) - 1
+            seam = len(rest) - 1  # The earlier bytes have already been searched.
             rest += block
             if len(rest) > MAX_EVENT_BYTES + len(block):
                 raise too_large("One event of the reply", MAX_EVENT_BYTES)
@@ -36,8 +39,9 @@ class Events:
                 return []
             block = bytes(rest)
         events = block.split(b"\n\n")
-        if (last := events.pop()) or rest:
-            rest[:] = last
+        unfinished = events.pop()
+        if unfinished or rest:
+            rest[:] = unfinished
         return events
 
     def end(self) -> list[bytes]:
@@ -53,7 +57,7 @@ class Events:
 def parse(event: bytes) -> Any:
     """An event's JSON, `DONE` for the end marker of Chat Completions, or `None` if it has no data."""
     try:
-        if event.startswith(b"data: {") and _LF not in event:
+        if event.startswith(b"data: {") and _LF not in event:  # Most events are one line of data.
             return from_json(event[6:])
         return _parse_fields(event)
     except ValueError as error:
@@ -61,7 +65,8 @@ def parse(event: bytes) -> Any:
 
 
 def _parse_fields(event: bytes) -> Any:
-    lines, is_error = [], False
+    lines = []
+    is_error = False
     for line in event.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
         field, _, value = line.partition(b":")
         if field == b"data":

@@ -1,10 +1,10 @@
-"""Open models on this computer: chat through a llama.cpp child process, embeddings through ONNX Runtime.
+"""Runs open models on this computer: chat in a llama.cpp child process, and embeddings in ONNX Runtime.
 
-Importing this package needs no extra and loads none.
+This package can be imported without the `local` extra. Its libraries are loaded on first use.
 """
 
+from espy.providers.local.adapting import adapt
 from espy.providers.local.embedding import embed
-from espy.providers.local.quirks import adapt
 from espy.providers.local.server import serve
 from espy.providers.local.source import DEFAULT_CHAT, DEFAULT_EMBEDDING
 

@@ -23,7 +23,7 @@ def main(name: str, context: int, slots: int, threads: int) -> None:
     threading.Thread(target=_exit_with_parent).start()
     try:
         path = find_gguf(name)
-        os.dup2(1, 2)  # Progress bars were for the user. The log is for the parent, to explain a failure.
+        os.dup2(1, 2)  # The user has seen the progress bars. From here, the parent reads stderr too.
         key = secrets.token_urlsafe()  # Without one, any web page could call the server.
         server = _start(path, key, context, slots, threads)
     except Exception as error:
@@ -34,7 +34,7 @@ def main(name: str, context: int, slots: int, threads: int) -> None:
 
 
 def _exit_with_parent() -> None:
-    # The system closes the pipe however the parent ends.
+    # This read returns when the parent ends, even if it is killed, because the system closes the pipe.
     os.read(0, 1)
     os._exit(0)
 
@@ -53,10 +53,14 @@ def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
     params.ui = False
     params.verbosity = 1  # Errors only.
     # Each slot has a whole context of its own. In a shared one, requests that overflow it together all fail.
-    params.n_parallel, params.n_ctx, params.kv_unified = slots, context * slots, False
-    params.cache_ram_mib = 512  # Prompts kept for the forks that take turns in a slot.
-    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
-    params.prefill_assistant = False  # A conversation that ends on a reply gets a new one, as elsewhere.
+    params.n_parallel = slots
+    params.n_ctx = context * slots
+    params.kv_unified = False
+    params.cache_ram_mib = 512  # A cache of prompts, for forks that take turns in one slot.
+    params.cpuparams.n_threads = threads
+    params.cpuparams_batch.n_threads = threads
+    # If a conversation ends with a reply, write a new one as hosted models do, and do not continue it.
+    params.prefill_assistant = False
     try:
         return xllamacpp.Server(params)
     except RuntimeError as error:

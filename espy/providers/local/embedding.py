@@ -1,4 +1,4 @@
-"""Sentence embeddings from an ONNX model."""
+"""Computes embeddings on this computer, with an ONNX model."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from espy.providers.local.source import load_error, locate
 _MODELS = ("onnx/model.onnx", "model.onnx")
 _POOLING = "1_Pooling/config.json"
 _MAX_TOKENS = 512
-_BATCH = 16  # Texts between two chances to cancel.
+_BATCH = 16  # A call can be cancelled after each batch of this many texts.
 _encoders: dict[str, _Encoder] = {}
 _loading = threading.Lock()
 
 
 async def embed(name: str, texts: Sequence[str]) -> tuple[list[list[float]], int]:
-    """A vector of length 1 for each text, and the number of tokens read: at most 512 of a text.
+    """A vector of length 1 for each text, and the number of tokens read. At most 512 are read of each text.
 
     Raises:
         ProviderError: The model could not be found, downloaded or loaded.
@@ -51,7 +51,7 @@ def _load(name: str) -> _Encoder:
 
 class _Encoder:
     def __init__(self, name: str, threads: int) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports to its makers.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime sends telemetry by default.
         with needs_extra("local", "A local embedding model"):
             import huggingface_hub  # noqa: F401
             import onnxruntime  # type: ignore[import-untyped]
@@ -59,35 +59,39 @@ class _Encoder:
 
         source, named = locate(name)
         wanted = (named,) if named else _MODELS
+        # Ask the hub only if the files are not on disk yet.
         for listing in (source.at_hand, source.listed):
             files = listing()
-            if (
-                model := next((file for file in wanted if file in files), None)
-            ) and "tokenizer.json" in files:
+            model = next((file for file in wanted if file in files), None)
+            if model and "tokenizer.json" in files:
                 break
         else:
             raise ValueError(f"An embedding model needs tokenizer.json and {' or '.join(wanted)}.")
         pooling = json.loads(source.fetch(_POOLING).read_bytes()) if _POOLING in files else {}
         self.first_token_only = bool(pooling.get("pooling_mode_cls_token"))
         tokenizer = tokenizers.Tokenizer.from_file(source.fetch("tokenizer.json"))
-        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=_MAX_TOKENS)
+        tokenizer.padding = None
+        tokenizer.truncation = tokenizers.Truncation(max_length=_MAX_TOKENS)
         self.tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         self.session = onnxruntime.InferenceSession(source.fetch(model), options, ["CPUExecutionProvider"])
         self.inputs = [each.name for each in self.session.get_inputs()]
-        self.encode("A model of another kind fails here, as it loads.")
+        # Run it once, so that a model of the wrong kind fails while loading.
+        self.encode("A short test.")
 
     def encode_all(self, texts: Sequence[str]) -> list[tuple[list[float], int]]:
-        # One text a run: no time goes on padding, and a vector never depends on its neighbours.
+        # Each text is run alone. That needs no padding, and a vector never depends on the other texts.
         return [self.encode(text) for text in texts]
 
     def encode(self, text: str) -> tuple[list[float], int]:
         import numpy as np
 
-        ids = np.array([self.tokenizer.encode(text.encode(errors="replace").decode()).ids], dtype=np.int64)
+        text = text.encode(errors="replace").decode()  # The tokenizer rejects lone surrogates.
+        ids = np.array([self.tokenizer.encode(text).ids], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        states: Any = self.session.run(None, {name: feed[name] for name in self.inputs if name in feed})[0][0]
-        if states.ndim == 2:  # One row a token; some models pool them themselves.
+        inputs = {name: feed[name] for name in self.inputs if name in feed}
+        states: Any = self.session.run(None, inputs)[0][0]
+        if states.ndim == 2:  # There is a row for each token, unless the model has pooled them itself.
             states = states[0] if self.first_token_only else states.mean(axis=0)
         return (states / np.linalg.norm(states)).tolist(), ids.size

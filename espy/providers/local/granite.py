@@ -18,7 +18,7 @@ _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def is_supported(config: dict[str, Any]) -> bool:
-    """Whether this is a plain transformer: Granite 4.0 calls itself a hybrid of experts even then."""
+    """Whether this is a dense Granite 4.0 model. Its `model_type` is the same as that of the hybrid ones."""
     return (
         config.get("model_type") == "granitemoehybrid"
         and set(config.get("layer_types") or ()) == {"attention"}
@@ -36,12 +36,13 @@ def convert(config: dict[str, Any], folder: Path, weights: list[Path], target: P
     tensors = [item for path in weights for item in SafetensorsLocal(path).tensors.items()]
     for stored_name, tensor in tqdm(tensors, "Converting", disable=None):  # type: ignore[no-untyped-call]
         for name, values in _rearrange(stored_name, _read(tensor), config):
-            if (known := names.get_name(name, try_suffixes=(".weight",))) is None:
+            known = names.get_name(name, try_suffixes=(".weight",))
+            if known is None:
                 raise ValueError(f"Its tensor {name} is not part of a Granite model.")
             if values.ndim == 1:
                 writer.add_tensor(known, _floats(values))
             else:
-                # A few rows at a time, or the embeddings alone would take a gigabyte.
+                # Convert a few rows at a time. All at once, the embeddings would take a gigabyte of memory.
                 blocks = [
                     gguf.quantize(_floats(values[i : i + 512]), _Q8) for i in range(0, len(values), 512)
                 ]
@@ -74,7 +75,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     for text, index in tokenizer["model"]["vocab"].items():
         tokens[index] = text, gguf.TokenType.NORMAL
     for added in tokenizer["added_tokens"]:
-        # Control tokens are dropped from a reply, and <tool_call> must not be.
+        # llama.cpp drops control tokens from a reply, so a token such as <tool_call> must not be one.
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         tokens[added["id"]] = added["content"], kind
     writer.add_tokenizer_model("gpt2")

@@ -1,4 +1,4 @@
-"""One child process for each chat model, shared by every task, loop and thread."""
+"""Starts and stops one child process for each chat model. All tasks, event loops and threads share it."""
 
 from __future__ import annotations
 
@@ -38,13 +38,20 @@ async def serve(name: str) -> tuple[str, str]:
                 child.stop()
             child = _children[name] = _Child(name)
     while child.report is None:
-        await anyio.sleep(0.05)  # Polled, since the waiters may be on different loops.
+        await anyio.sleep(0.05)  # An event would not do, because the callers may be on different event loops.
     if "error" in child.report:
         raise load_error(name, child.report["error"])
     return child.report["url"], child.report["key"]
 
 
 class _Child:
+    """A running `espy.providers.local.child`.
+
+    Attributes:
+        report: `None` while it starts. Then its `url` and `key`, or its `error`.
+        lifeline: Its stdin. The child exits when this closes.
+    """
+
     def __init__(self, name: str) -> None:
         with needs_extra("local", "A local model"):
             for module in ("xllamacpp", "gguf", "huggingface_hub"):
@@ -80,14 +87,17 @@ class _Child:
 
     def _listen(self) -> None:
         """Read the child's output to its end, so that it never blocks on a full pipe."""
-        log: list[str] = []  # Its first lines, which give the cause.
+        log: list[str] = []  # Only the first lines are kept, because they give the cause of a failure.
         failure = None
         with cast(IO[bytes], self.process.stdout) as output:
             for raw in output:
                 line = raw.decode(errors="replace").strip()
                 if not line.startswith(REPORT):
-                    log += [line[:300]] if line and len(log) < 4 else []
-                elif "error" in (report := json.loads(line.removeprefix(REPORT))):
+                    if line and len(log) < 4:
+                        log.append(line[:300])
+                    continue
+                report = json.loads(line.removeprefix(REPORT))
+                if "error" in report:
                     failure = report["error"]
                 else:
                     self.report = report
@@ -102,13 +112,13 @@ def _stop_all() -> None:
 
 
 def _disown_all() -> None:
-    """In a forked process: its copies of the pipes would keep the children alive after their parent."""
+    """Close a forked process's copies of the pipes. They would keep the children alive without a parent."""
     global _lock
     _lock = threading.Lock()
     while _children:
         child = _children.popitem()[1]
         child.lifeline.close()
-        child.process.returncode = 0  # Not this process's to wait for, or to warn about.
+        child.process.returncode = 0  # This stops Popen from waiting for it, or warning that it still runs.
 
 
 if hasattr(os, "register_at_fork"):

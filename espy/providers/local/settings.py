@@ -1,4 +1,4 @@
-"""How much of the computer a local model takes."""
+"""Reads the environment variables that limit a local model's memory and CPU use."""
 
 import os
 
@@ -14,7 +14,7 @@ def slots() -> int:
 
 
 def threads() -> int:
-    """The threads that compute."""
+    """How many threads the model computes with."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # llama.cpp's threads wait for each other at every step, so one that shares a core stalls them all.
     return _count("ESPY_LOCAL_THREADS", max(1, min(8, cpus // 2)))

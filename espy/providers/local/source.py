@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, or in a repository of the Hugging Face hub."""
+"""Finds a model's files, in a folder or in a repository of the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?<!\.onnx)(?:/(?
 
 @attrs.frozen
 class Folder:
-    """Files that the user keeps."""
+    """A model's files in a folder of the user's."""
 
     path: Path
 
@@ -34,7 +34,9 @@ class Folder:
         found = (path for pattern in ("*", "*/*") for path in self.path.glob(pattern) if path.is_file())
         return sorted(path.relative_to(self.path).as_posix() for path in found)
 
-    listed = at_hand
+    def listed(self) -> list[str]:
+        """Every file. In a folder, none needs a download."""
+        return self.at_hand()
 
     def fetch(self, file: str) -> Path:
         """The path of a file."""
@@ -67,7 +69,7 @@ class Repo:
         """Every file, as the hub lists them."""
         from huggingface_hub import list_repo_files
 
-        with self._asking():
+        with self._explaining_failure():
             return sorted(list_repo_files(self.id, revision=self.revision))
 
     def fetch(self, file: str) -> Path:
@@ -75,13 +77,14 @@ class Repo:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         # Even with local_files_only, hf_hub_download may call the hub to build its user agent.
-        if isinstance(cached := try_to_load_from_cache(self.id, file, revision=self.revision), str):
+        cached = try_to_load_from_cache(self.id, file, revision=self.revision)
+        if isinstance(cached, str):
             return Path(cached)
-        with self._asking():
+        with self._explaining_failure():
             return Path(hf_hub_download(self.id, file, revision=self.revision))
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # The client raises its own, httpx's and the system's errors.
@@ -99,7 +102,8 @@ def locate(name: str) -> tuple[Folder | Repo, str | None]:
         return Folder(path), None
     if path.is_file():
         return Folder(path.parent), path.name
-    if match := _ON_HUB.fullmatch(name):
+    match = _ON_HUB.fullmatch(name)
+    if match:
         return Repo(match["repo"]), match["file"]
     raise ValueError(
         "There is no such file or folder, and it is not a Hugging Face name: "

@@ -1,4 +1,4 @@
-"""From a model's name to a GGUF file on disk."""
+"""Gets the GGUF file of a named model, by downloading and converting it if need be."""
 
 from __future__ import annotations
 
@@ -27,8 +27,12 @@ def find_gguf(name: str) -> Path:
     converted = _converted_path(source)
     if converted.exists():
         return converted
-    if file := _choose(source.at_hand()) or _choose(files := source.listed()):
-        return _fetch_shards(source, file)
+    # Ask the hub only if no GGUF file is on disk yet.
+    for listing in (source.at_hand, source.listed):
+        files = listing()
+        file = _choose(files)
+        if file:
+            return _fetch_shards(source, file)
     converted.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(converted.with_suffix(".lock")):
         if not converted.exists():  # Another process may have converted it while this one waited.
@@ -37,6 +41,8 @@ def find_gguf(name: str) -> Path:
 
 
 def _choose(files: list[str]) -> str | None:
+    """The GGUF file with the most preferred quantization, if there is any GGUF file."""
+
     def rank(file: str) -> list[bool]:
         return [kind not in file.lower() for kind in _PREFERRED]
 
@@ -45,22 +51,27 @@ def _choose(files: list[str]) -> str | None:
 
 
 def _fetch_shards(source: Folder | Repo, file: str) -> Path:
-    if not (shard := _SHARD.search(file)):
+    """Fetch a file, or all the parts of a split one. Return the path of the first part."""
+    shard = _SHARD.search(file)
+    if not shard:
         return source.fetch(file)
-    stem, count = file[: shard.start()], shard[2]
+    stem = file[: shard.start()]
+    count = shard[2]
     paths = [source.fetch(f"{stem}-{number:05}-of-{count}.gguf") for number in range(1, int(count) + 1)]
     return paths[0]
 
 
 def _converted_path(source: Folder | Repo) -> Path:
     if isinstance(source, Repo):
-        label, identity = source.id.replace("/", "--"), source.revision
+        label = source.id.replace("/", "--")
+        identity = source.revision
     else:
         # A folder's files may change, as when a fine-tune is saved again.
         stats = [(file, source.fetch(file).stat()) for file in source.at_hand()]
         read = (".json", ".jinja", ".safetensors", ".gguf")
         stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats if file.endswith(read)]
-        label, identity = source.path.name, repr((source.path.resolve(), stamps))
+        label = source.path.name
+        identity = repr((source.path.resolve(), stamps))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espy" / "models"
     return cache / f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}-v{_CONVERSION}.gguf"
 

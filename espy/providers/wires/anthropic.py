@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The wire of Anthropic's Messages API."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import attrs
 
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
@@ -22,10 +24,46 @@ from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, str
 DEFAULT_MAX_TOKENS = 8192
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _CANNOT_BE_FORCED = re.compile(r"(sonnet|opus)-5[-.]5|fable")
-# Across one request, the API compiles no more strict tools, optional properties or unions than these.
-_STRICT_ROOM = (20, 24, 16)
-# Above this the SDK insists on streaming, as the reply could outlast the connection.
+# Above this limit the SDK requires streaming, because the connection could time out before the reply.
 _MOST_UNSTREAMED_TOKENS = 21_333
+
+
+@attrs.frozen
+class _StrictSize:
+    """What the API counts in the strict schemas of one request."""
+
+    tools: int = 0
+    optionals: int = 0
+    unions: int = 0
+
+    def __add__(self, other: _StrictSize) -> _StrictSize:
+        return _StrictSize(
+            self.tools + other.tools, self.optionals + other.optionals, self.unions + other.unions
+        )
+
+    def is_allowed(self) -> bool:
+        return self.tools <= 20 and self.optionals <= 24 and self.unions <= 16
+
+
+@attrs.frozen
+class _Tool:
+    """A tool's JSON in both forms. `strict` is empty if its schema has no strict form."""
+
+    loose: bytes
+    strict: bytes = b""
+    size: _StrictSize = _StrictSize()
+
+
+@attrs.frozen
+class _Output:
+    """How to ask for a typed output: with a strict `format`, or else with an `instruction` in words."""
+
+    format: dict[str, Any] | None = None
+    instruction: Message | None = None
+    size: _StrictSize = _StrictSize()
+
+
+_NO_OUTPUT_SCHEMA = _Output()
 
 
 class Messages(Wire):
@@ -37,86 +75,113 @@ class Messages(Wire):
         return super().can_force(params) and not _CANNOT_BE_FORCED.search(self.model)
 
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
+        output = _NO_OUTPUT_SCHEMA
+        if request.output:
+            output = self.schema_once(request.output, "output forms", _output)
+        fields = self._fields(request, params, output, stream)
+        messages = pair_calls(request.messages, _ID)
+        if output.instruction is not None:
+            messages = [*messages, output.instruction]
+
+        if request.tools:
+            tools = self._tools(request.tools, output.size)
+            if request.tool_choice:
+                fields["tool_choice"] = _tool_choice(request.tool_choice)
+        else:
+            # The API requires the tools of earlier calls to be declared, even when none may be called now.
+            tools = _tools_called_in(messages)
+            if tools:
+                fields["tool_choice"] = {"type": "none"}
+
+        extra_tools = params.get("extra_body", {}).get("tools")
+        prefix = _Prefix(dump(fields.get("system")), *tools, dump(extra_tools))
+        self._add_turns(messages, prefix)
+        return self.body(fields, params, tools, prefix.turns.copy()), MessagesDecoder(self, prefix)
+
+    def _fields(
+        self, request: Request, params: Mapping[str, Any], output: _Output, stream: bool
+    ) -> dict[str, Any]:
+        """The request's fields, apart from its tools and messages."""
         limit = params.get("max_tokens", DEFAULT_MAX_TOKENS)
         fields: dict[str, Any] = {"model": self.model, "max_tokens": limit}
         if "cache_control" not in self.refused:
             fields["cache_control"] = {"type": "ephemeral"}
         if stream or limit > _MOST_UNSTREAMED_TOKENS:
             fields["stream"] = True
-        if stops := [stop for stop in params.get("stop", ()) if stop.strip()]:
+        stops = [stop for stop in params.get("stop", ()) if stop.strip()]
+        if stops:
             fields["stop_sequences"] = stops
         if request.system and not request.system.isspace():
             fields["system"] = request.system
         config = {"effort": params["reasoning_effort"]} if "reasoning_effort" in params else {}
-
-        messages = pair_calls(request.messages, _ID)
-        room = _STRICT_ROOM
-        if request.output:
-            form, needs = self.schema_once(request.output, "output", _format)
-            if isinstance(form, Message):
-                messages = [*messages, form]
-            else:
-                config["format"], room = form, _less(room, needs)
+        if output.format is not None:
+            config["format"] = output.format
         if config:
             fields["output_config"] = config
+        return fields
 
+    def _tools(self, schemas: Sequence[Schema], used: _StrictSize) -> list[bytes]:
+        """Each tool's JSON. A tool is strict if the request then stays within the API's limits."""
         tools = []
-        for tool in request.tools:
-            loose, strict, needs = self.schema_once(tool, "tool", _tool)
-            if strict and min(left := _less(room, needs)) >= 0:
-                room, loose = left, strict
-            tools.append(loose)
-        if tools and (choice := request.tool_choice):
-            kind = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
-            fields["tool_choice"] = {"type": kind} if kind else {"type": "tool", "name": choice}
-        elif not tools and (used := {call.name for each in messages for call in each.tool_calls}):
-            # Calls in the history need their tools declared, even when none is on offer.
-            names = sorted(set(map(legal_name, used)))
-            tools = [dump({"name": name, "input_schema": as_object({})}) for name in names]
-            fields["tool_choice"] = {"type": "none"}
-
-        prefix = _Prefix(dump(fields.get("system")), *tools, dump(params.get("extra_body", {}).get("tools")))
-        self._add_turns(messages, prefix)
-        return self.body(fields, params, tools, prefix.turns.copy()), MessagesDecoder(self, prefix)
+        for schema in schemas:
+            tool: _Tool = self.schema_once(schema, "tool forms", _tool)
+            total = used + tool.size
+            if tool.strict and total.is_allowed():
+                used = total
+                tools.append(tool.strict)
+            else:
+                tools.append(tool.loose)
+        return tools
 
     def _add_turns(self, messages: Sequence[Message], prefix: _Prefix) -> None:
-        """Add turns that alternate, and that begin and end with the user's."""
-        turns, heard, key = prefix.turns, [], self.provider
+        """Add the messages to `prefix` as alternating turns that begin and end with the user's."""
+        turns = prefix.turns
+        key = self.provider
+        user_turns: list[bytes] = []  # Those since the assistant's last turn.
         for message in messages:
             turn = memo_of(message).get(key)
             if turn is None:
                 turn = memo_of(message)[key] = _turn(message)
+            if not turn:
+                continue
             if message.role != "assistant":
-                if turn:
-                    heard.append(turn)
-            elif turn:
-                turns.append(heard[0] if len(heard) == 1 else _merge(heard))
-                heard = []
-                if message.echo:
-                    signed_after, signed = self._signed(message)
-                    turn = signed if signed and signed_after == prefix.digest() else turn
-                turns.append(turn)
-        turns.append(_merge(heard))
+                user_turns.append(turn)
+                continue
+            turns.append(user_turns[0] if len(user_turns) == 1 else _merge(user_turns))
+            user_turns = []
+            if message.echo:
+                signed = self._signed(message)
+                if signed and message.echo.get("after") == prefix.digest():
+                    turn = signed
+            turns.append(turn)
+        turns.append(_merge(user_turns))
 
-    def _signed(self, message: Message) -> tuple[object, bytes]:
-        """The digest of all that came before a reply, and its turn with the thinking blocks in."""
-        found: tuple[object, bytes] | None = memo_of(message).get(self.author)
-        if found is None:
-            echo, calls = self.echo(message), map(_tool_use, message.tool_calls)
+    def _signed(self, message: Message) -> bytes:
+        """A reply's turn with its thinking blocks put back, or no bytes if this model wrote none in it."""
+        key = f"signed by {self.author}"
+        signed: bytes | None = memo_of(message).get(key)
+        if signed is None:
+            echo = self.echo(message)
+            calls = map(_tool_use, message.tool_calls)
             blocks = [
                 next(calls) if block["type"] == "tool_use" else block for block in echo.get("blocks", ())
             ]
-            turn = dump({"role": "assistant", "content": blocks}) if blocks else b""
-            found = memo_of(message)[self.author] = (echo.get("after"), turn)
-        return found
+            signed = dump({"role": "assistant", "content": blocks}) if blocks else b""
+            memo_of(message)[key] = signed
+        return signed
 
 
 class _Prefix:
-    """The turns so far. A thinking block is valid only after the very bytes that it first came after."""
+    """The turns of a request so far, with a running checksum.
+
+    The API accepts a thinking block only if everything before it is as it was when the block was written.
+    The checksum shows whether that is so.
+    """
 
     def __init__(self, *preamble: bytes) -> None:
         self.turns: list[bytes] = []
-        self._digest, self._counted = zlib.crc32(b"".join(preamble)), 0
+        self._digest = zlib.crc32(b"".join(preamble))
+        self._counted = 0
 
     def digest(self) -> int:
         for turn in self.turns[self._counted :]:
@@ -125,31 +190,44 @@ class _Prefix:
         return self._digest
 
 
-_USER = b'{"role":"user","content":[%b]}'
+_USER_START = b'{"role":"user","content":['
+_USER_END = b"]}"
 
 
-def _merge(heard: list[bytes]) -> bytes:
-    if len(heard) < 2:
-        return heard[0] if heard else _turn(GO_ON)
-    return _USER % b",".join(turn[_USER.index(b"%") : -2] for turn in heard)
+def _merge(user_turns: list[bytes]) -> bytes:
+    """One user turn with the blocks of all of them. If there are none, it asks the model to continue."""
+    if not user_turns:
+        return _turn(GO_ON)
+    if len(user_turns) == 1:
+        return user_turns[0]
+    blocks = [turn[len(_USER_START) : -len(_USER_END)] for turn in user_turns]
+    return _USER_START + b",".join(blocks) + _USER_END
 
 
 def _turn(message: Message) -> bytes:
+    """One message as a turn, or no bytes if it is empty. Every role but the assistant becomes the user."""
     content = parts(message, speaker=True)
     blocks = [_block(part) for part in content if not (isinstance(part, str) and part.isspace())]
     if message.role == "assistant":
         blocks += map(_tool_use, message.tool_calls)
         return dump({"role": "assistant", "content": blocks}) if blocks else b""
     if message.role == "tool":
-        result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": blocks or NO_OUTPUT}
-        if blocks and not message.images:
-            result["content"] = message.text
-        elif message.is_error:  # An error result takes text only.
-            result["content"] = message.text.strip() or NO_OUTPUT
-        blocks = [{**result, "is_error": True} if message.is_error else result]
+        blocks = [_tool_result(message, blocks)]
     elif message.role == "system":
         blocks = [_block(f"<system>\n{block['text']}\n</system>") for block in blocks]
-    return _USER % dump(blocks)[1:-1] if blocks else b""
+    return _USER_START + dump(blocks)[1:-1] + _USER_END if blocks else b""
+
+
+def _tool_result(message: Message, blocks: list[dict[str, Any]]) -> dict[str, Any]:
+    content: object = blocks or NO_OUTPUT
+    if blocks and not message.images:
+        content = message.text
+    elif message.is_error:  # The API takes only text in an error result.
+        content = message.text.strip() or NO_OUTPUT
+    result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
+    if message.is_error:
+        result["is_error"] = True
+    return result
 
 
 def _block(part: str | Image) -> dict[str, Any]:
@@ -165,31 +243,45 @@ def _tool_use(call: ToolCall) -> dict[str, Any]:
     return {"type": "tool_use", "id": call.id, "name": legal_name(call.name), "input": arguments(call)}
 
 
-def _less(room: tuple[int, int, int], needs: tuple[int, int, int]) -> tuple[int, int, int]:
-    return room[0] - needs[0], room[1] - needs[1], room[2] - needs[2]
+def _tool_choice(choice: str) -> dict[str, str]:
+    kind = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
+    return {"type": kind} if kind else {"type": "tool", "name": choice}
 
 
-def _tool(tool: Schema) -> tuple[bytes, bytes, tuple[int, int, int]]:
-    fields = {"name": tool.name, **({"description": tool.description} if tool.description else {})}
+def _tools_called_in(messages: Sequence[Message]) -> list[bytes]:
+    """A bare declaration of each tool that these messages call."""
+    names = {call.name for message in messages for call in message.tool_calls}
+    legal_names = sorted(set(map(legal_name, names)))
+    return [dump({"name": name, "input_schema": as_object({})}) for name in legal_names]
+
+
+def _tool(tool: Schema) -> _Tool:
+    fields = {"name": tool.name}
+    if tool.description:
+        fields["description"] = tool.description
     loose = dump({**fields, "input_schema": as_object(tool.parameters)})
-    if (strict := for_anthropic(tool.parameters)) is None:
-        return loose, b"", (0, 0, 0)
-    needs = (1, strict.optionals, strict.unions)
-    return loose, dump({**fields, "input_schema": strict.schema, "strict": True}), needs
+    strict = for_anthropic(tool.parameters)
+    if strict is None:
+        return _Tool(loose)
+    size = _StrictSize(1, strict.optionals, strict.unions)
+    return _Tool(loose, dump({**fields, "input_schema": strict.schema, "strict": True}), size)
 
 
-def _format(output: Schema) -> tuple[dict[str, Any] | Message, tuple[int, int, int]]:
-    """The output format; or, as it has no loose form, an instruction where the schema cannot be strict."""
-    schema = (
-        {"description": output.description, **output.parameters} if output.description else output.parameters
-    )
+def _output(output: Schema) -> _Output:
+    """The API's output format is always strict, so any other schema is asked for in words."""
+    schema = output.parameters
+    if output.description:
+        schema = {"description": output.description, **schema}
     strict = for_anthropic(schema, lenient=True)
-    if strict and min(_less(_STRICT_ROOM, needs := (0, strict.optionals, strict.unions))) >= 0:
-        return {"type": "json_schema", "schema": strict.schema}, needs
+    if strict:
+        size = _StrictSize(0, strict.optionals, strict.unions)
+        if size.is_allowed():
+            return _Output(format={"type": "json_schema", "schema": strict.schema}, size=size)
     ask = "Give your final answer as one JSON object that fits this JSON Schema, with no other text or fence:"
-    return Message("user", f"{ask}\n{dump(schema).decode()}"), (0, 0, 0)
+    return _Output(instruction=Message("user", f"{ask}\n{dump(schema).decode()}"))
 
 
+# For each kind of delta other than text, the field that holds its piece.
 _DELTA_FIELDS = {
     "thinking_delta": "thinking",
     "signature_delta": "signature",
@@ -202,7 +294,7 @@ class MessagesDecoder(Decoder):
         super().__init__(wire)
         self._prefix = prefix
         self._blocks: list[dict[str, Any]] = []
-        self._pieces: list[dict[str, list[str]]] = []
+        self._pieces: list[dict[str, list[str]]] = []  # For each block, the streamed pieces of each field.
         self._by_index: dict[object, dict[str, list[str]]] = {}
         self._counts: dict[str, Any] = {}
         self._stop: Any = {}
@@ -214,11 +306,14 @@ class MessagesDecoder(Decoder):
     def feed(self, event: Any) -> str:
         kind = event.get("type")
         if kind == "content_block_delta":
-            delta, pieces = event["delta"], self._by_index[event.get("index")]
+            delta = event["delta"]
+            pieces = self._by_index[event.get("index")]
             if delta["type"] == "text_delta":
-                pieces["text"].append(text := string(delta["text"]))
+                text = string(delta["text"])
+                pieces["text"].append(text)
                 return text
-            if field := _DELTA_FIELDS.get(delta["type"]):
+            field = _DELTA_FIELDS.get(delta["type"])
+            if field:
                 pieces.setdefault(field, []).append(string(delta[field]))
         elif kind == "content_block_start":
             block = dict(event["content_block"])
@@ -230,10 +325,12 @@ class MessagesDecoder(Decoder):
         elif kind == "message_start":
             self._count(event["message"].get("usage"))
         elif kind == "message_delta":
-            self._stop = event["delta"] if event["delta"].get("stop_reason") else self._stop
+            if event["delta"].get("stop_reason"):
+                self._stop = event["delta"]
             self._count(event.get("usage"))
         elif kind == "message_stop":
-            self.finished = self.closed = True
+            self.finished = True
+            self.closed = True
         elif kind == "error" or event.get("error"):
             raise self.failure(event)
         return ""
@@ -241,14 +338,19 @@ class MessagesDecoder(Decoder):
     def whole(self, body: Any) -> None:
         if body.get("error"):
             raise self.failure(body)
-        self._blocks, self._stop, self.finished = list(map(dict, body["content"])), body, True
+        self._blocks = list(map(dict, body["content"]))
+        self._stop = body
+        self.finished = True
         self._count(body.get("usage"))
 
     def _count(self, usage: Any) -> None:
         counts = self._counts
         counts.update((name, value) for name, value in (usage or {}).items() if value is not None)
-        read, written = count(counts, "cache_read_input_tokens"), count(counts, "cache_creation_input_tokens")
-        whole_input, output = count(counts, "input_tokens") + read + written, count(counts, "output_tokens")
+        read = count(counts, "cache_read_input_tokens")
+        written = count(counts, "cache_creation_input_tokens")
+        # This API leaves cached tokens out of input_tokens, while espy includes them.
+        whole_input = count(counts, "input_tokens") + read + written
+        output = count(counts, "output_tokens")
         if whole_input or output:
             self.usage = Usage(
                 requests=1,
@@ -260,8 +362,7 @@ class MessagesDecoder(Decoder):
                 cost=self.wire.price,
             )
 
-    def message(self) -> Message:
-        reason = self._stop.get("stop_reason")
+    def _raise_if_unusable(self, reason: str | None) -> None:
         if reason == "refusal":
             details = self._stop.get("stop_details") or {}
             raise self.refusal(
@@ -273,24 +374,42 @@ class MessagesDecoder(Decoder):
             raise ContextOverflowError(
                 "The conversation leaves no room for a reply. Shorten it.", code=reason
             )
-        for block, pieces in zip(self._blocks, self._pieces, strict=False):
-            if written := "".join(pieces.pop("partial_json", ())):
-                block["input"] = written if block["type"] == "tool_use" else tool_call(1, "", written).args
-            block.update((field, string(block.get(field)) + "".join(each)) for field, each in pieces.items())
 
-        texts, thoughts, calls, kept, sealed = [], [], [], [], False
+    def _join_pieces(self) -> None:
+        """Put the streamed pieces into their blocks, which then look like those of a whole reply."""
+        for block, pieces in zip(self._blocks, self._pieces, strict=False):
+            written = "".join(pieces.pop("partial_json", ()))
+            if written and block["type"] == "tool_use":
+                block["input"] = written
+            elif written:  # A tool that the provider ran itself. Its block goes back with parsed input.
+                block["input"] = tool_call(None, "", written).args
+            for field, texts in pieces.items():
+                block[field] = string(block.get(field)) + "".join(texts)
+
+    def message(self) -> Message:
+        reason = self._stop.get("stop_reason")
+        self._raise_if_unusable(reason)
+        self._join_pieces()
+        texts = []
+        thoughts = []
+        calls = []
+        echoed = []
+        needs_echo = False
         for block in self._blocks:
             if block["type"] == "text":
-                texts.append(text := string(block.get("text")))
-                kept += [_block(text)] if text.strip() else []
+                text = string(block.get("text"))
+                texts.append(text)
+                if text.strip():
+                    echoed.append(_block(text))
             elif block["type"] == "tool_use":
                 calls.append(tool_call(block.get("id"), block.get("name"), block.get("input")))
-                kept.append({"type": "tool_use"})
+                echoed.append({"type": "tool_use"})  # Only its place is kept. The message has the call.
             else:
                 thoughts.append(string(block.get("thinking")))
+                # The API rejects a thinking block that has no signature.
                 if block["type"] != "thinking" or block.get("signature"):
-                    kept.append(block)
-                    sealed = True
-        echo = {"after": self._prefix.digest(), "blocks": kept} if sealed else {}
+                    echoed.append(block)
+                    needs_echo = True
+        echo = {"after": self._prefix.digest(), "blocks": echoed} if needs_echo else {}
         cut_off = reason in ("max_tokens", "model_context_window_exceeded")
         return self.reply("".join(texts), calls, "\n\n".join(filter(None, thoughts)), cut_off, echo)

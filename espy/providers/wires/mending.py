@@ -1,4 +1,4 @@
-"""Making any buffer into a history that a provider accepts. The buffer itself is never changed."""
+"""Turns any list of messages into one that a provider accepts. The agent's buffer is never changed."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ from espy._values.messages import Message, ToolCall
 from espy._values.parts import Image
 
 GO_ON = Message("user", "Continue.")
-"""Stands where a wire needs a user's turn and the buffer has none."""
+"""The message that is sent where a wire needs a user's turn and the buffer has none."""
 
 NO_RESULT = "No result was recorded for this call: interrupted, outcome unknown."
 NO_OUTPUT = "(no output)"
 
 
 def legal_name(name: str) -> str:
+    """`name` with only the characters and the length that every API allows."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
 
 
 def parts(message: Message, *, speaker: bool = False) -> list[str | Image]:
-    """The content without its empty text. With `speaker`, a user's alias is written in front."""
+    """The message's parts, without empty text. With `speaker`, a user's name is written before them."""
     content = message.content
     found = [part for part in ([content] if isinstance(content, str) else content) if part]
-    if message.role in ("assistant", "system"):  # No wire takes their pictures.
+    if message.role in ("assistant", "system"):  # No API accepts images from these roles.
         return [part if isinstance(part, str) else "[image]" for part in found]
     if speaker and found and message.name and message.role == "user":
         if isinstance(found[0], str):
@@ -45,48 +46,65 @@ def pair_calls(
 ) -> Sequence[Message]:
     """`messages`, with each call followed at once by exactly one result, under a legal and unique id.
 
-    A message that needs no change is returned itself, with the bytes that it has cached. A change
-    depends only on earlier messages, so a growing history keeps its prefix and the provider's cache.
+    A message that needs no change is returned as it is, and so keeps its cached bytes. Each change depends
+    only on earlier messages. So a growing history keeps the same start, which the provider can cache.
     """
     if _is_paired(messages, legal_id, images_in_results):
         return messages
-    marks = [i for i, message in enumerate(messages) if message.tool_calls or message.role == "tool"]
-    # A result answers the latest unanswered call with its id, however far back that is.
-    waiting: dict[str | None, list[tuple[list[Message | None], int]]] = {}
-    results: dict[int, list[Message | None]] = {}
-    orphans = set()
-    for index in marks:
-        message = messages[index]
-        if message.role == "assistant":
-            calls = message.tool_calls
-            slots = results[index] = [None] * len(calls)
-            for place in range(len(calls) - 1, -1, -1):
-                waiting.setdefault(calls[place].id, []).append((slots, place))
-        elif message.role == "tool" and (open_calls := waiting.get(message.tool_call_id)):
-            slots, place = open_calls.pop()
-            slots[place] = message
-        else:
-            orphans.add(index)
-
+    places = [i for i, message in enumerate(messages) if message.tool_calls or message.role == "tool"]
+    matches = _match_results(messages, places)
     mended: list[Message] = []
     uses: dict[str, int] = {}
     start = 0
-    for index in marks:
-        if start < index:
-            mended += messages[start:index]
+    for index in places:
+        mended += messages[start:index]
         start = index + 1
-        if index in results:
-            mended += _step(messages[index], results[index], legal_id, uses, images_in_results)
-        elif index in orphans:
+        if index in matches.results:
+            mended += _step(messages[index], matches.results[index], legal_id, uses, images_in_results)
+        elif index in matches.orphans:
             mended.append(_as_text(messages[index]))
     mended += messages[start:]
     return mended
 
 
+@attrs.frozen
+class _Matches:
+    """Which result answers which call.
+
+    Attributes:
+        results: By the index of an assistant's message, the result of each of its calls, or `None`.
+        orphans: The indexes of results that answer no call, and of calls that the assistant did not make.
+    """
+
+    results: dict[int, list[Message | None]] = attrs.field(factory=dict)
+    orphans: set[int] = attrs.field(factory=set)
+
+
+def _match_results(messages: Sequence[Message], places: list[int]) -> _Matches:
+    """Give each result to the latest unanswered call with its id, however far back that call is."""
+    matches = _Matches()
+    # For each id, its unanswered calls: the index of the message, and the call's position in it.
+    unanswered: dict[str | None, list[tuple[int, int]]] = {}
+    for index in places:
+        message = messages[index]
+        if message.role == "assistant":
+            calls = message.tool_calls
+            matches.results[index] = [None] * len(calls)
+            # In reverse, so that calls of one message that share an id are answered in order.
+            for position in reversed(range(len(calls))):
+                unanswered.setdefault(calls[position].id, []).append((index, position))
+        elif message.role == "tool" and unanswered.get(message.tool_call_id):
+            caller, position = unanswered[message.tool_call_id].pop()
+            matches.results[caller][position] = message
+        else:
+            matches.orphans.add(index)
+    return matches
+
+
 def _is_paired(messages: Sequence[Message], legal_id: re.Pattern[str], images_in_results: bool) -> bool:
-    """Whether there is nothing to mend, as is usual. It is one quick pass, since every request makes it."""
+    """Whether there is nothing to mend, which is the usual case. Every request runs this, so it is quick."""
     ids: list[str] = []
-    due = 0
+    due = 0  # How many results must come next.
     for message in messages:
         if due:
             if message.role != "tool" or message.tool_call_id != ids[-due]:
@@ -110,11 +128,18 @@ def _step(
     uses: dict[str, int],
     images_in_results: bool,
 ) -> list[Message]:
-    step, pictures, renamed = [message], [], False
+    """An assistant's message, one result for each of its calls, and any images moved out of the results.
+
+    `uses` holds the ids that the request has used so far, and gains this message's.
+    """
+    step = [message]
+    pictures = []
+    renamed = False
     for call, result in zip(message.tool_calls, results, strict=True):
         id = call.id
         if id in uses or not legal_id.fullmatch(id):
-            id, renamed = _fresh_id(id, uses), True
+            id = _fresh_id(id, uses)
+            renamed = True
         uses[id] = 1
         if result is None:
             result = Message("tool", NO_RESULT, tool_call_id=id, is_error=True)
@@ -126,18 +151,21 @@ def _step(
         step.append(result)
     if renamed:
         step[0] = _renamed(message, tuple(result.tool_call_id or "" for result in step[1:]))
-    return step + pictures if pictures else step
+    return step + pictures
 
 
 def _fresh_id(id: str, uses: dict[str, int]) -> str:
+    """A legal id that is not in `uses`. The same history always gives the same one."""
     stem = f"{legal_name(id)[:20]}_{zlib.crc32(id.encode(errors='replace')):08x}"
     while True:
-        uses[stem] = number = uses.get(stem, 0) + 1
-        if (fresh := f"{stem}_{number}") not in uses:
+        uses[stem] = uses.get(stem, 0) + 1
+        fresh = f"{stem}_{uses[stem]}"
+        if fresh not in uses:
             return fresh
 
 
 def _renamed(message: Message, ids: tuple[str, ...]) -> Message:
+    """`message` with these call ids. The copy is cached, so that it is encoded only once."""
     cached: tuple[tuple[str, ...], Message] | None = memo_of(message).get("renamed")
     if cached is None or cached[0] != ids:
         if message.role == "tool":
@@ -150,6 +178,7 @@ def _renamed(message: Message, ids: tuple[str, ...]) -> Message:
 
 
 def _without_images(result: Message, call: ToolCall) -> tuple[Message, Message]:
+    """The result with only its text, and a user message with its images."""
     key = f"without images {call.name}"
     if key not in memo_of(result):
         memo_of(result)[key] = (
@@ -161,12 +190,11 @@ def _without_images(result: Message, call: ToolCall) -> tuple[Message, Message]:
 
 
 def _as_text(message: Message) -> Message:
-    """A result that answers no call is still shown, labelled. Calls not by the model are dropped."""
+    """A result that answers no call, as labelled user text. Any other message just loses its calls."""
     if "as text" not in memo_of(message):
         if message.role == "tool":
-            label = (
-                f"[Output of {f'the tool {message.name}' if message.name else 'a tool'}, not from the user]"
-            )
+            source = f"the tool {message.name}" if message.name else "a tool"
+            label = f"[Output of {source}, not from the user]"
             memo_of(message)["as text"] = Message("user", [label, *parts(message)])
         else:
             memo_of(message)["as text"] = attrs.evolve(message, tool_calls=())

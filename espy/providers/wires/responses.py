@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, used without server-side state."""
+"""The wire of OpenAI's Responses API. espy sends the whole conversation, and has the server store nothing."""
 
 from __future__ import annotations
 
@@ -38,9 +38,8 @@ class Responses(Wire):
             fields["instructions"] = request.system
         if stream:
             fields["stream"] = True
-        if request.tools and (choice := request.tool_choice):
-            named = {"type": "function", "name": choice}
-            fields["tool_choice"] = choice if choice in ("auto", "none", "required") else named
+        if request.tools and request.tool_choice:
+            fields["tool_choice"] = _tool_choice(request.tool_choice)
         if request.output:
             fields["text"] = {"format": self.schema_once(request.output, "output", _format)}
         tools = [self.schema_once(tool, "tool", _tool) for tool in request.tools]
@@ -51,12 +50,14 @@ class Responses(Wire):
         return body, ResponsesDecoder(self, fields.get("max_output_tokens"), request.output is not None)
 
     def _items(self, message: Message) -> bytes:
+        """One message as JSON items with commas between them, or no bytes if it is empty."""
         content = _content(parts(message, speaker=True))
         if message.role == "tool":
             output = content or NO_OUTPUT
             return dump({"type": "function_call_output", "call_id": message.tool_call_id, "output": output})
         calls = map(_call, message.tool_calls)
-        if echoed := self.echo(message).get("items"):
+        echoed = self.echo(message).get("items")
+        if echoed:
             items = [{**item, **next(calls)} if item["type"] == "function_call" else item for item in echoed]
         else:
             items = [{"role": message.role, "content": content}] if content else []
@@ -80,6 +81,12 @@ def _call(call: ToolCall) -> dict[str, Any]:
     return {"type": "function_call", "call_id": call.id, "name": legal_name(call.name), "arguments": written}
 
 
+def _tool_choice(choice: str) -> str | dict[str, str]:
+    if choice in ("auto", "none", "required"):
+        return choice
+    return {"type": "function", "name": choice}
+
+
 def _tool(tool: Schema) -> bytes:
     return dump(
         {"type": "function", **openai_fields(tool.name, tool.description, tool.parameters, "parameters")}
@@ -95,45 +102,68 @@ def _text(item: Any) -> str:
     return "".join(string(part.get("text")) for part in item.get("content") or ())
 
 
-def _replayable(items: list[Any]) -> list[dict[str, Any]]:
-    """The items as they go back. Nothing is stored, so reasoning can go back only with its sealed content."""
-    # An id ties an item to the reasoning before it, and is rejected without that reasoning.
+def _items_to_echo(items: list[Any]) -> list[dict[str, Any]]:
+    """A reply's items, in the form in which later requests send them back."""
+    # The server stores nothing, so reasoning can go back only with its encrypted content. An id ties an
+    # item to the reasoning before it, so ids can go back only if all of the reasoning does.
     keep_ids = all(
         string(item.get("id")) and string(item.get("encrypted_content"))
         for item in items
         if item["type"] == "reasoning"
     )
-    kept: list[dict[str, Any]] = []
+    kept = []
     for item in items:
-        kind, id = string(item["type"]), {"id": item["id"]} if keep_ids and string(item.get("id")) else {}
-        if kind == "function_call":
-            kept.append({"type": kind, **id})
-        elif kind == "message" and (text := _text(item)):
-            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-            said = {**id, "status": "completed", "content": [part]} if id else {"content": text}
-            phase = {"phase": item["phase"]} if string(item.get("phase")) else {}
-            kept.append({"type": kind, "role": "assistant", **said, **phase})
-        elif kind == "reasoning" and id:
-            summary = [
-                {"type": "summary_text", "text": string(p.get("text"))} for p in item.get("summary") or ()
-            ]
-            kept.append(
-                {"type": kind, **id, "summary": summary, "encrypted_content": item["encrypted_content"]}
-            )
-        elif kind.endswith("_call") and id and item.get("status"):  # A tool that the provider ran itself.
-            kept.append({key: value for key, value in item.items() if value is not None})
-    # Reasoning is in turn rejected without the item that it led to.
+        echoed = _item_to_echo(item, keep_ids)
+        if echoed is not None:
+            kept.append(echoed)
+    # The API also rejects reasoning that is not followed by the item that it led to.
     for index in reversed(range(len(kept))):
-        if kept[index]["type"] == "reasoning" and (index + 1 == len(kept) or "id" not in kept[index + 1]):
+        is_followed = index + 1 < len(kept) and "id" in kept[index + 1]
+        if kept[index]["type"] == "reasoning" and not is_followed:
             del kept[index]
     return kept
+
+
+def _item_to_echo(item: Any, keep_ids: bool) -> dict[str, Any] | None:
+    """One item as it is sent back, or `None` if it cannot be."""
+    kind = string(item["type"])
+    id_field = {"id": item["id"]} if keep_ids and string(item.get("id")) else {}
+    if kind == "function_call":
+        return {"type": kind, **id_field}  # The rest is filled in from the message's own call.
+    if kind == "message":
+        return _message_to_echo(item, id_field)
+    if kind == "reasoning" and id_field:
+        texts = [string(part.get("text")) for part in item.get("summary") or ()]
+        summary = [{"type": "summary_text", "text": text} for text in texts]
+        return {"type": kind, **id_field, "summary": summary, "encrypted_content": item["encrypted_content"]}
+    if kind.endswith("_call") and id_field and item.get("status"):  # A tool that the provider ran itself.
+        return {key: value for key, value in item.items() if value is not None}
+    return None
+
+
+def _message_to_echo(item: Any, id_field: dict[str, Any]) -> dict[str, Any] | None:
+    text = _text(item)
+    if not text:
+        return None
+    echoed = {"type": "message", "role": "assistant", **id_field}
+    if id_field:
+        echoed["status"] = "completed"
+        echoed["content"] = [{"type": "output_text", "text": text, "annotations": [], "logprobs": []}]
+    else:
+        echoed["content"] = text
+    if string(item.get("phase")):
+        echoed["phase"] = item["phase"]
+    return echoed
 
 
 class ResponsesDecoder(Decoder):
     def __init__(self, wire: Wire, limit: int | None, typed: bool) -> None:
         super().__init__(wire)
-        self._limit, self._typed = limit, typed
-        self._started = self._muted = self._new_message = False
+        self._limit = limit
+        self._typed = typed
+        self._started = False
+        self._in_aside = False
+        self._needs_separator = False
         self._pieces: list[str] = []
         self._items: list[Any] = []
         self._response: Any = {}
@@ -145,21 +175,25 @@ class ResponsesDecoder(Decoder):
     def feed(self, event: Any) -> str:
         kind = event.get("type")
         if kind == "response.output_text.delta":
-            if self._muted or not (text := string(event.get("delta"))):
+            text = "" if self._in_aside else string(event.get("delta"))
+            if not text:
                 return ""
-            if self._new_message:
-                text, self._new_message = _BETWEEN_MESSAGES + text, False
+            if self._needs_separator:
+                text = _BETWEEN_MESSAGES + text
+                self._needs_separator = False
             self._pieces.append(text)
             return text
         if kind == "response.output_item.added":
             self._started = True
             if event["item"].get("type") == "message":
-                self._new_message, self._muted = bool(self._pieces), self._is_aside(event["item"])
+                self._needs_separator = bool(self._pieces)
+                self._in_aside = self._is_aside(event["item"])
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
             self.closed = True
-            self._end({**event["response"], "status": event["response"].get("status") or kind[9:]})
+            status = event["response"].get("status") or kind.removeprefix("response.")
+            self._end({**event["response"], "status": status})
         elif kind == "error" or event.get("error"):
             raise self.failure(event)
         return ""
@@ -170,11 +204,12 @@ class ResponsesDecoder(Decoder):
         self._end(body)
 
     def _is_aside(self, item: Any) -> bool:
-        """Remarks on the way to a typed value are no part of it."""
+        """Whether this is a remark that the model makes before a typed value. It is left out of the text."""
         return self._typed and item.get("phase") == "commentary"
 
     def _end(self, response: Any) -> None:
-        self.finished, self._response = True, response
+        self.finished = True
+        self._response = response
         usage = response.get("usage")
         if count(usage, "input_tokens") or count(usage, "output_tokens"):
             self.usage = Usage(
@@ -186,7 +221,8 @@ class ResponsesDecoder(Decoder):
                 reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
                 cost=self.wire.price,
             )
-        # The events' items are the ones with sealed reasoning, but a cut-off item has no such event.
+        # Items from the stream's events are preferred, because they have the encrypted reasoning.
+        # An item that was cut off has no event, so it is taken from the final response.
         output = response.get("output") or []
         if len(output) > len(self._items):
             done = {item.get("id"): item for item in self._items if item.get("id")}
@@ -194,23 +230,30 @@ class ResponsesDecoder(Decoder):
         if response.get("error") or response.get("status") == "failed":
             raise self.failure(response.get("error"))
 
-    def message(self) -> Message:
-        items, status = self._items, self._response.get("status")
-        said = [item for item in items if item["type"] == "message"]
-        if refusal := "".join(
-            string(part.get("refusal")) for item in said for part in item.get("content") or ()
-        ):
+    def _raise_if_unusable(self, messages: list[Any]) -> None:
+        content = [part for item in messages for part in item.get("content") or ()]
+        refusal = "".join(string(part.get("refusal")) for part in content)
+        if refusal:
             raise self.refusal(refusal)
+        status = self._response.get("status")
         reason = (self._response.get("incomplete_details") or {}).get("reason")
         if reason == "content_filter":
             raise self.refusal("a content filter stopped the reply", "content_filter")
-        if status not in (None, "completed") and (
-            status != "incomplete" or reason not in (None, "max_output_tokens")
-        ):
+        reached_limit = status == "incomplete" and reason in (None, "max_output_tokens")
+        if status not in (None, "completed") and not reached_limit:
             raise IncompleteReplyError(f"The reply ended early ({reason or status}).", retryable=True)
+
+    def _was_cut_off(self) -> bool:
+        if self._response.get("status") == "incomplete":
+            return True
         # llama.cpp calls a reply completed even when it ran into the limit.
-        spent = bool(self._limit and self.usage and self.usage.output_tokens >= self._limit)
-        texts = [text for item in said if not self._is_aside(item) and (text := _text(item))]
+        return bool(self._limit and self.usage and self.usage.output_tokens >= self._limit)
+
+    def message(self) -> Message:
+        items = self._items
+        messages = [item for item in items if item["type"] == "message"]
+        self._raise_if_unusable(messages)
+        texts = [_text(item) for item in messages if not self._is_aside(item)]
         calls = [
             tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
             for item in items
@@ -223,6 +266,7 @@ class ResponsesDecoder(Decoder):
             for part in item.get("summary") or item.get("content") or ()
         )
         plain = all(item["type"] in ("message", "function_call") and not item.get("phase") for item in items)
-        echo = {} if plain or (self._pieces and not said) else {"items": _replayable(items)}
-        text = _BETWEEN_MESSAGES.join(texts) or "".join(self._pieces)
-        return self.reply(text, calls, reasoning, status == "incomplete" or spent, echo)
+        text_has_no_item = self._pieces and not messages  # An echo of the items would lose that text.
+        echo = {} if plain or text_has_no_item else {"items": _items_to_echo(items)}
+        text = _BETWEEN_MESSAGES.join(filter(None, texts)) or "".join(self._pieces)
+        return self.reply(text, calls, reasoning, self._was_cut_off(), echo)

@@ -1,4 +1,7 @@
-"""The strict form of a JSON Schema, which makes a provider constrain what the model writes."""
+"""Rewrites a JSON Schema in a provider's strict form, with which the model can write only what fits.
+
+Each provider's strict form allows only part of JSON Schema. A schema that would change its meaning has none.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import attrs
 
 Json = dict[str, Any]
 
+# Keywords that constrain nothing, and are left out.
 _NOTES = {"title", "examples", "example", "deprecated", "readOnly", "writeOnly", "$schema", "$comment"}
 _NOTES |= {"discriminator", "externalDocs", "xml"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems"}
@@ -21,7 +25,7 @@ _MAX_ENUM_VALUES = 1000
 
 
 class _NotStrict(Exception):
-    """The schema says something that the strict dialect cannot."""
+    """The schema has a rule that the strict form cannot express."""
 
 
 @attrs.define
@@ -34,14 +38,14 @@ class Strict:
 
 
 def as_object(schema: Json) -> Json:
-    """`schema` with the root that every wire demands: an object with properties, not a reference."""
+    """`schema` with the root that every API requires: an object with properties, and not a reference."""
     prefix, _, name = str(schema.get("$ref")).rpartition("/")
-    if prefix in ("#/$defs", "#/definitions") and isinstance(
-        root := schema.get(prefix[2:], {}).get(name), dict
-    ):
-        schema = {**root, **{key: value for key, value in schema.items() if key != "$ref"}}
+    if prefix in ("#/$defs", "#/definitions"):
+        root = schema.get(prefix[2:], {}).get(name)
+        if isinstance(root, dict):
+            schema = {**root, **{key: value for key, value in schema.items() if key != "$ref"}}
     schema = {**schema, "type": "object", "properties": schema.get("properties") or {}}
-    # No wire takes these at the root. The model still reads them, and the tool still checks.
+    # No API accepts these keywords at the root, so they move to the description. The tool checks them.
     rules: Json = {
         key: schema.pop(key) for key in ("anyOf", "oneOf", "allOf", "not", "enum") if key in schema
     }
@@ -55,16 +59,17 @@ def as_object(schema: Json) -> Json:
 
 
 def for_openai(schema: Json) -> Strict | None:
-    """The form in which every property is required and an optional one is nullable, if there is one."""
+    """OpenAI's strict form, or `None`. There every property is required, and an optional one may be null."""
     return _Rewriter(as_object(schema), openai=True, lenient=False).run()
 
 
 def for_anthropic(schema: Json, *, lenient: bool = False) -> Strict | None:
-    """Anthropic's form, if there is one. With `lenient`, bounds that it lacks move into descriptions."""
+    """Anthropic's strict form, or `None`. With `lenient`, unsupported bounds move into descriptions."""
     return _Rewriter(as_object(schema), openai=False, lenient=lenient).run()
 
 
 def _describe(description: object, facts: Json) -> str:
+    """`description`, followed by keywords that the model should know but the schema cannot hold."""
     said = ", ".join(
         f"{key}: {json.dumps(value, ensure_ascii=False, default=str)}" for key, value in facts.items()
     )
@@ -73,6 +78,14 @@ def _describe(description: object, facts: Json) -> str:
 
 @attrs.define
 class _Rewriter:
+    """Rewrites one schema. Its methods raise `_NotStrict` at the first rule that they cannot express.
+
+    Attributes:
+        openai: Whether to write OpenAI's form, and not Anthropic's.
+        definitions: The rewritten `$defs`.
+        entered: The definitions that are being rewritten now. A reference to one of them is recursion.
+    """
+
     root: Json
     openai: bool
     lenient: bool
@@ -86,12 +99,9 @@ class _Rewriter:
         root = {key: value for key, value in self.root.items() if key not in ("$defs", "definitions")}
         try:
             schema = self.node(root, 0)
-        except (
-            _NotStrict,
-            AttributeError,
-            TypeError,
-            RecursionError,
-        ):  # Third parties write invalid schemas.
+        except _NotStrict:
+            return None
+        except (AttributeError, TypeError, RecursionError):  # A third party's schema may be invalid.
             return None
         if self.properties > _MAX_PROPERTIES or self.enum_values > _MAX_ENUM_VALUES:
             return None
@@ -99,13 +109,15 @@ class _Rewriter:
         return self.result
 
     def node(self, node: Json, depth: int) -> Json:
+        """Rewrite one node. Each keyword leaves `rest` as it is handled, and none may remain."""
         rest = {key: value for key, value in node.items() if key not in _NOTES and not key.startswith("x-")}
         if len(rest.get("allOf", ())) == 1:
             return self.node({**rest.pop("allOf")[0], **rest}, depth)
-        if "discriminator" in node and "oneOf" in rest:  # The tag already keeps the branches apart.
+        if "discriminator" in node and "oneOf" in rest:  # With a tag, at most one branch can match anyway.
             rest["anyOf"] = rest.pop("oneOf")
         description = rest.pop("description", None)
-        facts = {} if (default := rest.pop("default", None)) is None else {"default": default}
+        default = rest.pop("default", None)
+        facts = {} if default is None else {"default": default}
         out: Json = {}
         if "$ref" in rest:
             out["$ref"] = self.reference(rest.pop("$ref"), depth)
@@ -122,26 +134,30 @@ class _Rewriter:
         if rest:
             raise _NotStrict
         if description or facts:
-            out = {"anyOf": [out]} if "$ref" in out and self.openai else out  # OpenAI's $ref stands alone.
+            if "$ref" in out and self.openai:  # OpenAI allows no other keyword beside $ref.
+                out = {"anyOf": [out]}
             out["description"] = _describe(description, facts) if facts else description
         return out
 
     def supports(self, key: str, value: Any) -> bool:
+        """Whether the strict form has this keyword of `_CHECKS`, with this value."""
         if key == "format":
             return value in _FORMATS
-        if key == "pattern":
+        if key == "pattern":  # Lookarounds and flags are not supported.
             return self.openai and "(?" not in value.replace("(?:", "")
-        return (self.openai and key in _BOUNDS and not isinstance(value, bool)) or (key, value) == (
-            "minItems",
-            1,
-        )
+        if key == "minItems" and value == 1:
+            return True
+        return self.openai and key in _BOUNDS and not isinstance(value, bool)
 
     def typed(self, rest: Json, out: Json, depth: int) -> None:
-        out["type"] = kind = rest.pop("type", None)
+        """Move a node's type, and the keywords that belong to that type, from `rest` to `out`."""
+        kind = rest.pop("type", None)
+        out["type"] = kind
         kinds = {kind} if isinstance(kind, str) else set(kind or ())
         if not kinds or not kinds <= _TYPES or depth > _MAX_DEPTH:
             raise _NotStrict
-        self.result.unions += len(kinds) > 1
+        if len(kinds) > 1:
+            self.result.unions += 1
         if "const" in rest:
             rest["enum"] = [rest.pop("const")]
         if "enum" in rest:
@@ -152,29 +168,35 @@ class _Rewriter:
         if "array" in kinds:
             out["items"] = self.node(rest.pop("items", {}), depth + 1)
         if "object" in kinds:
-            properties, required = rest.pop("properties", {}), list(rest.pop("required", ()))
-            # An object that lists no properties is a free-form dict, which closing would empty.
-            is_open = rest.pop("additionalProperties", not properties and depth > 0) is not False
-            if is_open or not set(required) <= set(properties):
-                raise _NotStrict
-            self.properties += len(properties)
-            self.result.optionals += len(properties) - len(required)
-            out["properties"] = {
-                name: self.optional(each, depth + 1)
-                if self.openai and name not in required
-                else self.node(each, depth + 1)
-                for name, each in properties.items()
-            }
-            out["required"] = list(properties) if self.openai else required
-            out["additionalProperties"] = False
+            self.closed_object(rest, out, depth)
+
+    def closed_object(self, rest: Json, out: Json, depth: int) -> None:
+        """Move an object's properties from `rest` to `out`, and forbid any others."""
+        properties = rest.pop("properties", {})
+        required = list(rest.pop("required", ()))
+        # A nested object that lists no properties is a free-form dict. Its strict form could only be empty.
+        is_free_form = not properties and depth > 0
+        allows_others = rest.pop("additionalProperties", is_free_form) is not False
+        if allows_others or not set(required) <= set(properties):
+            raise _NotStrict
+        self.properties += len(properties)
+        self.result.optionals += len(properties) - len(required)
+        out["properties"] = {}
+        for name, node in properties.items():
+            rewrite = self.optional if self.openai and name not in required else self.node
+            out["properties"][name] = rewrite(node, depth + 1)
+        out["required"] = list(properties) if self.openai else required
+        out["additionalProperties"] = False
 
     def optional(self, node: Json, depth: int) -> Json:
+        """Rewrite an optional property for OpenAI, where the model writes null to leave it out."""
         out = self.node(node, depth)
         notes = {"description": out.pop("description")} if "description" in out else {}
         branches = out.get("anyOf", [out])
         if not any(map(self.takes_null, branches)):
             return {"anyOf": [*branches, {"type": "null"}], **notes}
-        if node.get("default", ...) is not None:  # Null would have to mean both itself and "leave it be".
+        # The property already accepts null. Unless null is also its default, null would have two meanings.
+        if "default" not in node or node["default"] is not None:
             raise _NotStrict
         return {**out, **notes}
 
@@ -184,6 +206,7 @@ class _Rewriter:
         return "null" in node.get("type", ()) or any(map(self.takes_null, node.get("anyOf", ())))
 
     def reference(self, reference: str, depth: int) -> str:
+        """Rewrite a `$ref` and the definition that it names. Only OpenAI allows a recursive one."""
         if reference == "#" and self.openai:
             return reference
         prefix, _, name = reference.rpartition("/")

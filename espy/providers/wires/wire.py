@@ -105,7 +105,8 @@ class Wire(ABC):
         params: The names in `catalog.PARAMS` that this wire can send.
         history_field: The field of the request that holds the conversation.
         provider: The provider's name, for messages and cache keys. What differs by provider is in `quirks`.
-        author: Identifies this model on this server. An echo goes back only to the author that wrote it.
+        author: Identifies this model on this server. An echo goes back only to the author that wrote it,
+            because no other model can read its encrypted reasoning.
         refused: The fields that the server has rejected, which later requests leave out.
     """
 
@@ -163,7 +164,10 @@ class Wire(ABC):
         return [memo_of(message).get(provider) or look_up_or_encode(message) for message in messages]
 
     def schema_once(self, schema: Schema, use: str, encode: Callable[[Schema], Any]) -> Any:
-        """`encode(schema)`, cached on the schema. `use` tells a tool's form from an output's."""
+        """`encode(schema)`, cached on the schema. `use` tells a tool's form from an output's.
+
+        The cache is pickled with the schema, so change `use` when `encode` starts to return another type.
+        """
         key = f"{self.path} {use}"
         if key not in memo_of(schema):
             memo_of(schema)[key] = encode(schema)
