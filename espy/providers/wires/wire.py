@@ -192,10 +192,12 @@ class Wire(ABC):
             else:
                 fields[name] = value
         opening = dump(fields).removesuffix(b"}")
+        if fields:
+            opening += b","
         if tools:
-            opening += b',"tools":[%b]' % b",".join(tools)
+            opening += b'"tools":[%b],' % b",".join(tools)
         # The rest of the JSON is attached to the first and last message, so a long history is copied once.
-        history[0] = b'%b,"%b":[%b' % (opening, self.history_field, history[0])
+        history[0] = b'%b"%b":[%b' % (opening, self.history_field, history[0])
         history[-1] += b"]}"
         return b",".join(history)
 

@@ -208,3 +208,10 @@ async def test_luna_is_given_the_effort_at_which_it_calls_tools(server):
     server.respond = lambda request: json.dumps(request.body.get("reasoning_effort"))
     assert await agent_on(server, "openai-chat:gpt-6-luna", tools=[ping]).ask("go") == '"none"'
     assert await agent_on(server, "openai-chat:gpt-6-luna").ask("go") == "null"
+
+
+async def test_a_request_with_no_field_but_its_messages_is_valid_json(server):
+    server.validate = False
+    server.reply("hi")
+    await agent_on(server, streamed=False, extra_body={"model": None}).ask("go")
+    assert server.requests[0].body == {"messages": [{"role": "user", "content": "go"}]}
