@@ -1,5 +1,7 @@
 """An async agent engine that can branch."""
 
+from espy._exports import publish as _publish
+from espy._moved import keep_old_paths as _keep_old_paths
 from espy._actions.completions import (
     function_completion,
     io_completion,
@@ -126,3 +128,6 @@ __all__ = [
     "stream_completion",
     "tool",
 ]
+
+_publish(__name__, [globals()[name] for name in __all__])
+_keep_old_paths()

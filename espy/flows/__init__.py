@@ -1,5 +1,6 @@
 """Actions that chain, vote and search. They use only espy's public API, as a flow of your own would."""
 
+from espy._exports import publish as _publish
 from espy.flows.branches import fan_out
 from espy.flows.chain import Chain
 from espy.flows.search import Node, Search
@@ -7,3 +8,5 @@ from espy.flows.self_consistency import SelfConsistency, Vote
 from espy.flows.tree_of_thought import TreeOfThought
 
 __all__ = ["Chain", "Node", "Search", "SelfConsistency", "TreeOfThought", "Vote", "fan_out"]
+
+_publish(__name__, [globals()[name] for name in __all__])

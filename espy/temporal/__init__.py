@@ -1,5 +1,6 @@
 """A batch job on many machines, through a Temporal server. It needs the `temporal` extra and asyncio."""
 
+from espy._exports import publish as _publish
 from espy.errors import needs_extra
 
 with needs_extra("temporal", "Running on Temporal"):
@@ -8,3 +9,5 @@ with needs_extra("temporal", "Running on Temporal"):
     from espy.temporal.worker import run_worker
 
 __all__ = ["connect", "run_worker", "submit_batch"]
+
+_publish(__name__, [globals()[name] for name in __all__])

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from espy._exports import publish as _publish
+
 __all__ = ["MCP", "Files", "OpenAPIToolkit", "SerpAPI", "WebPage", "Wikipedia", "calculator", "load_tools"]
 
 if TYPE_CHECKING:
@@ -15,13 +17,17 @@ if TYPE_CHECKING:
     from espy.toolkits.webpage import WebPage
     from espy.toolkits.wikipedia import Wikipedia
 else:
+    # Every other name is in the module of that name, in lower case.
     _MODULES = {"OpenAPIToolkit": "openapi", "calculator": "arithmetic", "load_tools": "loading"}
 
     def __getattr__(name: str) -> object:
         """Load each toolkit at first use, so that the calculator does not wait for httpx and YAML."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES.get(name, name.lower())}"), name)
+        module = import_module(f"{__name__}.{_MODULES.get(name, name.lower())}")
+        value = getattr(module, name)
+        _publish(__name__, [value])
+        return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
