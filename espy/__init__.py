@@ -1,7 +1,7 @@
 """An async agent engine that can branch."""
 
-from espy._exports import publish as _publish
-from espy._moved import keep_old_paths as _keep_old_paths
+import sys as _sys
+
 from espy._actions.completions import (
     function_completion,
     io_completion,
@@ -30,6 +30,8 @@ from espy._engine.events import (
 from espy._engine.listeners import AgentListener, Handle
 from espy._engine.stream import Stream
 from espy._engine.toolbox import Toolbox
+from espy._exports import publish as _publish
+from espy._moved import keep_old_paths as _keep_old_paths
 from espy._replay.block import journal
 from espy._replay.journal import JournalStore
 from espy._tools.notation import Function
@@ -130,4 +132,4 @@ __all__ = [
 ]
 
 _publish(__name__, [globals()[name] for name in __all__])
-_keep_old_paths()
+_keep_old_paths(_sys.modules[__name__])

@@ -31,12 +31,16 @@ from espy import (
     Usage,
 )
 from espy.batch import Summary
-from espy.flows import Chain, Node, Search, SelfConsistency, TreeOfThought, Vote
-from espy.memory import Forget, Summarize, Window
+from espy.flows import Chain, Node, Search, SelfConsistency, TreeOfThought
+from espy.memory import Forget, Window
 from espy.rag import Passage
 from espy.testing import ScriptedModel
+from espy.toolkits import MCP, Files, SerpAPI, WebPage, Wikipedia
+from tests.loopback import WIRES
 
 SAMPLE = Path(__file__).parent / "samples" / "pickles-v1.json"
+# Stands for the address of the loopback server, whose port changes from run to run.
+ADDRESS = b"127.0.0.1:00000"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(16)
 PAY = ToolCall("p", "pay", {"amount": 5})
 LOOK = ToolCall("l", "look")
@@ -138,7 +142,6 @@ def flows_and_listeners():
         "partial of react": functools.partial(espy.react, max_steps=3),
         "Forget": Forget(),
         "Window": Window(5),
-        "Summarize": Summarize(5, keep=1),
     }
 
 
@@ -147,7 +150,29 @@ def models():
         "CompletionModel on chat": CompletionModel("openai-chat:gpt-4o-mini", temperature=0.5),
         "CompletionModel on responses": CompletionModel("openai:gpt-4o-mini", fallback="anthropic:x"),
         "CompletionModel on anthropic": CompletionModel("anthropic:claude-haiku-4-5", price=Price(1, 2)),
-        "EmbeddingModel": EmbeddingModel("openai:text-embedding-3-small"),
+    }
+
+
+async def used_models(server):
+    """An agent on each wire, after one exchange with the loopback server."""
+    found = {}
+    for wire in WIRES:
+        server.reply("Hello.")
+        agent = Agent("Be brief.", server.model(wire))
+        await agent.ask("Hi.")
+        found[f"Agent on {wire}"] = agent
+    found["EmbeddingModel"] = EmbeddingModel("openai-chat:test", base_url=server.url, api_key="k")
+    await found["EmbeddingModel"].embed(["a"])
+    return found
+
+
+def toolkits():
+    return {
+        "Files": Files("/"),
+        "MCP": MCP(url="https://example.com/mcp"),
+        "SerpAPI": SerpAPI("made-up"),
+        "WebPage": WebPage(),
+        "Wikipedia": Wikipedia("de"),
     }
 
 
@@ -182,7 +207,11 @@ async def agents():
     try:
         await agent.ask("Pay 5.")
     except espy.Paused:
-        return {"new Agent": Agent("Be brief.", ScriptedModel(["Hello."])), "paused Agent": agent}
+        approved = pickle.loads(pickle.dumps(agent))
+        approved.approve("p")
+        new = Agent("Be brief.", ScriptedModel([PAY, "Paid."]), tools=[pay])
+        handle = Agent(None, ScriptedModel(["Hello."])).on(espy.ToolStart, guard)
+        return {"new Agent": new, "paused Agent": agent, "approved Agent": approved, "Handle": handle}
     raise AssertionError("The payment did not pause.")
 
 
@@ -208,14 +237,31 @@ async def results():
     except ValueError as error:
         found["error of validate"] = error
     try:
-        await Agent(None, ScriptedModel(["word " * 2000]), budget=Budget(tokens=400)).ask("Go.")
+        wordy = Agent(None, ScriptedModel([json.dumps(["word"] * 5000)]), budget=Budget(tokens=2000))
+        await wordy.ask("Go.", output=list[str])
     except espy.BudgetError as error:
         found["error of a budget"] = error
     return found
 
 
-def write_sample():
-    objects = values() | errors() | flows_and_listeners() | models() | containers()
-    objects |= anyio.run(agents) | anyio.run(results)
-    encoded = {name: base64.b64encode(pickle.dumps(each)).decode() for name, each in objects.items()}
+def _address(server):
+    return server.root.removeprefix("http://").encode()
+
+
+def write_sample(server):
+    objects = values() | errors() | flows_and_listeners() | models() | toolkits() | containers()
+    objects |= anyio.run(agents) | anyio.run(results) | anyio.run(used_models, server)
+    encoded = {}
+    for name, each in objects.items():
+        data = pickle.dumps(each).replace(_address(server), ADDRESS)
+        encoded[name] = base64.b64encode(data).decode()
     SAMPLE.write_text(json.dumps(encoded, indent=1) + "\n")
+
+
+def load(name, server=None):
+    """The object of that name in the sample. With `server`, its model calls go there."""
+    data = base64.b64decode(json.loads(SAMPLE.read_text())[name])
+    if server is not None:
+        assert len(_address(server)) == len(ADDRESS), "A pickle stores the length of each text."
+        data = data.replace(ADDRESS, _address(server))
+    return pickle.loads(data)

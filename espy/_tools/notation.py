@@ -21,7 +21,7 @@ MAX_LENGTH = 100_000
 
 
 @attrs.frozen
-class _Param:
+class Parameter:
     name: str
     kind: Any
     required: bool
@@ -34,7 +34,7 @@ class Function:
 
     name: str
     description: str
-    _params: tuple[_Param, ...]
+    _params: tuple[Parameter, ...]
 
     @classmethod
     def parse(cls, text: str) -> Function:
@@ -119,12 +119,12 @@ class _Parser:
     def function(self) -> Function:
         name = self.name("a name of 1 to 64 letters, digits, '_' or '-'", NAME.fullmatch(self.token))
         self.expect("(")
-        params: dict[str, _Param] = {}
+        params: dict[str, Parameter] = {}
         while not self.accept(")"):
             key = self.name("a new parameter's name", self.token not in params)
             required = self.accept("!")
             self.expect(":")
-            params[key] = _Param(key, self.kind(), required)
+            params[key] = Parameter(key, self.kind(), required)
             if not self.accept(",") and self.token != ")":
                 self.fail("',' or ')'")
         description = ""

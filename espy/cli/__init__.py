@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from espy.cli.terminal import Hangup, describe, say
 from espy.errors import ungroup
 
 __all__ = ["main"]
 
-# Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
     "ask": "answer one prompt",
     "chat": "talk with a model in the terminal",
@@ -25,6 +23,40 @@ _COMMANDS = {
     "batch": "run an action on every row of a file",
     "worker": "serve actions to a Temporal server",
 }
+
+
+class _Command(Protocol):
+    """What the module of a command provides."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser, /) -> None: ...
+
+    def run(self, args: argparse.Namespace, /) -> int: ...
+
+
+def _load(name: str) -> _Command:
+    """Import only the command that is run, so that none waits for another's imports."""
+    match name:
+        case "ask":
+            from espy.cli import ask
+
+            return ask
+        case "chat":
+            from espy.cli import chat
+
+            return chat
+        case "view":
+            from espy.cli import view
+
+            return view
+        case "batch":
+            from espy.cli import batch
+
+            return batch
+        case "worker":
+            from espy.cli import worker
+
+            return worker
+    raise ValueError(f"There is no command {name!r}.")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,12 +92,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"error: {describe(error)}")
         return 1
     finally:
-        _outlast(set(threading.enumerate()) - earlier)
+        _wait_for_tools(set(threading.enumerate()) - earlier)
     return status
 
 
-def _outlast(threads: set[threading.Thread]) -> None:
-    """A stopped sync tool goes on in its thread. Python would wait for it in silence."""
+def _wait_for_tools(threads: set[threading.Thread]) -> None:
+    """Say why the command has not ended, if a cancelled sync tool is still running in its thread."""
     try:
         for thread in threads:
             if thread.name.startswith("AnyIO worker") and not thread.daemon:
@@ -83,11 +115,11 @@ def _run(argv: list[str]) -> int:
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if argv[:1] == [name]:  # No command pays for another's imports.
-            importlib.import_module(f"espy.cli.{name}").add_arguments(command)
+        if argv[:1] == [name]:
+            _load(name).add_arguments(command)
     args = parser.parse_args(argv or ["--help"])
     try:
-        status: int = importlib.import_module(f"espy.cli.{args.command}").run(args)
+        status = _load(args.command).run(args)
     except Hangup:
         raise
     except SystemExit as stop:  # It would end the command in silence, and perhaps with status 0.

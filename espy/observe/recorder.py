@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -77,7 +77,7 @@ class Recorder:
         """Whether nothing that is open surrounds this event, which has been recorded."""
         if type(event) is Note:
             return event.run_id not in self._open
-        return type(event) in _ENDS and event.parent_id not in self._open
+        return type(event) in self._ENDS and event.parent_id not in self._open
 
     def catch_up(self) -> None:
         """Record the events that are waiting."""
@@ -93,11 +93,11 @@ class Recorder:
     def _record(self, event: Event) -> None:
         """An event that has been heard before adds nothing."""
         step, kind = self._open.get(event.run_id), type(event)
-        if step is None and kind in _STARTS:
-            self._start(event, *_STARTS[kind])
-        elif step is not None and kind in _ENDS:
+        if step is None and kind in self._STARTS:
+            self._start(event, *self._STARTS[kind])
+        elif step is not None and kind in self._ENDS:
             del self._open[event.run_id]
-            self._end(event, step, _ENDS[kind])
+            self._end(event, step, self._ENDS[kind])
         elif step is not None and kind is Token:
             step.first_token = step.first_token or self._time
         elif isinstance(event, Note):
@@ -204,6 +204,18 @@ class Recorder:
             if (result := self._shared.inline(event.result)) != recorded:
                 self._write("edit", event.run_id, f',"result":{result}')
 
+    # For each kind of event, the method that gives the fields of its record.
+    _STARTS: ClassVar[dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]]] = {
+        ActionStart: ("action", _action_start),
+        ModelStart: ("model", _model_start),
+        ToolStart: ("tool", _tool_start),
+    }
+    _ENDS: ClassVar[dict[type, Callable[[Recorder, Any, Step], str]]] = {
+        ActionEnd: _action_end,
+        ModelEnd: _model_end,
+        ToolEnd: _tool_end,
+    }
+
     def _message(self, field: str, message: Message) -> str:
         return f',"{field}":{{"$ref":"{self._shared.id(message, _message_json)}"}}'
 
@@ -260,13 +272,3 @@ def _usage(usage: Usage) -> str:
 
 
 _CAN_WAIT = frozenset({Token, ModelEnd, ToolStart})
-_STARTS: dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]] = {
-    ActionStart: ("action", Recorder._action_start),
-    ModelStart: ("model", Recorder._model_start),
-    ToolStart: ("tool", Recorder._tool_start),
-}
-_ENDS: dict[type, Callable[[Recorder, Any, Step], str]] = {
-    ActionEnd: Recorder._action_end,
-    ModelEnd: Recorder._model_end,
-    ToolEnd: Recorder._tool_end,
-}

@@ -1,6 +1,5 @@
 """Ready-made tools. A toolkit has `.tools`, and can stand in an agent's `tools=` itself."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from espy._exports import publish as _publish
@@ -17,15 +16,28 @@ if TYPE_CHECKING:
     from espy.toolkits.webpage import WebPage
     from espy.toolkits.wikipedia import Wikipedia
 else:
-    # Every other name is in the module of that name, in lower case.
-    _MODULES = {"OpenAPIToolkit": "openapi", "calculator": "arithmetic", "load_tools": "loading"}
 
     def __getattr__(name: str) -> object:
-        """Load each toolkit at first use, so that the calculator does not wait for httpx and YAML."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = import_module(f"{__name__}.{_MODULES.get(name, name.lower())}")
-        value = getattr(module, name)
+        """Import each toolkit at first use, so that the calculator does not wait for httpx and YAML."""
+        match name:
+            case "calculator":
+                from espy.toolkits.arithmetic import calculator as value
+            case "Files":
+                from espy.toolkits.files import Files as value
+            case "load_tools":
+                from espy.toolkits.loading import load_tools as value
+            case "MCP":
+                from espy.toolkits.mcp import MCP as value
+            case "OpenAPIToolkit":
+                from espy.toolkits.openapi import OpenAPIToolkit as value
+            case "SerpAPI":
+                from espy.toolkits.serpapi import SerpAPI as value
+            case "WebPage":
+                from espy.toolkits.webpage import WebPage as value
+            case "Wikipedia":
+                from espy.toolkits.wikipedia import Wikipedia as value
+            case _:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _publish(__name__, [value])
         return value
 
