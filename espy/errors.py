@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -99,7 +100,15 @@ class DeadlockError(EspyError):
 
 
 class StorageError(EspyError, ValueError):
-    """A stored file is damaged, in use, of another kind or of a newer version. It is left unchanged."""
+    """A stored file is damaged, in use, of another kind or of a newer version. It is left unchanged.
+
+    Attributes:
+        path: The file, or `None` if the data did not come from one.
+    """
+
+    def __init__(self, *args: object, path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(*args)
+        self.path: str | None = None if path is None else os.fspath(path)
 
 
 class ReplayError(EspyError):

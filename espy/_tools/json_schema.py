@@ -1,4 +1,4 @@
-"""JSON values on their way from a model, and Python values on their way to one."""
+"""Cleans a model's JSON by its schema, and turns a tool's result into content that a model can read."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ class Mismatch(ValueError):
 
 
 def resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """The schema that a local `$ref` leads to; an empty one, which allows anything, if it leads nowhere."""
+    """Follow a local `$ref` to its schema. A broken one gives the empty schema, which allows anything."""
     for _ in range(MAX_DEPTH):
         if not isinstance(schema, dict):
             break
-        if not isinstance(ref := schema.get("$ref"), str):
+        ref = schema.get("$ref")
+        if not isinstance(ref, str):
             return schema
         schema = root
         for key in ref.split("/")[1:]:
@@ -30,7 +31,9 @@ def resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
 
 def _branches(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schemas, with each union replaced by its members."""
-    found, seen, todo = [], set(), list(schemas)
+    found = []
+    seen = set()
+    todo = list(schemas)
     while todo:
         schema = resolve(todo.pop(), root)
         if not schema or id(schema) not in seen:
@@ -45,40 +48,55 @@ def _branches(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
 def _allows_null(schema: dict[str, Any]) -> bool:
     if "enum" in schema or "const" in schema:
         return None in schema.get("enum", [schema.get("const")])
-    return "null" in (schema.get("type") or "null") or bool(schema.get("nullable"))
+    types = schema.get("type")
+    return not types or "null" in types or bool(schema.get("nullable"))
 
 
 def drop_nulls(value: Any, root: dict[str, Any], schemas: list[Any] | None = None, depth: int = 0) -> Any:
-    """Leave out each null that stands for "not given", since a strict schema makes a model send every key."""
+    """Remove each null that stands for "not given".
+
+    A strict schema makes a model send every key, so it sends null for an optional key that it would omit.
+
+    Args:
+        root: The schema of the whole value.
+        schemas: In a recursive call, the schemas that this part of the value may follow.
+    """
     if not isinstance(value, dict | list):
         return value
     if depth > MAX_DEPTH:
         raise Mismatch(f"the value is nested more than {MAX_DEPTH} levels deep")
     options = _branches([root] if schemas is None else schemas, root)
     if isinstance(value, list):
-        items = [each for s in options for each in (s.get("items"), *(s.get("prefixItems") or ())) if each]
-        return [drop_nulls(item, root, items, depth + 1) for item in value]
+        item_schemas = []
+        for option in options:
+            if option.get("items"):
+                item_schemas.append(option["items"])
+            item_schemas += filter(None, option.get("prefixItems") or ())
+        return [drop_nulls(item, root, item_schemas, depth + 1) for item in value]
     kept = {}
     for key, item in value.items():
         owners = [schema for schema in options if key in (schema.get("properties") or ())]
         inner = [owner["properties"][key] for owner in owners]
         optional = any(key not in (owner.get("required") or ()) for owner in owners)
-        if item is not None or not optional or any(map(_allows_null, _branches(inner, root))):
-            inner = inner or [s["additionalProperties"] for s in options if s.get("additionalProperties")]
-            kept[key] = drop_nulls(item, root, inner, depth + 1)
+        if item is None and optional and not any(map(_allows_null, _branches(inner, root))):
+            continue
+        if not inner:
+            inner = [each["additionalProperties"] for each in options if each.get("additionalProperties")]
+        kept[key] = drop_nulls(item, root, inner, depth + 1)
     return kept
 
 
 def _plain(value: Any) -> Any:
+    """A stand-in for a value that pydantic cannot write as JSON."""
     if isinstance(value, Image):
         return repr(value)
-    if attrs.has(type(value)):  # A field that its class hides from repr may be a key.
+    if attrs.has(type(value)):  # A field that its class hides from repr may be an API key.
         return attrs.asdict(value, recurse=False, filter=lambda field, _: bool(field.repr))
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def as_content(value: Any) -> str | tuple[str | Image, ...]:
-    """What a model is shown of any value: text and images as they are, and the rest as JSON."""
+    """Turn any value into a message's content. Text and images stay as they are, and the rest is JSON."""
     if isinstance(value, str):
         return value
     if isinstance(value, Image):
@@ -97,4 +115,6 @@ def _as_text(value: Any) -> str:
         text = pydantic_core.to_json(value, fallback=_plain).decode()
     except (ValueError, TypeError):  # A cycle, or bytes that are not text.
         return repr(value)
-    return str(pydantic_core.from_json(text)) if text.startswith('"') else text
+    if text.startswith('"'):  # A date or a path, say, is shown without JSON's quotes.
+        return str(pydantic_core.from_json(text))
+    return text

@@ -1,4 +1,4 @@
-"""espionox's notation for a function that a model fills in and nobody runs."""
+"""Parses espionox's notation for a `Function`: a set of arguments for a model to fill in, with no code."""
 
 from __future__ import annotations
 
@@ -16,12 +16,17 @@ if TYPE_CHECKING:
     from espy._tools.types import Shape
 
 _TYPES = {"string": str, "integer": int, "int": int, "number": float, "bool": bool, "boolean": bool}
-_TOKEN = re.compile(r"""\s*(?:([\w-]+)|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(\S)|$)""", re.DOTALL)
+# A token is a word, a quoted text or any other single character.
+_TOKEN = re.compile(
+    r"""\s*(?:(?P<word>[\w-]+)|(?P<quoted>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\S|$)""", re.DOTALL
+)
 MAX_LENGTH = 100_000
 
 
 @attrs.frozen
 class Parameter:
+    """One parameter of a `Function`. `kind` is its Python type."""
+
     name: str
     kind: Any
     required: bool
@@ -68,20 +73,25 @@ class Function:
         return dict(self.schema.parameters["properties"])
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """A model's arguments, checked, or a `ValueError`."""
+        """Check a model's arguments and return them, or raise `ValueError`."""
         return dict(self._shape.validate(dict(arguments)))
 
 
 class _Parser:
+    """Reads the notation from left to right. `token` is the next token, and is empty at the end."""
+
     def __init__(self, text: str) -> None:
-        self.text, self.end = text, 0
+        self.text = text
+        self.end = 0
         self.advance()
 
     def advance(self) -> None:
         match = _TOKEN.match(self.text, self.end)
         assert match is not None
-        self.word, self.quoted, _ = match.groups()
-        self.token, self.end = match.group().lstrip(), match.end()
+        self.word = match["word"]
+        self.quoted = match["quoted"]
+        self.token = match.group().lstrip()
+        self.end = match.end()
         self.start = self.end - len(self.token)
 
     def fail(self, expected: str) -> NoReturn:
@@ -94,15 +104,18 @@ class _Parser:
         )
 
     def accept(self, token: str) -> bool:
-        if found := self.token == token:
-            self.advance()
-        return found
+        """Move past the next token if it is this one, and say whether it was."""
+        if self.token != token:
+            return False
+        self.advance()
+        return True
 
     def expect(self, token: str) -> None:
         if not self.accept(token):
             self.fail(repr(token))
 
-    def name(self, expected: str, valid: object = True) -> str:
+    def name(self, expected: str, valid: object) -> str:
+        """Read a word. If there is none, or `valid` is false, fail and say what was `expected`."""
         word = self.word
         if not (word and valid):
             self.fail(expected)
@@ -118,6 +131,11 @@ class _Parser:
 
     def function(self) -> Function:
         name = self.name("a name of 1 to 64 letters, digits, '_' or '-'", NAME.fullmatch(self.token))
+        params = self.parameters()
+        description = self.descriptions(params)
+        return Function(name, description, tuple(params.values()))
+
+    def parameters(self) -> dict[str, Parameter]:
         self.expect("(")
         params: dict[str, Parameter] = {}
         while not self.accept(")"):
@@ -127,6 +145,10 @@ class _Parser:
             params[key] = Parameter(key, self.kind(), required)
             if not self.accept(",") and self.token != ")":
                 self.fail("',' or ')'")
+        return params
+
+    def descriptions(self, params: dict[str, Parameter]) -> str:
+        """Read the `where` clause. Describe the `params` in place, and return the function's description."""
         description = ""
         if self.token:
             self.expect("where")
@@ -141,7 +163,7 @@ class _Parser:
                 self.expect("is")
                 params[subject] = attrs.evolve(params[subject], description=self.string())
             self.accept(",")
-        return Function(name, description, tuple(params.values()))
+        return description
 
     def kind(self) -> Any:
         if not self.accept("enum"):

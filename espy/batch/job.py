@@ -100,7 +100,8 @@ class Job:
         self._folder = Path(f"{path}.espy")
         if isinstance(source, str) and Path(os.path.realpath(source)) == path:
             raise StorageError(
-                f"{self.output} is the input. It was left unchanged. Name another output file."
+                f"{self.output} is the input. It was left unchanged. Name another output file.",
+                path=self.output,
             )
         self._check_output(path)
         with ExitStack() as stack:
@@ -128,7 +129,8 @@ class Job:
     def _not_ours(self, why: str) -> StorageError:
         return StorageError(
             f"{self.output} {why}. It was left unchanged. Name another output file, or delete this one to "
-            "start again."
+            "start again.",
+            path=self.output,
         )
 
     def _claim(self, path: Path, identity: Entry, agent: Mapping[str, str] | None, retrying: bool) -> None:

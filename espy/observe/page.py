@@ -29,12 +29,16 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
         with open(page_path, "rb") as old:
             if old.read(16).startswith((b"{", b"SQLite format")):  # As every file that espy stores does.
                 what = "the trace" if os.path.samefile(source, page_path) else "the data in"
-                raise StorageError(f"The page would replace {what} {page_path}. Name another file for it.")
+                raise StorageError(
+                    f"The page would replace {what} {page_path}. Name another file for it.", path=page_path
+                )
     trace = {"name": os.path.basename(source), **read_trace(source)}
     try:
         data = json.dumps(trace, separators=(",", ":"), allow_nan=False)
     except (ValueError, RecursionError) as error:
-        raise StorageError(f"{source} is damaged: {error}. It was left unchanged; mend or move it.") from None
+        raise StorageError(
+            f"{source} is damaged: {error}. It was left unchanged; mend or move it.", path=source
+        ) from None
     style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
     page = string.Template(_asset("page.html")).substitute(
         style=style,

@@ -38,7 +38,8 @@ def read_trace(path: str) -> Json:
         if (fault := _fault(kind, record, values, lists)) is not None:
             raise StorageError(
                 f"{path} is damaged: record {number} after the header {fault}. "
-                "It was left unchanged; mend or move it."
+                "It was left unchanged; mend or move it.",
+                path=path,
             )
         name = record["id"]
         record |= {key: record[key] / 1e6 for key in _TIMES if key in record}

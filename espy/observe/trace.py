@@ -69,7 +69,9 @@ class Trace(Observer):
             return
         try:
             if file.inherited:
-                raise StorageError(f"{self.path} is the parent process's. Give this one a Trace of its own.")
+                raise StorageError(
+                    f"{self.path} is the parent process's. Give this one a Trace of its own.", path=self.path
+                )
             if file.recorder.hear(event) or file.timer is None or event.parent_id is None:
                 file.attend_to(event)
         except Exception as error:

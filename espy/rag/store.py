@@ -58,7 +58,7 @@ class Store:
     def __init__(self, path: str, embedder: str | None, matrix: Matrix | None) -> None:
         self.path, self._matrix, self._lock = path, matrix, threading.Lock()
         if os.path.isfile(path) and os.path.getsize(path) == 1:  # SQLite takes that for empty, and writes.
-            check_format(None, "index", VERSION, path)
+            check_format(None, "index", VERSION, path, path=path)
         with self._explained():
             self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         self._close = weakref.finalize(self, self._db.close)
@@ -73,7 +73,7 @@ class Store:
                     db.execute("INSERT INTO embedder VALUES (?, NULL)", (embedder,))
                 ours = _one(db, "PRAGMA application_id") == APPLICATION_ID
                 header = {"format": "espy-index", "version": _one(db, "PRAGMA user_version")}
-                check_format(header if ours else None, "index", VERSION, path)
+                check_format(header if ours else None, "index", VERSION, path, path=path)
                 self.embedder = _one(db, "SELECT name FROM embedder")
             if embedder not in (None, self.embedder):
                 raise self.mismatch(embedder)
@@ -84,7 +84,8 @@ class Store:
     def mismatch(self, embedder: object) -> StorageError:
         return StorageError(
             f"{self.path} was made with {self.embedder or 'no embedder'} but opened with "
-            f"{embedder or 'none'}. It was left unchanged. Open it as it was made, or start a new file."
+            f"{embedder or 'none'}. It was left unchanged. Open it as it was made, or start a new file.",
+            path=self.path,
         )
 
     def close(self) -> None:
@@ -143,7 +144,8 @@ class Store:
         if (stored := _one(db, "SELECT dimensions FROM embedder")) not in (None, size // 4):
             raise StorageError(
                 f"{self.path} holds vectors of {stored} numbers, but the embedder gave one of {size // 4}. "
-                "It was left unchanged. Use the embedder that made it, or add the documents to a new file."
+                "It was left unchanged. Use the embedder that made it, or add the documents to a new file.",
+                path=self.path,
             )
 
     @contextmanager
@@ -171,7 +173,9 @@ class Store:
                 getattr(error, "sqlite_errorcode", 0) & 0xFF,
                 "It seems damaged; add the documents to a new file.",
             )
-            raise StorageError(f"{self.path} was left unchanged: {error}. {advice}") from error
+            raise StorageError(
+                f"{self.path} was left unchanged: {error}. {advice}", path=self.path
+            ) from error
 
 
 def _one(db: sqlite3.Connection, sql: str, *values: object) -> object:
