@@ -56,7 +56,7 @@ def test_an_old_path_can_be_the_first_import_of_a_program():
 
 def test_a_name_that_an_old_module_never_had_is_an_import_error():
     with pytest.raises(ImportError, match="Nothing"):
-        from espy.messages import Nothing  # noqa: F401
+        from espy.messages import Nothing
     with pytest.raises(ImportError, match="Nothing"):
         from espy.providers.chat import Nothing  # noqa: F401
 
@@ -230,5 +230,5 @@ def test_events_and_results_keep_their_fields():
     assert load("Token").text == "Hi"
     assert load("Note").data == {"n": 1}
     assert load("ToolContext").agent.messages[-1].text == "Done."
-    assert [load("Vote").counts[answer] for answer in "45"] == [2, 1]
+    assert load("Vote").counts == {"4": 2, "5": 1}
     assert load("Search").best.state == "b"

@@ -106,8 +106,9 @@ def test_a_bad_log_is_named_and_left_unchanged(tmp_path, data, message):
     for _ in range(2):  # A refusal must not keep the lock.
         with pytest.raises(StorageError, match=message):
             RecordLog(path, "log", 2)
-    with pytest.raises(StorageError, match=message):
+    with pytest.raises(StorageError, match=message) as raised:
         read(path)
+    assert raised.value.path == str(path)
 
     assert (path.read_bytes(), os.listdir(tmp_path)) == (data, ["log"])
 
@@ -132,8 +133,9 @@ with RecordLog(sys.argv[1], "log", 2) as log:
 def test_a_log_is_open_once_under_any_name(tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path / "log")
 
-    with RecordLog(tmp_path / "log", "log", 2), pytest.raises(StorageError, match="in use"):
+    with RecordLog(tmp_path / "log", "log", 2), pytest.raises(StorageError, match="in use") as raised:
         RecordLog(link, "log", 2)
+    assert raised.value.path == str(link)
 
     RecordLog(link, "log", 2).close()
 

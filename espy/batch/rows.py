@@ -124,7 +124,8 @@ class Rows:
                 if not valid:
                     raise StorageError(
                         f"{self.path}, line {number} is not a row of this job, or repeats one. The file was "
-                        "left unchanged. Remove that line to run its item again, or name another output file.",
+                        "left unchanged. Remove that line to run its item again, or name another output "
+                        "file.",
                         path=self.path,
                     )
                 yield file.tell() - len(line), line, row

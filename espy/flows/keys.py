@@ -41,6 +41,12 @@ class Key:
     def __init__(self, value: Any) -> None:
         self.value, self._hash = value, _hash(value)
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # The pickled hash is not used, because the hash of a text differs from process to process.
+        _, slots = state
+        self.value = slots["value"]
+        self._hash = _hash(self.value)
+
     def __hash__(self) -> int:
         return self._hash
 

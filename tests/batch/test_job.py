@@ -16,8 +16,9 @@ SAMPLE = Path(__file__).parents[1] / "samples/batch-v1"
 @pytest.mark.parametrize("text", ["my thesis", '{"index": 0, "result": 1, "usage": {}}\n'])
 async def test_another_file_is_never_overwritten(agent, out, text):
     out.write_text(text)
-    with pytest.raises(StorageError, match="Name another output file"):
+    with pytest.raises(StorageError, match="Name another output file") as raised:
         await run_batch(once, ["a"], out, agent=agent)
+    assert raised.value.path == str(out)
     assert out.read_text() == text
     assert list(out.parent.iterdir()) == [out]
 

@@ -386,6 +386,7 @@ def test_a_file_that_cannot_be_used_is_named_and_left_unchanged(content, said, p
         with pytest.raises(StorageError, match=said) as raised:
             use(path)
         assert str(path) in str(raised.value)
+        assert raised.value.path == str(path)
     assert path.read_bytes() == content
     assert list(path.parent.iterdir()) == [path]
 

@@ -51,8 +51,9 @@ async def test_a_version_1_index_opens_and_is_not_changed_by_a_search(path):
 def test_a_file_that_does_not_fit_is_left_unchanged(path, spoil, embedder, words):
     spoil(path)
     before = path.read_bytes()
-    with pytest.raises(StorageError, match=words):
+    with pytest.raises(StorageError, match=words) as raised:
         Index(path, embedder)
+    assert raised.value.path == str(path)
     assert path.read_bytes() == before
 
 
