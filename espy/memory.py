@@ -95,7 +95,8 @@ class Window(_Limit):
         super().__init__(tokens, trigger)
 
     async def _shorten(self, history: _History, event: ModelStart, excess: int) -> None:
-        messages, gone = history.messages, []
+        messages = history.messages
+        gone = []
         # A summary says the most for its size, so it goes last.
         for step in sorted(history.spare(before=len(messages)), key=lambda s: _is_summary(messages[s[0]])):
             # An earlier answer is no use without its question, so it goes too.
@@ -141,7 +142,8 @@ class Summarize(_Limit):
         trigger: str | int | None = None,
     ) -> None:
         super().__init__(tokens, trigger)
-        self.keep, self.instructions = _count("keep", keep, least=0), instructions
+        self.keep = _count("keep", keep, least=0)
+        self.instructions = instructions
         self.model = None if model is None else Agent(instructions, model).model
         self._shared: weakref.WeakValueDictionary[object, _Summary] = weakref.WeakValueDictionary()
         self._recent: deque[_Summary] = deque(maxlen=8)  # Kept for a vote's later waves, and for a retry.
@@ -158,7 +160,8 @@ class Summarize(_Limit):
         if 0 <= history.prompt < places[-1]:
             prompt = sent.get(history.prompt, history.messages[history.prompt])
             old.insert(sum(i < history.prompt for i in places), prompt)
-        transcript, newest = "\n\n".join(map(_in_words, old)), history.messages[places[-1]]
+        transcript = "\n\n".join(map(_in_words, old))
+        newest = history.messages[places[-1]]
         summary = self._shared.setdefault((threading.get_ident(), id(newest), transcript), _Summary(newest))
         if summary.message is None:
             async with summary.lock:
@@ -171,7 +174,8 @@ class Summarize(_Limit):
     async def _summarize(self, transcript: str, model: Model) -> str:
         """Read the transcript a part at a time: a loaded history may be far longer than any context."""
         parts = -(-estimate_tokens(transcript) // max(self.tokens, _SMALLEST_PART))
-        size, text = -(-len(transcript) // parts), ""
+        size = -(-len(transcript) // parts)
+        text = ""
         task = f"Summarise this in at most {min(max(self.tokens // 4, 30), 400)} words."
         task += _REMINDER if self.instructions == _INSTRUCTIONS else ""
         for start in range(0, len(transcript), size):
@@ -189,7 +193,8 @@ class Summarize(_Limit):
                     "The summary was cut off, so the buffer keeps every message. Raise max_tokens or the "
                     "budget, or give Summarize another model."
                 )
-            if not (text := reply.text.strip()):
+            text = reply.text.strip()
+            if not text:
                 raise InvalidOutputError(
                     f"{model.name} gave an empty summary, so the buffer keeps every message. Try again, "
                     "or give Summarize another model."
@@ -232,7 +237,8 @@ class _History:
             if buffer.is_transient(message):
                 self._needed.add(place)
             elif message.role != "system":
-                latest, self.prompt = place, place if buffer.is_prompt(message) else self.prompt
+                latest = place
+                self.prompt = place if buffer.is_prompt(message) else self.prompt
         self._needed |= {self.prompt, latest}
         # A call that is paused, or whose tool is itself asking this agent, has its result still to come.
         pending = {call.id for call in agent.pending}
@@ -247,14 +253,16 @@ class _History:
 
     def origins(self, request: Sequence[Message]) -> list[int | None]:
         """For each message of a request, its place in the buffer; `None` if a listener added it."""
-        messages, place = self.messages, len(self.messages) - 1
+        messages = self.messages
+        place = len(self.messages) - 1
         places: dict[int, list[int]] = {}
         for index, message in enumerate(messages):
             places.setdefault(id(message), []).append(index)
         sent = set(map(id, request))
         found: list[int | None] = []
         for message in reversed(request):
-            if own := places.get(id(message)):
+            own = places.get(id(message))
+            if own:
                 place = own.pop()
             elif place < 0 or id(messages[place]) in sent or messages[place].role != message.role:
                 found.append(None)
@@ -267,7 +275,8 @@ class _History:
         self, steps: Collection[list[int]], event: ModelStart | None = None, instead: Sequence[Message] = ()
     ) -> None:
         """Take steps out of the buffer and the event's request, and start both with `instead`."""
-        if not (gone := {place for step in steps for place in step}):
+        gone = {place for step in steps for place in step}
+        if not gone:
             return
         if event is not None:
             origins = self.origins(event.messages)

@@ -41,7 +41,8 @@ class ScriptedModel:
     ) -> None:
         if isinstance(replies, str):
             raise TypeError(f"ScriptedModel takes a list of replies: ScriptedModel([{replies!r:.40}]).")
-        self.name, self.price = name, price
+        self.name = name
+        self.price = price
         self.requests: list[Request] = []
         self._script = replies if callable(replies) else deque(replies)
 
@@ -74,12 +75,11 @@ class ScriptedModel:
             return attrs.evolve(reply, finish_reason=finish)
         sent = estimate_tokens(request.system or "") + estimate_tokens(request.messages)
         said = estimate_tokens(reply if reply.tool_calls else reply.text)
-        if said > (limit := request.params.get("max_tokens") or said):
-            reply, said, finish = (
-                attrs.evolve(reply, content=reply.text[: len(reply.text) * limit // said]),
-                limit,
-                "length",
-            )
+        limit = request.params.get("max_tokens") or said
+        if said > limit:
+            reply = attrs.evolve(reply, content=reply.text[: len(reply.text) * limit // said])
+            said = limit
+            finish = "length"
         usage = Usage(requests=1, input_tokens=sent, output_tokens=said, cost=self.price)
         return attrs.evolve(reply, usage=usage, finish_reason=finish)
 

@@ -79,7 +79,8 @@ class ItemJournal:
 
     def follow(self, fork: Agent, budgets: Sequence[Budget]) -> None:
         """Take the item's usage from `fork`, and watch for the end of `budgets`."""
-        self._fork, self._budgets = fork, budgets
+        self._fork = fork
+        self._budgets = budgets
 
     @property
     def usage(self) -> Usage:
@@ -95,7 +96,8 @@ class ItemJournal:
         return (entry["record"] for entry in self.entries if "record" in entry)
 
     def append(self, record: Mapping[str, Any]) -> None:
-        kind, error = record["kind"], record.get("error")
+        kind = record["kind"]
+        error = record.get("error")
         if kind == "failure" and error:
             self.notice(record["text"])
         cut = kind == "reply" and record["message"].get("finish_reason") == "length"
@@ -178,11 +180,13 @@ class Runner:
     ) -> Outcome:
         """Run one item."""
         budgets = [each for each in dict.fromkeys((budget, self.agent.budget)) if each is not None]
-        if unpriced := self._unpriced(budgets):
+        unpriced = self._unpriced(budgets)
+        if unpriced:
             return Outcome(store.usage, stop=unpriced)
         try:
             with journal(store):
-                store.follow(fork := self.agent.fork(), budgets)
+                fork = self.agent.fork()
+                store.follow(fork, budgets)
                 if len(budgets) < 2:
                     fork.budget = budget or fork.budget
                     result = await self._act(fork, item, listeners)

@@ -31,11 +31,13 @@ class Items:
     """
 
     def __init__(self, source: Source, folder: Path, encoding: str | None, max_bytes: int) -> None:
-        self.count, digest = 0, hashlib.sha256()
+        self.count = 0
+        digest = hashlib.sha256()
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         try:
             for where, value in _read(source, encoding):
-                self._file.write(line := _checked(value, where, max_bytes))
+                line = _checked(value, where, max_bytes)
+                self._file.write(line)
                 digest.update(line)
                 self.count += 1
         except BaseException:
@@ -62,7 +64,8 @@ def _checked(value: Any, where: str, max_bytes: int) -> bytes:
     level = [json.loads(line)] if line.count(b"[") + line.count(b"{") > MAX_DEPTH else []
     for _ in range(MAX_DEPTH):
         nested = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
-        if not (level := list(itertools.chain.from_iterable(nested))):
+        level = list(itertools.chain.from_iterable(nested))
+        if not level:
             return line
     raise _too_deep(where)
 
@@ -83,7 +86,8 @@ def _read(source: Source, encoding: str | None) -> Located:
         raise TypeError(f"items takes a file's path or an iterable of values, not {type(source).__name__}.")
     if not isinstance(source, str | os.PathLike):
         return ((f"Item {index}", value) for index, value in enumerate(source))
-    name, suffix = os.fspath(source), Path(source).suffix.lower()
+    name = os.fspath(source)
+    suffix = Path(source).suffix.lower()
     if not os.path.exists(name) or os.path.isdir(name):
         raise FileNotFoundError(f"There is no input file {name}. Name a JSON Lines or CSV file.")
     if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
@@ -117,7 +121,8 @@ def _lines(name: str, encoding: str | None) -> Iterator[str]:
 
 
 def _json_lines(lines: Iterator[str], name: str, suffix: str) -> Located:
-    count, value = 0, None
+    count = 0
+    value = None
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -148,9 +153,11 @@ def _csv_rows(lines: Iterator[str], name: str) -> Located:
     header: list[str] = []
     for where, cells in _csv_records(lines, name):
         if not header:
-            header, names_at = [cell.strip() for cell in cells], where.rpartition(", ")[2]
+            header = [cell.strip() for cell in cells]
+            names_at = where.rpartition(", ")[2]
             advice = f"The first row ({names_at}) must name every column, with no title above it."
-            if twice := [column for column, count in Counter(header).items() if column and count > 1]:
+            twice = [column for column, count in Counter(header).items() if column and count > 1]
+            if twice:
                 raise ValueError(f"{where} names the column {twice[0]!r:.40} twice. Rename one.")
             width = max(place for place, column in enumerate(header, 1) if column)
             continue
@@ -178,7 +185,8 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ITEM_BYTES))
     before, first = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
     if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # Excel's hint.
-        separator, before = first[4], before + 1
+        separator = first[4]
+        before = before + 1
     else:
         top = [first, *itertools.islice(lines, 5)]
         separator = "\t" if name.lower().endswith(".tsv") else _separator(top, f"{name}, line {before + 1}")
@@ -200,7 +208,8 @@ def _separator(top: list[str], where: str) -> str:
     """The header's. A header with none is that of one column, unless a table follows it."""
     header, *rows = ("".join(line.split('"')[::2]) for line in top)
     rows = [row for row in rows if row.strip()]
-    if (separator := max(_SEPARATORS, key=header.count)) in header:
+    separator = max(_SEPARATORS, key=header.count)
+    if separator in header:
         return separator
     for separator in _SEPARATORS[:-1]:
         if len(rows) > 1 and separator in rows[0] and len({row.count(separator) for row in rows}) == 1:

@@ -46,7 +46,8 @@ class FileJournal(ItemJournal):
 
     def __init__(self, path: str, *, exists: bool) -> None:
         super().__init__(read_records(path, "batch-item", VERSION) if exists else ())
-        self.path, self._made = path, exists
+        self.path = path
+        self._made = exists
 
     def save(self, entry: Entry) -> None:
         with open(self.path, "ab", buffering=0) as file:
@@ -64,7 +65,8 @@ class FileJournal(ItemJournal):
             write_atomically(self.path, _ITEM_HEADER + b"".join(map(_line, entries)))
         elif self._made:
             os.unlink(self.path)
-        self.entries, self._made = list(entries), bool(entries)
+        self.entries = list(entries)
+        self._made = bool(entries)
 
 
 def _line(entry: Entry) -> bytes:
@@ -96,7 +98,8 @@ class Job:
         max_item_bytes: int = MAX_ITEM_BYTES,
     ) -> None:
         source = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source
-        self.output, path = os.fspath(output), Path(os.path.realpath(os.path.expanduser(output)))
+        self.output = os.fspath(output)
+        path = Path(os.path.realpath(os.path.expanduser(output)))
         self._folder = Path(f"{path}.espy")
         if isinstance(source, str) and Path(os.path.realpath(source)) == path:
             raise StorageError(
@@ -187,7 +190,8 @@ class Job:
                     store.replace(store.entries)  # Without the half line that a kill has left.
                 if store.entries:
                     self.begun.add(index)
-                if (usage := usage_in(store.entries)).requests:
+                usage = usage_in(store.entries)
+                if usage.requests:
                     self._unfinished[index] = usage
             elif state != FAILED:
                 os.unlink(self._journal_path(index))
@@ -209,7 +213,8 @@ class Job:
 
     def pending(self) -> Iterator[tuple[int, Any]]:
         """The items with no row, the begun ones first."""
-        begun, states = frozenset(self.begun), self.rows.states
+        begun = frozenset(self.begun)
+        states = self.rows.states
         passes = [begun.__contains__] * bool(begun), [lambda i: states[i] == PENDING and i not in begun]
         return itertools.chain.from_iterable(map(self.items.select, itertools.chain(*passes)))
 

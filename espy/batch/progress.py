@@ -24,8 +24,11 @@ class Progress:
     """Shows how far `job` is, unless `shown` is false."""
 
     def __init__(self, job: Job, shown: bool) -> None:
-        self._job, self._shown, self._failures = job, shown, 0
-        self._began, self._before = time.monotonic(), self._done
+        self._job = job
+        self._shown = shown
+        self._failures = 0
+        self._began = time.monotonic()
+        self._before = self._done
         if shown and not job.items.count:
             say("the input has no items")
         if shown and self._before:
@@ -37,7 +40,8 @@ class Progress:
 
     def status(self) -> str:
         """The count, rate, cost and failures, and the time left."""
-        job, usage = self._job, self._job.usage
+        job = self._job
+        usage = self._job.usage
         rate = (self._done - self._before) / max(time.monotonic() - self._began, 1e-3)
         cost = f"{usage.total_tokens:,} tokens" if usage.cost is None else f"${usage.cost:,.4f}"
         text = f"{self._done:,}/{job.items.count:,} items, {rate:,.1f}/s, {cost}, {job.rows.failed:,} failed"

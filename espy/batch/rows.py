@@ -38,7 +38,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     # A field that its class hides from repr may be a key.
-    if attrs.has(kind := type(value)):
+    kind = type(value)
+    if attrs.has(kind):
         return {field.name: getattr(value, field.name) for field in attrs.fields(kind) if field.repr}
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind) if field.repr}
@@ -91,14 +92,17 @@ class Rows:
     """
 
     def __init__(self, path: Path, count: int) -> None:
-        self.path, self._count = path, count
+        self.path = path
+        self._count = count
         self._open()
 
     def _open(self) -> None:
         self.states = bytearray(self._count)
         self.succeeded = self.failed = size = 0
         self.usage = self.failed_usage = Usage()
-        self._last, self._ordered, line = -1, True, b"\n"
+        self._last = -1
+        self._ordered = True
+        line = b"\n"
         for start, line, row in self._scan():
             self._count_row(row["index"], "error" in row, row["usage"])
             size = start + len(line)
@@ -115,7 +119,8 @@ class Rows:
             for number, line in enumerate(file, 1):
                 try:
                     row = json.loads(line)
-                    index, row["usage"] = row["index"], Usage.from_dict(row["usage"])
+                    index = row["index"]
+                    row["usage"] = Usage.from_dict(row["usage"])
                     valid = index >= 0 and not self.states[index] and ("result" in row) != ("error" in row)
                 except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                     if line.isspace() or (line[-1:] != b"\n" and _OPENING.startswith(line[: len(_OPENING)])):
@@ -132,10 +137,12 @@ class Rows:
 
     def _count_row(self, index: int, failed: bool, usage: Usage) -> None:
         self.states[index] = FAILED if failed else SUCCEEDED
-        self._ordered, self._last = self._ordered and index > self._last, index
+        self._ordered = self._ordered and index > self._last
+        self._last = index
         self.usage += usage
         if failed:
-            self.failed, self.failed_usage = self.failed + 1, self.failed_usage + usage
+            self.failed = self.failed + 1
+            self.failed_usage = self.failed_usage + usage
         else:
             self.succeeded += 1
 
@@ -162,7 +169,8 @@ class Rows:
         self._open()
 
     def _rewrite(self, keep: Callable[[int], bool]) -> None:
-        starts, start = array("q", [-1]) * self._count, 0
+        starts = array("q", [-1]) * self._count
+        start = 0
         draft = self.path.with_name(f".{self.path.name}.tmp")
         try:
             with open(self.path, "rb") as old, open(draft, "wb") as new:

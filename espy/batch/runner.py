@@ -100,7 +100,8 @@ async def drive(
     *beside: Callable[[], Coroutine[Any, Any, None]],
 ) -> Summary:
     """Give each pending item to `run` and write its row, while the tasks `beside` run."""
-    pending, progress = job.pending(), Progress(job, shown)
+    pending = job.pending()
+    progress = Progress(job, shown)
     stops: list[Exception] = []
     doubts: list[tuple[int, FileJournal, Outcome]] = []  # Their rows wait for some item to succeed.
 
@@ -117,7 +118,8 @@ async def drive(
     async def lane() -> None:
         while not stops and len(doubts) < MAX_DOUBTS and (taken := next(pending, None)):
             index, item = taken
-            outcome = await run(index, item, store := job.journal(index))
+            store = job.journal(index)
+            outcome = await run(index, item, store)
             if outcome.stop is None or (outcome.error and job.rows.succeeded):
                 finish(index, store, outcome)
                 while doubts and job.rows.succeeded:

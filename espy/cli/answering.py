@@ -36,8 +36,11 @@ class Answerer:
     """
 
     def __init__(self, *, votes: int | None, confirm: bool, verbose: bool) -> None:
-        self._votes, self._confirm, self._verbose = votes, confirm, verbose
-        self._out, self._on_screen = sys.stdout, sys.stdout.isatty()
+        self._votes = votes
+        self._confirm = confirm
+        self._verbose = verbose
+        self._out = sys.stdout
+        self._on_screen = sys.stdout.isatty()
         self._stop = Signal()
         self._action: str | None = None  # The run whose calls are the turn's own, not a tool's or a fork's.
         self._streamed: str | None = None  # The latest reply, if it was written as it came.
@@ -55,7 +58,8 @@ class Answerer:
             ActionCancelledError: The user pressed Ctrl-C. The agent has rolled back.
         """
         prompt = [*filter(None, [text]), *images] if images else text
-        loop, pressed = asyncio.get_running_loop(), False
+        loop = asyncio.get_running_loop()
+        pressed = False
         stop = self._stop = Signal()
 
         def interrupt(*_: object) -> None:
@@ -83,7 +87,8 @@ class Answerer:
     async def _attempt(self, agent: Agent, prompt: Any) -> str | None:
         """The answer, or `None` if a listener of the user's own has paused a call."""
         for call in agent.pending if prompt is None else ():
-            if (objection := self._ask(call.name, call.args)) is not None:
+            objection = self._ask(call.name, call.args)
+            if objection is not None:
                 if self._stop.cancelled:
                     raise ActionCancelledError("Stopped.")
                 agent.deny(call.id, objection)
@@ -92,7 +97,8 @@ class Answerer:
         self._action = self._streamed = None
         action: Any = react if agent.tools or prompt is None else io_completion
         listeners: list[Any] = [(ActionStart, self._begin), (ToolStart, self._vet), (ToolEnd, self._report)]
-        if voting := self._votes and prompt is not None:
+        voting = self._votes and prompt is not None
+        if voting:
             from espy.flows import SelfConsistency
 
             action = SelfConsistency(self._votes or 1, action).vote
@@ -122,7 +128,8 @@ class Answerer:
             self._write(event.text)
 
     def _end_reply(self, event: ModelEnd) -> None:
-        if (reply := event.message) is None:
+        reply = event.message
+        if reply is None:
             if event.parent_id == self._action and self._on_screen and self._verbose:
                 self._end_line()
         elif self._streams(event):

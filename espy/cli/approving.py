@@ -38,7 +38,8 @@ def objection_to(name: str, args: Mapping[str, Any]) -> str | None:
             keyboard: TextIO = stack.enter_context(open("/dev/tty", errors="replace"))
             screen: TextIO = stack.enter_context(open("/dev/tty", "w", errors="backslashreplace"))
         except OSError:
-            keyboard, screen = sys.stdin, sys.stderr
+            keyboard = sys.stdin
+            screen = sys.stderr
             if not (keyboard and keyboard.isatty() and screen.isatty()):
                 say(f"denied {shown}: there is no terminal at which to ask")
                 return UNASKED

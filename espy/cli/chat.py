@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _chat(args: argparse.Namespace) -> int:
-    images, answerer = images_of(args), Answerer(votes=args.vote, confirm=True, verbose=args.verbose)
+    images = images_of(args)
+    answerer = Answerer(votes=args.vote, confirm=True, verbose=args.verbose)
     async with AsyncExitStack() as stack:
         options = await agent_options(args, stack)
         options["listeners"] += answerer.listeners
@@ -65,7 +66,10 @@ def _open(session: Path | None, options: dict[str, Any]) -> Agent:
 
 class _Chat:
     def __init__(self, agent: Agent, answerer: Answerer, session: Path | None, images: list[Image]) -> None:
-        self._agent, self._answerer, self._session, self._images = agent, answerer, session, images
+        self._agent = agent
+        self._answerer = answerer
+        self._session = session
+        self._images = images
         self._typed = sys.stdin.isatty()
 
     async def run(self) -> int:

@@ -17,7 +17,8 @@ from espy.cli.targets import load_model, load_object
 def _number(kind: Callable[[str], float], wanted: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            if 0 < (value := kind(text)) < math.inf:
+            value = kind(text)
+            if 0 < value < math.inf:
                 return value
         except ValueError:
             pass
@@ -76,7 +77,8 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
 
 async def _tools(names: list[str], stack: AsyncExitStack) -> Toolbox:
     tools = Toolbox()
-    if built_in := [name for name in names if ":" not in name and not name.endswith(".py")]:
+    built_in = [name for name in names if ":" not in name and not name.endswith(".py")]
+    if built_in:
         from espy.toolkits import load_tools
 
         tools.extend(load_tools(built_in))

@@ -40,7 +40,8 @@ def load_action(args: argparse.Namespace) -> tuple[Any, str]:
     """The action, and its name, which is the same wherever its file lies."""
     from espy.batch.item import name_of
 
-    name_of(action := load_object(args.action))
+    action = load_object(args.action)
+    name_of(action)
     return action, os.path.basename(args.action)
 
 
@@ -55,7 +56,8 @@ def load_agent(args: argparse.Namespace) -> Agent:
     if not isinstance(agent, Agent):
         raise ValueError(f"--agent {args.agent} must be an Agent, or return one, not {type(agent).__name__}.")
     agent = agent.fork()
-    agent.model, agent.system = model or agent.model, args.system or agent.system
+    agent.model = model or agent.model
+    agent.system = args.system or agent.system
     return agent
 
 

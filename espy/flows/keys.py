@@ -21,7 +21,8 @@ def plain(answer: Any) -> Any:
     if not isinstance(answer, str):
         return answer
     text = unicodedata.normalize("NFC", answer.casefold())
-    start, end = 0, len(text)
+    start = 0
+    end = len(text)
     while start < end and _is_trim(text[start]) and not _SIGN.match(text, start):
         start += 1
     while start < end and _is_trim(text[end - 1]) and not _SUFFIX.match(text, end - 1):
@@ -39,7 +40,8 @@ class Key:
     __slots__ = ("_hash", "value")
 
     def __init__(self, value: Any) -> None:
-        self.value, self._hash = value, _hash(value)
+        self.value = value
+        self._hash = _hash(value)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         # The pickled hash is not used, because the hash of a text differs from process to process.
@@ -72,7 +74,8 @@ class Counts(Mapping[Any, int]):
         self._counts = dict(counts)
 
     def __getitem__(self, key: Any) -> int:
-        if (count := self._counts.get(Key(key))) is None:
+        count = self._counts.get(Key(key))
+        if count is None:
             raise KeyError(key)
         return count
 

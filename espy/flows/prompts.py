@@ -46,7 +46,8 @@ async def propose(fork: Agent, node: Node[Any], *, breadth: int, depth: int) -> 
         keep=is_survivable,
     )
     errors = [error for _, error in outcomes if error is not None]
-    if broke := next((error for error in errors if isinstance(error, BudgetError)), None):
+    broke = next((error for error in errors if isinstance(error, BudgetError)), None)
+    if broke:
         raise broke
     if len(errors) == count:
         raise errors[0]
@@ -57,7 +58,8 @@ async def propose(fork: Agent, node: Node[Any], *, breadth: int, depth: int) -> 
 
 def _news(reply: str, state: str) -> str:
     """The reply on one line, less its labels and the lines before its last that only repeat the state."""
-    known, lines = _unlabelled(state), _unlabelled(reply)
+    known = _unlabelled(state)
+    lines = _unlabelled(reply)
     return " ".join([line for line in lines[:-1] if line not in known] + lines[-1:])
 
 

@@ -74,7 +74,8 @@ class Search(Generic[S]):
         return self.frontier[0]
 
     def __str__(self) -> str:
-        chosen, lines = set(self.best.path[1:]), []
+        chosen = set(self.best.path[1:])
+        lines = []
         stack = [(self.root, "", "")]
         while stack:
             node, branch, indent = stack.pop()

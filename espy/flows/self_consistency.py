@@ -133,7 +133,8 @@ class SelfConsistency(Generic[T]):
                 pause.agent = agent
             raise
         broke = next((error for _, error in outcomes if isinstance(error, BudgetError)), None)
-        ballots, errors = [], []
+        ballots = []
+        errors = []
         for fork, (result, error) in zip(forks, outcomes, strict=True):
             if isinstance(result, Stream | PartialStream):
                 raise TypeError("A vote cannot compare streams. Use io_completion or function_completion.")

@@ -21,7 +21,8 @@ async def dfs(tree: Tree, breadth: int, depth: int) -> None:
     """Follow the best child to the bottom, then back up to the next best, of `breadth` for each node."""
     stack = [tree.root]
     while stack:
-        if (node := stack.pop()).depth < depth:
+        node = stack.pop()
+        if node.depth < depth:
             stack += reversed(_keep(breadth, await tree.expand([node])))
 
 
@@ -30,7 +31,8 @@ async def mcts(tree: Tree, breadth: int, depth: int, rollouts: int) -> None:
 
     `breadth` walks go down in step, so that their calls run at once and yet no choice waits on a race.
     """
-    record, expanded = _Record(), set[Node[Any]]()
+    record = _Record()
+    expanded = set[Node[Any]]()
     while rollouts > 0 and tree.root not in record.closed:
         walks = [tree.root] * min(breadth, rollouts)
         rollouts -= len(walks)
@@ -38,7 +40,8 @@ async def mcts(tree: Tree, breadth: int, depth: int, rollouts: int) -> None:
             new = [node for node in dict.fromkeys(walks) if node not in expanded]
             expanded.update(new)
             record.add(await tree.expand(new))
-            before, walks = walks, [record.step_from(node) for node in walks]
+            before = walks
+            walks = [record.step_from(node) for node in walks]
             if walks == before:
                 break
         for end in walks:

@@ -53,7 +53,8 @@ class Tree:
                 key = Key(self.key(state) if self.key else state)
                 if (parent.depth, key) not in self._seen:
                     self._seen.add((parent.depth, key))
-                    parent.children.append(child := Node(state, parent, parent.depth + 1))
+                    child = Node(state, parent, parent.depth + 1)
+                    parent.children.append(child)
                     children[child] = key
         # A solution ends the search, so its rivals are not worth paying to score.
         self.solutions = [child for child in children if await self.is_solved(child)]

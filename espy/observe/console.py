@@ -67,7 +67,8 @@ class Console(Observer):
         super().__init__()
         self._rich = rich.console.Console(file=file, stderr=True, force_jupyter=False)
         vars(self._rich)["on_broken_pipe"] = lambda: None  # rich's own would end the process.
-        self._limit, self._numbers = limit, itertools.count(1)
+        self._limit = limit
+        self._numbers = itertools.count(1)
         self._open: OpenSteps[_Step] = OpenSteps()
 
     def _hear(self, event: Event) -> None:
@@ -84,11 +85,14 @@ class Console(Observer):
             self._show(ending, step.crumbs, _measures(step.start, event), _ending(step.start, event))
 
     def _crumbs(self, event: ActionStart | ModelStart | ToolStart) -> tuple[Piece, ...]:
-        parent, number = self._open.get(event.parent_id), next(self._numbers)
+        parent = self._open.get(event.parent_id)
+        number = next(self._numbers)
         if isinstance(event, ActionStart):
-            name, style = event.name, COLOURS[number % len(COLOURS)]
+            name = event.name
+            style = COLOURS[number % len(COLOURS)]
         else:
-            name, style = event.model if isinstance(event, ModelStart) else event.call.name, "bold"
+            name = event.model if isinstance(event, ModelStart) else event.call.name
+            style = "bold"
         if event.agent.name and (parent is None or parent.start.agent.name != event.agent.name):
             name = f"{event.agent.name}: {name}"
         crumbs = (*(parent.crumbs if parent else ()), (f"{_visible(shorten(name, 80))} #{number}", style))
@@ -111,7 +115,8 @@ class Console(Observer):
                 text.append(_visible(line), "red" if label == "error" else None)
         with self._rich.capture() as captured:
             self._rich.print(text, soft_wrap=True)
-        file, encoding = self._rich.file, self._rich.encoding
+        file = self._rich.file
+        encoding = self._rich.encoding
         file.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
         file.flush()
 
@@ -149,7 +154,8 @@ def _used(usage: Usage) -> Iterator[str]:
     if usage.total_tokens:
         cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
         yield f"{_count(usage.input_tokens, 'token')} in{cached}, {usage.output_tokens:,} out"
-    if cost := usage.cost:
+    cost = usage.cost
+    if cost:
         yield f"${cost:.2f}" if cost >= 1 else f"${cost:.6f}"
 
 
@@ -157,7 +163,8 @@ def _ending(start: Any, end: ActionEnd | ModelEnd | ToolEnd) -> Iterator[Field]:
     """A call's input comes with its output: by now it is final, and other forks have printed in between."""
     if isinstance(end, ModelEnd):
         yield from _inputs(start)
-        if (reply := end.message) is not None:
+        reply = end.message
+        if reply is not None:
             yield from [("reasoning", reply.reasoning)] if reply.reasoning else []
             yield from [("reply", _said(reply))] if reply.content or not reply.tool_calls else []
             yield from (("calls", f"{c.name} {c.malformed or as_text(c.args)}") for c in reply.tool_calls)
@@ -173,7 +180,8 @@ def _inputs(start: ModelStart) -> Iterator[Field]:
     """The messages since the model last spoke; the earlier ones have been shown."""
     latest = itertools.islice(reversed(start.messages), MAX_INPUTS)
     new = list(itertools.takewhile(lambda message: message.role != "assistant", latest))
-    if earlier := len(start.messages) - len(new):
+    earlier = len(start.messages) - len(new)
+    if earlier:
         yield "history", _count(earlier, "earlier message")
     elif start.system:
         yield "system", start.system

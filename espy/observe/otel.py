@@ -43,7 +43,8 @@ class OpenTelemetry(Observer):
         with needs_extra("otel", "OpenTelemetry"):
             from opentelemetry import trace
         super().__init__()
-        self._api, self._content = trace, content
+        self._api = trace
+        self._content = content
         self._tracer = trace.get_tracer("espy", tracer_provider=tracer_provider)
         self._open: OpenSteps[tuple[Span, Any]] = OpenSteps()
 
@@ -63,18 +64,22 @@ class OpenTelemetry(Observer):
                 span.end()
 
     def _start(self, event: ActionStart | ModelStart | ToolStart) -> None:
-        kind, attributes = self._api.SpanKind.INTERNAL, Attributes()
+        kind = self._api.SpanKind.INTERNAL
+        attributes = Attributes()
         if isinstance(event, ActionStart):
-            operation, subject = "invoke_agent", event.agent.name or event.name
+            operation = "invoke_agent"
+            subject = event.agent.name or event.name
             attributes["espy.action"] = event.name
             attributes["espy.trigger"] = None if event.trigger is None else as_text(event.trigger)
             attributes["gen_ai.provider.name"] = _split(event.agent.model.name)[0]
         elif isinstance(event, ModelStart):
             provider, subject = _split(event.model)
-            operation, kind = "chat", self._api.SpanKind.CLIENT
+            operation = "chat"
+            kind = self._api.SpanKind.CLIENT
             attributes |= {"gen_ai.provider.name": provider, "gen_ai.request.model": subject}
         else:
-            operation, subject = "execute_tool", event.call.name
+            operation = "execute_tool"
+            subject = event.call.name
             attributes |= {"gen_ai.tool.name": subject, "gen_ai.tool.call.id": event.call.id}
             attributes["gen_ai.tool.type"] = "function"
         attributes |= {"gen_ai.operation.name": operation, "gen_ai.agent.name": event.agent.name}
@@ -147,7 +152,8 @@ def _content(start: Any, end: ActionEnd | ModelEnd | ToolEnd) -> Attributes:
             "espy.args": as_text(start.args) if given(start.args) else None,
             "espy.result": as_text(end.result) if end.error is None else None,
         }
-    system, reply = start.system, end.message
+    system = start.system
+    reply = end.message
     return {
         "gen_ai.system_instructions": as_json([{"type": "text", "content": system}]) if system else None,
         "gen_ai.input.messages": as_json([_message(each) for each in start.messages]),

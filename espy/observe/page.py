@@ -24,7 +24,8 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
         StorageError: The trace is damaged, of another kind or newer; or `page_path` holds JSON or an index.
         OSError: A file cannot be read or written. An older page is then left as it was.
     """
-    source, page_path = os.path.expanduser(trace_path), os.path.expanduser(page_path)
+    source = os.path.expanduser(trace_path)
+    page_path = os.path.expanduser(page_path)
     if os.path.isfile(page_path):
         with open(page_path, "rb") as old:
             if old.read(16).startswith((b"{", b"SQLite format")):  # As every file that espy stores does.
@@ -39,7 +40,8 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
         raise StorageError(
             f"{source} is damaged: {error}. It was left unchanged; mend or move it.", path=source
         ) from None
-    style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
+    style = _asset("page.css")
+    script = "\n".join(map(_asset, SCRIPTS))
     page = string.Template(_asset("page.html")).substitute(
         style=style,
         script=script,

@@ -35,7 +35,8 @@ def read_trace(path: str) -> Json:
     lists: dict[str, list[Any]] = {}
     for number, record in enumerate(read_records(path, KIND, VERSION), 1):
         kind = record.pop("type", None)
-        if (fault := _fault(kind, record, values, lists)) is not None:
+        fault = _fault(kind, record, values, lists)
+        if fault is not None:
             raise StorageError(
                 f"{path} is damaged: record {number} after the header {fault}. "
                 "It was left unchanged; mend or move it.",

@@ -92,7 +92,8 @@ class Recorder:
 
     def _record(self, event: Event) -> None:
         """An event that has been heard before adds nothing."""
-        step, kind = self._open.get(event.run_id), type(event)
+        step = self._open.get(event.run_id)
+        kind = type(event)
         if step is None and kind in self._STARTS:
             self._start(event, *self._STARTS[kind])
         elif step is not None and kind in self._ENDS:
@@ -112,10 +113,12 @@ class Recorder:
         self.lines.append(f'{{"type":"{kind}","id":"{run_id}"{fields}}}')
 
     def _start(self, event: Event, kind: str, describe: Callable[[Recorder, Any, Step], str]) -> None:
-        step, fields = Step(event), f',"time":{self._time}'
+        step = Step(event)
+        fields = f',"time":{self._time}'
         if event.parent_id is not None:
             fields += f',"parent":"{event.parent_id}"'
-            if (parent := self._open.get(event.parent_id)) and parent.tools:
+            parent = self._open.get(event.parent_id)
+            if parent and parent.tools:
                 self._review_tools(parent)
         if event.agent.name:
             fields += f',"agent":{quoted(str(event.agent.name))}'
@@ -126,7 +129,8 @@ class Recorder:
         if step.tools:
             self._review_tools(step)
         fields = f',"time":{self._time},"duration":{int(event.duration * 1e6)}'
-        if (error := event.error) is not None:
+        error = event.error
+        if error is not None:
             said = {"type": type(error).__name__, "message": error_text(error)}
             fields += f',"status":"{status_of(error)}","error":{self._shared.inline(said)}'
         if getattr(event, "replayed", False):
@@ -136,7 +140,8 @@ class Recorder:
     def _note(self, event: Note) -> None:
         if event not in self._notes:
             self._notes.add(event)
-            name, data = quoted(str(event.name)), self._shared.inline(event.data)
+            name = quoted(str(event.name))
+            data = self._shared.inline(event.data)
             self._write("note", event.run_id, f',"time":{self._time},"name":{name},"data":{data}')
 
     def _action_start(self, event: ActionStart, _: Step) -> str:
@@ -158,7 +163,8 @@ class Recorder:
         return fields
 
     def _model_end(self, event: ModelEnd, step: Step) -> str:
-        if (sent := _request(step.start)) != step.seen:
+        sent = _request(step.start)
+        if sent != step.seen:
             self._write("edit", event.run_id, self._request(step.start, sent, edited=True))
         fields = "" if event.model == step.start.model else f',"answered_by":{quoted(str(event.model))}'
         if step.first_token is not None:
@@ -167,7 +173,8 @@ class Recorder:
 
     def _request(self, event: ModelStart, request: tuple[Any, ...], *, edited: bool) -> str:
         system, messages, tools, params = request
-        shared, name = self._shared, event.run_id + "+" * edited
+        shared = self._shared
+        name = event.run_id + "+" * edited
         fields = f',"messages":{shared.listing(name, shared.ids(messages, _message_json), edited=edited)}'
         if system is not None or edited:
             fields += f',"system":{shared.inline(system)}'
@@ -191,7 +198,8 @@ class Recorder:
         if event.call.malformed is None and (args := self._shared.inline(event.args)) != step.seen:
             self._write("edit", event.run_id, f',"args":{args}')
         result = self._shared.inline(event.result)
-        if parent := self._open.get(event.parent_id):
+        parent = self._open.get(event.parent_id)
+        if parent:
             parent.tools.append((event, event.result, result))
         return f',"result":{result}' + (',"denied":true' if step.start.denied is not None else "")
 
@@ -201,7 +209,8 @@ class Recorder:
             event, heard, recorded = step.tools.pop()
             if event.result is heard and type(heard) is str:
                 continue
-            if (result := self._shared.inline(event.result)) != recorded:
+            result = self._shared.inline(event.result)
+            if result != recorded:
                 self._write("edit", event.run_id, f',"result":{result}')
 
     # For each kind of event, the method that gives the fields of its record.

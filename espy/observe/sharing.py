@@ -61,7 +61,8 @@ class Shared:
 
     def id(self, item: T, encode: Callable[[T], str]) -> str:
         """The id of a frozen object, which is encoded only once while it lives."""
-        key, ids = id(item), self._ids
+        key = id(item)
+        ids = self._ids
         if key not in ids:
             ids[key] = self.store(encode(item)), weakref.ref(item, partial(ids.pop, key))
         return ids[key][0]
@@ -72,13 +73,15 @@ class Shared:
         Lists that a listener has edited are like each other and not like the rest, so they are kept apart.
         """
         if self._listed > MAX_LISTED:
-            self._listed, self._lists = 0, ({}, {})
+            self._listed = 0
+            self._lists = ({}, {})
         lists = self._lists[edited]
         parts, grown = _shortest(ids, filter(None, map(lists.get, reversed(ids))))
         self._listed += len(ids) - (len(grown.ids) if grown else 0) + OVERHEAD
         # A conversation that has only grown takes its own place, so it is kept once however long.
         kept = grown or _List(name, ids)
-        kept.name, kept.ids = name, ids
+        kept.name = name
+        kept.ids = ids
         for each in ids[:1] + ids[-TAIL:]:
             lists[each] = kept
         return f"[{','.join(parts)}]"
@@ -106,15 +109,18 @@ def _shortest(ids: list[str], bases: Iterator[_List]) -> tuple[list[str], _List 
 
 def _parts(ids: list[str], earlier: _List) -> list[str]:
     """`ids` as slices of an earlier list where they run alike, and one by one elsewhere."""
-    name, base = earlier.name, earlier.ids
+    name = earlier.name
+    base = earlier.ids
     places: dict[str, int] = {}
     for place, each in enumerate(base):
         places.setdefault(each, place)
-    parts, at = [], 0
+    parts = []
+    at = 0
     while at < len(ids):
         start = stop = places.get(ids[at], len(base))
         while at < len(ids) and stop < len(base) and ids[at] == base[stop]:
-            at, stop = at + 1, stop + 1
+            at = at + 1
+            stop = stop + 1
         if stop - start > 1:
             parts.append(f'["{name}",{start},{stop}]')
         else:

@@ -14,7 +14,8 @@ from espy.observe.observer import Observer, report
 from espy.observe.recorder import Recorder
 from espy.storage import RecordLog
 
-KIND, VERSION = "trace", 1
+KIND = "trace"
+VERSION = 1
 DELAY = 0.5  # Seconds for which records gather. Making and writing each alone costs more CPU.
 
 _lock = threading.RLock()
@@ -83,9 +84,11 @@ class _File:
 
     def __init__(self, pid: int, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        self.key, self.log = (pid, path), RecordLog(path, KIND, VERSION)
+        self.key = (pid, path)
+        self.log = RecordLog(path, KIND, VERSION)
         self.recorder = Recorder()
-        self.users, self.inherited = 0, False
+        self.users = 0
+        self.inherited = False
         self.timer: threading.Timer | None = None
         self._reported: set[type] = set()
 

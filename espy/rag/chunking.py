@@ -20,9 +20,11 @@ def chunks_of(text: str, size: int, overlap: int) -> Iterator[str]:
         earliest = start + max(size // 2, overlap)
         breaks = (pattern.match(text, earliest, start + size) for pattern in _BREAKS)
         end = next((found.end() for found in breaks if found), start + size)
-        if chunk := text[start:end].strip():
+        chunk = text[start:end].strip()
+        if chunk:
             yield chunk
         space = _SPACE.search(text, end - overlap - 1, end - 1)
         start = space.end() if space else end - overlap
-    if chunk := text[start:].strip():
+    chunk = text[start:].strip()
+    if chunk:
         yield chunk

@@ -28,7 +28,8 @@ def read(file: Path, folder: Path, encoding: str | None) -> str:
         raise ValueError("it is not a regular file")
     if not file.resolve().is_relative_to(folder.resolve()):
         raise ValueError("it is a link to a file outside the folder. Copy that in, or use Index.add")
-    if (size := file.stat().st_size) > MAX_BYTES:
+    size = file.stat().st_size
+    if size > MAX_BYTES:
         raise ValueError(f"it is {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB. Split it")
     data = file.read_bytes()
     try:

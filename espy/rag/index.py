@@ -56,7 +56,8 @@ class Index:
         self.overlap = chunk_size * 15 // 100 if overlap is None else check_count("overlap", overlap, least=0)
         if self.overlap > chunk_size // 2:
             raise ValueError(f"overlap can be at most half of chunk_size, {chunk_size // 2}; not {overlap}.")
-        if not (path := os.path.expanduser(path)):
+        path = os.path.expanduser(path)
+        if not path:
             raise ValueError('An Index needs the path of its file, or ":memory:".')
         self._embedder = EmbeddingModel(embedder) if isinstance(embedder, str) else embedder
         name = matrix = None
@@ -130,7 +131,8 @@ class Index:
                 for number in range(reported, done):
                     if progress is not None:
                         progress(number + 1, len(files), sources[number])
-                batch, reported = [], done
+                batch = []
+                reported = done
         if prune:
             ours = {s for s in await self.sources() if s.startswith(prefix) and s.lower().endswith(suffixes)}
             await run_sync(self._store.remove, sorted(ours - set(sources)))
@@ -151,7 +153,8 @@ class Index:
         check_count("k", k)
         if len(query) > _LONGEST_QUERY:
             query = f"{query[: _LONGEST_QUERY // 2]}\n{query[-_LONGEST_QUERY // 2 :]}"
-        if not (query := _storable(query).strip()):
+        query = _storable(query).strip()
+        if not query:
             return []
         vectors = await self._embed([query])
         return await run_sync(self._store.search, query, vectors[0] if vectors else None, k)
@@ -205,14 +208,16 @@ def _name_of(embedder: Embedder) -> str:
         raise TypeError(
             f"An embedder has an async embed(texts), as EmbeddingModel does; {embedder!r:.60} hasn't."
         )
-    name, dimensions = getattr(embedder, "name", None), getattr(embedder, "dimensions", None)
+    name = getattr(embedder, "name", None)
+    dimensions = getattr(embedder, "dimensions", None)
     return f"{name or type(embedder).__name__}{f' ({dimensions} dimensions)' if dimensions else ''}"
 
 
 def _source(source: str) -> str:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"A source is a name, such as a path or a URL; not {source!r:.60}.")
-    if not (name := _storable(os.fspath(source))):
+    name = _storable(os.fspath(source))
+    if not name:
         raise ValueError("A source cannot be empty. Give the document a name.")
     return name
 

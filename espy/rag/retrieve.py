@@ -63,7 +63,9 @@ class Retrieve(AgentListener):
         search = index.search if isinstance(index, Index) else index
         if not callable(search):
             raise TypeError(f"Retrieve takes an Index or an async function of (query, k), not {index!r:.60}.")
-        self.k, self.instructions, self._search = check_count("k", k), instructions, search
+        self.k = check_count("k", k)
+        self.instructions = instructions
+        self._search = search
         self._runs: dict[str | None, Searches] = {}  # The runs inside one outermost action share theirs.
         self._outside: Searches = {}  # For the calls that are in no action.
         self._served: weakref.WeakSet[ModelStart] = weakref.WeakSet()
@@ -83,7 +85,9 @@ class Retrieve(AgentListener):
         if prompt is None or event in self._served:  # A nested action may give the trigger again.
             return
         self._served.add(event)
-        if (search := searches.get(key := id(prompt))) is None:
+        key = id(prompt)
+        search = searches.get(key)
+        if search is None:
             search = searches[key] = _Search(weakref.ref(prompt, lambda _: searches.pop(key, None)))
         if search.context is None:
             async with search.lock:
@@ -107,7 +111,9 @@ class Retrieve(AgentListener):
 
 def _find_prompt(event: ModelStart) -> tuple[Message | None, int]:
     """The buffer's last prompt, and its place in the request."""
-    buffer, request, later = event.agent.messages, event.messages, 0
+    buffer = event.agent.messages
+    request = event.messages
+    later = 0
     for prompt in (message for message in reversed(buffer) if message.role == "user"):
         if buffer.is_prompt(prompt):
             break

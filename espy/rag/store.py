@@ -56,7 +56,9 @@ class Store:
     """
 
     def __init__(self, path: str, embedder: str | None, matrix: Matrix | None) -> None:
-        self.path, self._matrix, self._lock = path, matrix, threading.Lock()
+        self.path = path
+        self._matrix = matrix
+        self._lock = threading.Lock()
         if os.path.isfile(path) and os.path.getsize(path) == 1:  # SQLite takes that for empty, and writes.
             check_format(None, "index", VERSION, path, path=path)
         with self._explained():
@@ -123,7 +125,8 @@ class Store:
 
     def search(self, query: str, vector: bytes | None, k: int) -> list[Passage]:
         """The best `k` chunks, by reciprocal rank fusion of the keyword and vector rankings."""
-        expression, depth = match_expression(query), min(max(k, _CANDIDATES), 2**31)
+        expression = match_expression(query)
+        depth = min(max(k, _CANDIDATES), 2**31)
         with self._transaction() as db:
             sql = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words), rowid LIMIT ?"
             rankings = [[id for (id,) in db.execute(sql, (expression, depth))] if expression else []]
@@ -141,7 +144,8 @@ class Store:
             ]
 
     def _check_size(self, db: sqlite3.Connection, size: int) -> None:
-        if (stored := _one(db, "SELECT dimensions FROM embedder")) not in (None, size // 4):
+        stored = _one(db, "SELECT dimensions FROM embedder")
+        if stored not in (None, size // 4):
             raise StorageError(
                 f"{self.path} holds vectors of {stored} numbers, but the embedder gave one of {size // 4}. "
                 "It was left unchanged. Use the embedder that made it, or add the documents to a new file.",

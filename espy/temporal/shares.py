@@ -29,23 +29,28 @@ class Shares:
     """
 
     def __init__(self, budget: Budget | None, lanes: int, lent: Mapping[int, Share]) -> None:
-        self._budget, self._lanes, self._lent = budget or Budget(), lanes, dict(lent)
+        self._budget = budget or Budget()
+        self._lanes = lanes
+        self._lent = dict(lent)
         limits = {name: getattr(budget, name, None) for name in ("requests", "tokens", "usd")}
         self._limits: Share = {name: limit for name, limit in limits.items() if limit not in (None, math.inf)}
         self._dearest: Share | None = None
         self._awaited: set[int] = set()  # The lent shares that this run is waiting to have back.
-        self._queue, self._returned = anyio.Lock(), anyio.Event()
+        self._queue = anyio.Lock()
+        self._returned = anyio.Event()
 
     async def lend(self, index: int, *, at_least: Share | None = None) -> tuple[Share, bool]:
         """Wait for a share. Also returns whether it is all that is left, so that no larger one can follow."""
         async with self._queue:
             while True:
-                spent, wanted = amounts(self._budget.spent), self._wanted(at_least or {})
+                spent = amounts(self._budget.spent)
+                wanted = self._wanted(at_least or {})
                 free = {
                     name: max(limit - spent[name] - sum(each.get(name, 0) for each in self._lent.values()), 0)
                     for name, limit in self._limits.items()
                 }
-                if (enough := all(free[name] >= wanted[name] for name in free)) or not self._awaited:
+                enough = all(free[name] >= wanted[name] for name in free)
+                if enough or not self._awaited:
                     share = self._lent[index] = wanted if enough else free
                     self._awaited.add(index)
                     return share, not enough
@@ -66,7 +71,8 @@ class Shares:
 
     def settle(self, index: int, before: Usage, after: Usage, *, finished: bool) -> None:
         """Take back the share of an item whose usage has gone from `before` to `after`."""
-        earlier, now = before.to_dict(), after.to_dict()
+        earlier = before.to_dict()
+        now = after.to_dict()
         used = {name: (value or 0) - (earlier[name] or 0) for name, value in now.items()}
         self._budget.charge(Usage.from_dict({**used, "cost": None if after.cost is None else used["cost"]}))
         if finished:

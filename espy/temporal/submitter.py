@@ -91,16 +91,23 @@ class _Submitter:
     def __init__(
         self, client: Client, queue: str, job: Job, shares: Shares, common: Entry, budget: Budget | None
     ) -> None:
-        self._client, self._queue, self._job, self._shares = client, queue, job, shares
-        self._common, self._budget = common, budget
+        self._client = client
+        self._queue = queue
+        self._job = job
+        self._shares = shares
+        self._common = common
+        self._budget = budget
         self._exhausted = self._offline = False
 
     async def run(self, index: int, item: Any, store: FileJournal) -> Outcome:
         """Have a worker run the item; again, from its journal, if its share of the budget was too small."""
         at_least = None
         while True:
-            before, ticket, last = usage_in(store.entries), _ticket(store), False
-            if inherited := ticket is not None:
+            before = usage_in(store.entries)
+            ticket = _ticket(store)
+            last = False
+            inherited = ticket is not None
+            if inherited:
                 self._shares.expect(index)
             else:
                 share, last = await self._shares.lend(index, at_least=at_least)
@@ -132,7 +139,8 @@ class _Submitter:
 
     async def _exchange(self, ticket: Entry, item: Any, entries: list[Entry]) -> Entry:
         usage = usage_in(entries)
-        used, journal = amounts(usage), protocol.pack(entries)
+        used = amounts(usage)
+        journal = protocol.pack(entries)
         if journal is None:  # Only a run on one machine leaves so long a journal.
             why = "This item's journal is too long for Temporal. Finish the job without --temporal."
             return {"stop": ["ValueError", why]}

@@ -88,8 +88,12 @@ class _HeartbeatJournal(ItemJournal):
     def __init__(self, packed: str, lost: anyio.CancelScope) -> None:
         super().__init__(protocol.unpack(packed))
         self._handle = activity.client().get_async_activity_handle(task_token=activity.info().task_token)
-        self._lost, self._sending, self._changed = lost, anyio.Lock(), anyio.Event()
-        self._packed, self._count, self._full = packed, len(self.entries), False
+        self._lost = lost
+        self._sending = anyio.Lock()
+        self._changed = anyio.Event()
+        self._packed = packed
+        self._count = len(self.entries)
+        self._full = False
         self._sent = self._count
 
     def save(self, entry: Entry) -> None:
@@ -101,7 +105,8 @@ class _HeartbeatJournal(ItemJournal):
         if not self._full and self._count < len(self.entries):
             packed = protocol.pack([*self.entries, {"usage": self.usage.to_dict()}])
             if packed is not None:
-                self._packed, self._count = packed, len(self.entries)
+                self._packed = packed
+                self._count = len(self.entries)
             self._full = packed is None
         if not self._full:
             return self._packed
@@ -114,7 +119,8 @@ class _HeartbeatJournal(ItemJournal):
         # The SDK's heartbeats are throttled and unconfirmed, so this asks the server directly.
         async with self._sending:
             while keep_alive or self._sent < len(self.entries):
-                count, packed = len(self.entries), self.packed()
+                count = len(self.entries)
+                packed = self.packed()
                 if keep_alive:  # Without one of its own now and then, the SDK gives the activity up.
                     activity.heartbeat(packed)
                 try:
@@ -124,7 +130,8 @@ class _HeartbeatJournal(ItemJournal):
                         self._lost.cancel()  # Another worker has the item, so this one must not go on.
                     await anyio.sleep(1)
                 else:
-                    self._sent, keep_alive = count, False
+                    self._sent = count
+                    keep_alive = False
 
     async def keep_sending(self) -> None:
         """Send each new entry at once, and show that the worker is alive."""
@@ -133,14 +140,17 @@ class _HeartbeatJournal(ItemJournal):
             with anyio.CancelScope(deadline=due):
                 await self._changed.wait()
             self._changed = anyio.Event()
-            if overdue := anyio.current_time() >= due:
+            overdue = anyio.current_time() >= due
+            if overdue:
                 due = anyio.current_time() + KEEP_ALIVE
             await self.sync(keep_alive=overdue)
 
 
 class _Activities:
     def __init__(self, action: Action, agent: Agent, name: str) -> None:
-        self._action, self._agent, self._name = action, agent, name
+        self._action = action
+        self._agent = agent
+        self._name = name
         self._stopped: tuple[str, Exception] | None = None  # The latest run that met a fault of the job's.
 
     @activity.defn(name=protocol.ACTIVITY)
@@ -184,7 +194,8 @@ class _Activities:
                     "journal": store.packed(),
                 }
             )
-        error, kept = outcome.error, outcome.kept
+        error = outcome.error
+        kept = outcome.kept
         if outcome.result is not None:
             if len(outcome.result) <= protocol.MAX_VALUE_BYTES:
                 return protocol.to_message(report, outcome.result)

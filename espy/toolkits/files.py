@@ -67,12 +67,14 @@ class Files:
             path: The folder, relative to the top one, which is ".".
         """
         with self._locate(path) as folder:
-            lines, length = [], 0
+            lines = []
+            length = 0
             for entry in self._entries(folder):
                 lines.append(
                     f"{entry.name}/" if entry.is_dir() else f"{entry.name} ({entry.stat().st_size:,} bytes)"
                 )
-                if (length := length + len(lines[-1]) + 1) > self._limits.max_chars + 1:
+                length = length + len(lines[-1]) + 1
+                if length > self._limits.max_chars + 1:
                     advice = "Use search_files with a glob to find a name."
                     return self._limits.cut(_printable("\n".join(lines)), advice, partial=True)
         return _printable("\n".join(lines)) or "The folder is empty."
@@ -110,7 +112,9 @@ class Files:
         deadline = time.monotonic() + self._limits.timeout
         pattern = re.compile(re.escape(normalize("NFKC", text)), re.IGNORECASE)
         hits: list[str] = []
-        length, skipped, notes = 0, [], []
+        length = 0
+        skipped = []
+        notes = []
         with self._locate(path) as start:
             start.stat()
             for file in self._walk(start):
@@ -123,7 +127,8 @@ class Files:
                 try:
                     for hit in _matching_lines(name, _read_text(file), pattern) if text else [name]:
                         hits.append(hit)
-                        if (length := length + len(hit) + 1) > self._limits.max_chars + 1:
+                        length = length + len(hit) + 1
+                        if length > self._limits.max_chars + 1:
                             return self._limits.cut("\n".join(hits), "Narrow the search.", partial=True)
                 except (ToolError, OSError):
                     skipped.append(name)
@@ -143,7 +148,8 @@ class Files:
         with self._locate(path) as file:
             if len(data) > MAX_FILE_BYTES:
                 raise ToolError(f"The content is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
-            if (exists := file.exists()) and not (file.is_file() and os.access(file, os.W_OK)):
+            exists = file.exists()
+            if exists and not (file.is_file() and os.access(file, os.W_OK)):
                 raise ToolError(f"{path} is a folder or is read-only. Choose another path.")
             file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, data)
@@ -158,7 +164,8 @@ class Files:
         try:
             # At a loop of links, realpath stops following them and only tidies the rest.
             real = Path(os.path.realpath(self._root / path))
-            if refusal := self._refusal(real):
+            refusal = self._refusal(real)
+            if refusal:
                 raise ToolError(f"Refused: {shown} {refusal}.")
             if any(part.is_symlink() for part in (real, *real.parents)):
                 raise ToolError(f"Refused: {shown} leads through a loop of links.")
@@ -223,7 +230,8 @@ def _read_text(file: Path) -> str:
 
 def _matching_lines(name: str, text: str, pattern: re.Pattern[str]) -> Iterator[str]:
     text = normalize("NFKC", text)  # So that a no-break space or a separate accent still matches.
-    number, end = 1, 0
+    number = 1
+    end = 0
     while match := pattern.search(text, end):
         number += text.count("\n", end, match.start())
         start = text.rfind("\n", 0, match.start()) + 1

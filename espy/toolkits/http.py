@@ -94,7 +94,8 @@ class Reply:
     def json_object(self) -> dict[str, Any]:
         """The body, if it is a JSON object; else a `ToolError`."""
         try:
-            if isinstance(value := json.loads(self.body), dict):
+            value = json.loads(self.body)
+            if isinstance(value, dict):
                 return value
         except (ValueError, RecursionError):
             pass
@@ -153,7 +154,8 @@ class Site:
     def failure(self, reply: Reply) -> ToolError:
         """The error for a response that is not a success."""
         detail = shorten(self.secrets.blank(reply.text), min(self.limits.max_chars, 2000))
-        if wait := reply.headers.get("retry-after"):
+        wait = reply.headers.get("retry-after")
+        if wait:
             detail += f" (Retry-After: {shorten(self.secrets.blank(wait), 40)})"
         return ToolError(f"{reply.status_line} from {origin(reply.url)}. {detail}".strip())
 
@@ -183,9 +185,11 @@ class Site:
         headers["accept-encoding"] = "gzip"
         host = url.raw_host.decode()
         if self._guard is None or (self.url and self.url.host == url.host):
-            targets, proxy = [url], _proxy_for(url)
+            targets = [url]
+            proxy = _proxy_for(url)
         else:  # A proxy would look the name up again, out of the guard's sight.
-            targets, proxy = [url.copy_with(host=each) for each in await self._guard.resolve(host)], None
+            targets = [url.copy_with(host=each) for each in await self._guard.resolve(host)]
+            proxy = None
         while True:
             # With several addresses, a dead one must leave time for the next.
             extensions: dict[str, Any] = {"timeout": {"connect": 5 if len(targets) > 1 else None}}
@@ -201,7 +205,8 @@ class Site:
                     raise
 
     async def _exchange(self, request: httpx.Request, proxy: str | None) -> Reply:
-        limit, raw = self.limits.max_bytes, bytearray()
+        limit = self.limits.max_bytes
+        raw = bytearray()
         transport = httpx.AsyncHTTPTransport(verify=ssl_context(), proxy=proxy)
         try:
             response = await transport.handle_async_request(request)

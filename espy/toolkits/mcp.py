@@ -75,14 +75,18 @@ class MCP:
             raise TypeError("Give MCP one server: a URL, a command or a server object.")
         server = given[0]
         self._limits = Limits(timeout, max_chars)
-        self._name, self._secrets = type(server).__name__, Secrets()
+        self._name = type(server).__name__
+        self._secrets = Secrets()
         if url is not None or (isinstance(server, str) and "://" in server.strip().partition(" ")[0]):
             address = parse_url(server, "An MCP server's URL")
             server = Site(address, self._limits, headers=headers)
-            self._name, self._secrets, headers = origin(address), server.secrets, None
+            self._name = origin(address)
+            self._secrets = server.secrets
+            headers = None
         elif isinstance(server, str | os.PathLike | list | tuple):
             program, *rest = _command_line(server, args)
-            variables, folder = dict(env or {}), None if cwd is None else os.path.expanduser(cwd)
+            variables = dict(env or {})
+            folder = None if cwd is None else os.path.expanduser(cwd)
             server = StdioServerParameters(command=program, args=rest, env=variables, cwd=folder)
             args = env = cwd = None
         if headers or args or env or cwd:
@@ -125,7 +129,10 @@ class MCP:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        block, self._block, self._tools, self._client = self._block, None, None, None
+        block = self._block
+        self._block = None
+        self._tools = None
+        self._client = None
         if block is not None:
             await block.aclose()  # The task group never sees the block's error, so it cannot wrap it.
 
@@ -139,7 +146,8 @@ class MCP:
                     client = await stack.enter_async_context(mcp.Client(await self._transport(stack)))
                     listed = await _list_tools(client)
                     names = legal_names([self._prefix + each.name for each in listed])
-                    self._client, self._tools = client, list(map(self._wrap, listed, names))
+                    self._client = client
+                    self._tools = list(map(self._wrap, listed, names))
                     started = True
                     task_status.started()
                     await done.wait()
@@ -213,9 +221,8 @@ class MCP:
         if isinstance(error, TimeoutError):
             return f"timed out after {self._limits.timeout:g} s"
         text = str(error) or type(error).__name__
-        if (cause := error.__cause__) and str(
-            cause
-        ) not in text:  # The client names only a network error's type.
+        cause = error.__cause__
+        if cause and str(cause) not in text:  # The client names only a network error's type.
             text += f" ({cause})"
         return shorten(self._secrets.blank(text), 1000).rstrip(".")
 
@@ -249,7 +256,8 @@ async def _list_tools(client: mcp.Client) -> list[mcp.types.Tool]:
 def _part(block: Any) -> str | Image:
     """One block of a result, or a note of what it was if a model cannot take it."""
     source = block.resource if block.type == "resource" else block
-    if isinstance(text := getattr(source, "text", None), str):
+    text = getattr(source, "text", None)
+    if isinstance(text, str):
         return text
     if block.type == "resource_link":
         return f"[Resource {block.name}: {block.uri}]"

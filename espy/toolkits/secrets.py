@@ -72,6 +72,8 @@ def _spellings(key: str) -> set[str]:
 
 
 def _blank_record(record: logging.LogRecord) -> bool:
-    if secrets := _in_use.get():
-        record.msg, record.args = secrets.blank(record.getMessage()), None
+    secrets = _in_use.get()
+    if secrets:
+        record.msg = secrets.blank(record.getMessage())
+        record.args = None
     return True

@@ -81,7 +81,8 @@ def _findings(answer: dict[str, Any]) -> Iterator[str]:
         # Boxes for weather, prices and the like have fields of their own.
         direct = next((box[field] for field in _ANSWER_FIELDS if box.get(field)), None)
         yield f"Answer: {direct or _facts(box)}"
-    if graph := answer.get("knowledge_graph"):
+    graph = answer.get("knowledge_graph")
+    if graph:
         yield _facts(graph)
     for result in (answer.get("organic_results") or [])[:5]:
         yield "\n".join(str(result[field]) for field in ("title", "snippet", "link") if result.get(field))

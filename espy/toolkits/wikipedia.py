@@ -65,7 +65,8 @@ class Wikipedia:
         if not reply.ok:
             raise self._site.failure(reply)
         answer = reply.json_object()
-        if error := answer.get("error"):
+        error = answer.get("error")
+        if error:
             reason = error.get("info", error) if isinstance(error, dict) else error
             raise ToolError(
                 f"Wikipedia refused the search: {shorten(self._site.secrets.blank(str(reason)), 500)}"

@@ -45,7 +45,8 @@ class Arguments:
 
     def split(self, arguments: dict[str, Any]) -> tuple[list[tuple[Parameter, Any]], Body | None, Any]:
         """The parameters' values, the body if there is one to send, and its data."""
-        if unknown := [name for name in arguments if name not in self._named]:
+        unknown = [name for name in arguments if name not in self._named]
+        if unknown:
             known = shorten(", ".join(self._named), 2000) or "none"
             raise ToolError(
                 f"Unknown argument {shorten(', '.join(unknown), 200)}. The arguments are: {known}."
@@ -62,7 +63,8 @@ class Arguments:
             text = {"type": "string", "description": f"The body, as {body.media_type} text."}
             return [Parameter(body.name, "body", text, body.required)]
         schema = self._schemas.resolved(body.schema)
-        properties, required = schema.get("properties", {}), schema.get("required", ())
+        properties = schema.get("properties", {})
+        required = schema.get("required", ())
         is_open = schema.get("additionalProperties", False) is not False or set(required) - properties.keys()
         clashes = any(each.name in properties for each in operation.parameters)
         if not properties or is_open or clashes or {"anyOf", "oneOf"} & schema.keys():

@@ -36,7 +36,9 @@ def build_request(
     method: str, url: httpx.URL, values: Values, body: Body | None, data: Any, schemas: Schemas
 ) -> httpx.Request:
     """The request with `values` in its query, headers and cookies, and `data` as its `body`, if any."""
-    query, cookies, headers = [url.query.decode()], [], {"accept": "application/json, */*;q=0.8"}
+    query = [url.query.decode()]
+    cookies = []
+    headers = {"accept": "application/json, */*;q=0.8"}
     for parameter, value in values:
         if value is None:
             continue
@@ -131,7 +133,8 @@ def _pairs(parameter: Parameter, value: Any, escape: Callable[[str], str]) -> li
     """The `name=value` pairs of a query, cookie or form."""
     if parameter.style == "deepObject":
         return [f"{escape(key)}={escape(text)}" for key, text in _bracketed(parameter.name, value)]
-    name, pieces = escape(parameter.name), _pieces(parameter, value, escape)
+    name = escape(parameter.name)
+    pieces = _pieces(parameter, value, escape)
     if not parameter.explode or parameter.style == "json":
         return [f"{name}={_DELIMITERS.get(parameter.style, ',').join(pieces)}"]
     return pieces if isinstance(value, dict) else [f"{name}={piece}" for piece in pieces]

@@ -52,7 +52,8 @@ class Explorer:
             return self._limits.cut(self._field(found[0], field, room))
         shares = [1 / len(named[:3]) for _ in named[:3]] or [0.45, 0.2, 0.2]
         sections = [self._outline(op, int(room * share)) for op, share in zip(found, shares, strict=False)]
-        if others := found[len(sections) :]:
+        others = found[len(sections) :]
+        if others:
             lines = [f"- {op.route}: {shorten(op.summary or op.description, 70)}" for op in others]
             sections.append("\n".join(["Other matches:", *lines]))
         sections.append('(* means required. For more detail, ask for one "METHOD /path", and a field of it.)')
@@ -70,7 +71,8 @@ class Explorer:
         for detail in _DETAIL:
             text = ""
             for line in self._lines(operation, *detail):
-                if len(text := f"{text}{line}\n") > room:
+                text = f"{text}{line}\n"
+                if len(text) > room:
                     break
             else:
                 return text.rstrip()
@@ -90,7 +92,8 @@ class Explorer:
             for each in operation.parameters:
                 if each.place == place:
                     yield line(each.name, each.schema, each.required)
-        if body := operation.body:
+        body = operation.body
+        if body:
             schema = self._schemas.resolved(body.schema)
             fields = [each for each in _properties(schema) if not self._schemas.is_read_only(each[1])]
             yield f"body ({body.media_type}):"
@@ -105,7 +108,8 @@ class Explorer:
         schemas = [top, operation.body.schema if operation.body else {}]
         for step in field.replace("[]", "").removeprefix("body.").split(".")[:16]:
             known = [each for schema in self._alternatives(schemas) for each in _properties(schema)]
-            if not (schemas := [schema for name, schema, _ in known if name.replace("[]", "") == step]):
+            schemas = [schema for name, schema, _ in known if name.replace("[]", "") == step]
+            if not schemas:
                 names = shorten(", ".join(dict.fromkeys(name for name, *_ in known)), 1000)
                 raise ToolError(
                     f"{operation.route} has no field {shorten(step, 60)!r} there. It has: {names}"
@@ -142,7 +146,8 @@ class Explorer:
         for depth in range(6):
             text = ""
             for piece in self._pieces(schema, depth, 0, choices=500 if room > _DETAIL[0][0] else 12):
-                if len(text := text + piece) > room:
+                text = text + piece
+                if len(text) > room:
                     return best or shorten(text, room)
             if text == best:
                 break

@@ -13,7 +13,9 @@ from espy.toolkits.openapi.schemas import Schema, Schemas
 from espy.toolkits.openapi.spec import Spec, mapping, sequence
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "TRACE")
-JSON, FORM, MULTIPART = "application/json", "application/x-www-form-urlencoded", "multipart/form-data"
+JSON = "application/json"
+FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 # The specification says to ignore the first three as parameters, and the rest frame the request.
 _RESERVED_HEADERS = {"accept", "content-type", "authorization", "host", "content-length", "transfer-encoding"}
@@ -90,7 +92,8 @@ def server_url(spec: Spec) -> str | None:
     """The API's URL as the spec gives it, which may be relative."""
     if not spec.is_swagger:
         return _first_server(spec.root)
-    host, path = _text(spec.root.get("host")), "/" + _text(spec.root.get("basePath")).lstrip("/")
+    host = _text(spec.root.get("host"))
+    path = "/" + _text(spec.root.get("basePath")).lstrip("/")
     schemes = sequence(spec.root.get("schemes")) or [spec.uri.partition(":")[0]]
     return (
         f"{'http' if 'http' in schemes and 'https' not in schemes else 'https'}://{host}{path}"
@@ -187,22 +190,23 @@ class _Reader:
             source = node["schema"]
         elif content := mapping(node.get("content")):
             media_type = _preferred(content)
-            source, style = (
-                mapping(content[media_type]).get("schema"),
-                "json" if "json" in media_type else style,
-            )
+            source = mapping(content[media_type]).get("schema")
+            style = "json" if "json" in media_type else style
         else:  # Swagger 2 writes the schema on the parameter itself.
-            source, collection = node, _text(node.get("collectionFormat"))
+            source = node
+            collection = _text(node.get("collectionFormat"))
             style = _COLLECTION_STYLES.get(collection, style)
             explode = collection == "multi" if self.spec.is_swagger else explode
         schema = self.schemas.add(source, base) or ({} if place == "body" else {"type": "string"})
-        if description := _text(node.get("description")):
+        description = _text(node.get("description"))
+        if description:
             schema = schema | {"description": description}
         required = place == "path" or node.get("required") in (True, "true")
         return Parameter(_text(node["name"]), place, schema, required, style, explode)
 
     def _body(self, node: dict[str, Any], base: str) -> Body | None:
-        if not (content := mapping(node.get("content"))):
+        content = mapping(node.get("content"))
+        if not content:
             return None
         media_type = _preferred(content)
         media = mapping(content[media_type])
@@ -223,7 +227,8 @@ class _Reader:
     def _response(self, responses: dict[str, Any], base: str) -> Schema:
         status = min((code for code in responses if code.startswith("2")), default="default")
         response, base = self.spec.follow(responses.get(status), base)
-        if content := mapping(response.get("content")):
+        content = mapping(response.get("content"))
+        if content:
             response = mapping(content[_preferred(content)])
         return self.schemas.add(response.get("schema"), base)
 
@@ -233,7 +238,8 @@ def _swagger_body(parameters: list[Parameter], consumes: list[Any]) -> Body | No
         if each.place == "body":
             media_type = _preferred(consumes)
             return Body(JSON if "*" in media_type else media_type, each.schema, each.required, name=each.name)
-    if not (fields := {each.name: each for each in parameters if each.place == "formData"}):
+    fields = {each.name: each for each in parameters if each.place == "formData"}
+    if not fields:
         return None
     required = [name for name, each in fields.items() if each.required]
     schema = {"type": "object", "properties": {name: each.schema for name, each in fields.items()}}

@@ -76,7 +76,8 @@ def plain(data: Any) -> Any:
             values, sizes, heights = zip(*children, strict=True) if children else ((), (), (0,))
             keys = [] if is_list else [key if isinstance(key, str) else _key(key) for key in node]
             own = len(values) + sum(map(len, keys)) + 1
-            written, size = written + own, own + sum(sizes)
+            written = written + own
+            size = own + sum(sizes)
             if size > 2**20 + MAX_EXPANSION * written:
                 raise ValueError(f"its YAML aliases expand it more than {MAX_EXPANSION} times over")
             value = list(values) if is_list else dict(zip(keys, values, strict=True))
@@ -105,13 +106,15 @@ def _parse_yaml(data: bytes) -> Any:
     anchors: dict[str, Any] = {}
     documents: list[Any] = []
     # Each open collection's items so far; a mapping's keys and values alternate.
-    items, is_mapping = documents, False
+    items = documents
+    is_mapping = False
     stack: list[tuple[list[Any], bool, str | None]] = []
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(data)
     while event := loader.get_event():
         kind = type(event)
         if kind is yaml.ScalarEvent:
-            value, anchor = event.value, event.anchor
+            value = event.value
+            anchor = event.anchor
             is_key = is_mapping and not len(items) % 2
             if not is_key and (event.implicit[0] or (event.tag and not event.tag.endswith(":str"))):
                 value = scalar(value)
@@ -119,7 +122,8 @@ def _parse_yaml(data: bytes) -> Any:
             if len(stack) > MAX_DEPTH:
                 raise ValueError(_TOO_DEEP)
             stack.append((items, is_mapping, event.anchor))
-            items, is_mapping = [], kind is yaml.MappingStartEvent
+            items = []
+            is_mapping = kind is yaml.MappingStartEvent
             continue
         elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
             try:
@@ -134,7 +138,8 @@ def _parse_yaml(data: bytes) -> Any:
             if event.anchor not in anchors:
                 line = event.start_mark.line + 1
                 raise ValueError(f"the alias on line {line} names no anchor that is complete before it")
-            value, anchor = anchors[event.anchor], None
+            value = anchors[event.anchor]
+            anchor = None
         else:
             continue
         if anchor:
@@ -150,7 +155,8 @@ def scalar(text: str) -> Any:
     """The number, truth value or null that `text` spells, else `text`."""
     if text in _WORDS:
         return _WORDS[text]
-    if number := _NUMBER.fullmatch(text):
+    number = _NUMBER.fullmatch(text)
+    if number:
         value = int(text) if number["int"] else float(text)
         return value if math.isfinite(value) else text
     return text

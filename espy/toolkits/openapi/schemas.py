@@ -45,7 +45,8 @@ class Schemas:
 
     def resolved(self, schema: Schema) -> Schema:
         """The top level of `schema`, with `$ref` and `allOf` merged in: a view, not a validator."""
-        layers, seen = [schema], set()
+        layers = [schema]
+        seen = set()
         for layer in layers:
             if "$ref" in layer and layer["$ref"] not in seen:
                 seen.add(layer["$ref"])
@@ -76,7 +77,8 @@ class Schemas:
         needed: dict[str, None] = {}
 
         def write(node: Schema, depth: int) -> Schema:
-            if hidden := [key for key, each in node.get("properties", {}).items() if self.is_read_only(each)]:
+            hidden = [key for key, each in node.get("properties", {}).items() if self.is_read_only(each)]
+            if hidden:
                 node = node | {
                     "properties": {
                         key: each for key, each in node["properties"].items() if key not in hidden
@@ -84,7 +86,8 @@ class Schemas:
                     "required": [key for key in node.get("required", ()) if key not in hidden],
                 }
             result = _with_children(node, lambda child: write(child, depth + 1))
-            if (name := result.pop("$ref", None)) is None:
+            name = result.pop("$ref", None)
+            if name is None:
                 return result
             if uses[name] > 1 or depth > _MAX_INLINED_DEPTH:
                 needed[name] = None
@@ -94,7 +97,8 @@ class Schemas:
                 return {"allOf": [target, result]}
             return target | result
 
-        result, definitions = write(schema, 0), dict[str, Schema]()
+        result = write(schema, 0)
+        definitions = dict[str, Schema]()
         while needed:
             name, _ = needed.popitem()
             if name not in definitions:
@@ -143,7 +147,8 @@ class Schemas:
             name = re.sub(r"(?a)[^\w-]+", "_", identity.rstrip("#").rpartition("/")[2])[-64:] or "schema"
             while name in self._table:
                 name = f"{name}_{len(self._table)}"
-            self._names[identity], self._table[name] = name, {}
+            self._names[identity] = name
+            self._table[name] = {}
             self._waiting.append((name, node, base))
         return self._names[identity]
 

@@ -49,11 +49,13 @@ class Spec:
         self._room = MAX_SPEC_BYTES
         self._timeout = timeout
         self._deadline = time.monotonic() + 10 * timeout
-        self._api, self._headers = api, headers
+        self._api = api
+        self._headers = headers
         self._url: httpx.URL | None = None
         self._folder: Path | None = None
         if isinstance(source, Mapping):
-            self.uri, name = "", "the dict"
+            self.uri = ""
+            name = "the dict"
         elif not isinstance(source, str | os.PathLike):
             raise TypeError(f"A spec is a path, a URL or a dict, not a {type(source).__name__}.")
         elif "\n" in os.fspath(source).strip() or os.fspath(source).startswith("{"):
@@ -63,7 +65,9 @@ class Spec:
             self.uri = name = origin(self._url) + self._url.raw_path.decode().partition("?")[0]
         else:
             path = Path(os.path.realpath(os.path.expanduser(source)))
-            self._folder, self.uri, name = path.parent, path.as_uri(), os.fspath(source)
+            self._folder = path.parent
+            self.uri = path.as_uri()
+            name = os.fspath(source)
         try:
             root = plain(source) if isinstance(source, Mapping) else self._load_root()
             _check_version(root)
@@ -103,7 +107,8 @@ class Spec:
         """The object that `node` is or refers to, and the document that holds it."""
         node = mapping(node)
         for _ in range(32):
-            if not isinstance(reference := node.get("$ref"), str):
+            reference = node.get("$ref")
+            if not isinstance(reference, str):
                 return node, base
             _, target, base = self.lookup(reference, base)
             node = mapping(target) | {key: value for key, value in node.items() if key != "$ref"}

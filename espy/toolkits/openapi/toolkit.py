@@ -66,7 +66,9 @@ class OpenAPIToolkit:
         timeout: float = 60.0,
         max_chars: int = MAX_CHARS,
     ) -> None:
-        allowed, limits, headers = _methods(methods), Limits(timeout, max_chars), checked_headers(headers)
+        allowed = _methods(methods)
+        limits = Limits(timeout, max_chars)
+        headers = checked_headers(headers)
         given = parse_url(str(base_url), "base_url") if base_url else None
         document = Spec(spec, given, headers, timeout)
         preset = [f"header:{name}" for name in headers] + [
@@ -146,7 +148,8 @@ class OpenAPIToolkit:
 
     async def _request(self, method: str, target: str, params: dict[str, Any], data: Any) -> str | Image:
         target = target.strip().strip("\"'")
-        if placeholder := PLACEHOLDER.search(target.partition("?")[0]):
+        placeholder = PLACEHOLDER.search(target.partition("?")[0])
+        if placeholder:
             raise ToolError(f"Put a value in place of {shorten(placeholder[0], 60)} in the URL.")
         if re.match(r"(?i)[a-z][a-z\d+.-]*://|//", target):
             candidates = [target]
@@ -154,7 +157,8 @@ class OpenAPIToolkit:
             path = "/" + target.removeprefix("/")
             candidates = [server + path for server in dict.fromkeys([self._base, *self._servers.values()])]
             # Models write a path both with and without the base URL's own, such as /v1.
-            if (whole := origin(httpx.URL(self._base)) + path).startswith(self._base + "/"):
+            whole = origin(httpx.URL(self._base)) + path
+            if whole.startswith(self._base + "/"):
                 candidates.insert(0, whole)
         urls = [self._inside(each) for each in candidates]
         matches = ((url, operation) for url in urls if (operation := self._match(method, url)))
