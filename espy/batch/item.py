@@ -55,8 +55,8 @@ class ItemJournal:
     """One item's `JournalStore`. Subclasses say where its entries go.
 
     An entry holds one of the engine's records, or the item's usage so far, or marks a side effect.
-    Records are kept without their own usage: charged as they replay, they would come too late to stop
-    other items from spending the same part of the budget. The job charges the whole sum at its start.
+    Records are kept without their own usage, and the job charges the whole sum when it starts. If each
+    were charged as it replayed, other items could spend the same part of the budget first.
 
     Attributes:
         exhausted: The budget that has refused the item a call or cut a reply short, if any.
@@ -102,7 +102,8 @@ class ItemJournal:
             self.notice(record["text"])
         cut = kind == "reply" and record["message"].get("finish_reason") == "length"
         cut = (cut or error == "CutByBudgetError") and self._notice_cut(Usage.from_dict(record["usage"]))
-        # Neither half a reply, nor a tool that acts on half a vote, may outlive the budget that caused it.
+        # The job may be resumed with a larger budget. So keep no reply that the budget cut short, and
+        # start no tool once the budget has run out: it might act on an incomplete vote.
         if (cut and kind == "reply") or (self.exhausted and kind == "start"):
             raise self.refusal()
         entry: Entry = {"usage": self.usage.to_dict()}
@@ -117,7 +118,7 @@ class ItemJournal:
         await self.sync()
 
     def notice(self, error: str) -> None:
-        """Note it if this is one of the job's budgets running out, and not one of the action's own."""
+        """Set `exhausted` if this message comes from one of the job's budgets, not the action's own."""
         self.exhausted = next((b for b in self._budgets if error.startswith(repr(b))), self.exhausted)
 
     def _notice_cut(self, call: Usage) -> bool:
@@ -140,7 +141,10 @@ class ItemJournal:
         return BudgetError(f"{self.exhausted!r} has run out.")
 
     def for_retry(self, *, whole: bool) -> list[Entry]:
-        """What a retry replays: as far as the last side effect. Later replies may be why the item failed."""
+        """The entries that a retry replays.
+
+        Unless `whole` is set, they end at the last side effect, as a later reply may be why the item failed.
+        """
         last = max((n for n, entry in enumerate(self.entries) if "effect" in entry), default=-1)
         kept = []
         for n, entry in enumerate(self.entries):
@@ -194,23 +198,20 @@ class Runner:
                     payer = Agent(None, fork.model, budget=budget)
                     result = await payer.do_action(lambda _: self._act(fork, item, listeners))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            # Awaiting a task that something else has cancelled is the item's own failure.
-            if (
-                isinstance(error, asyncio.CancelledError)
-                and (task := asyncio.current_task())
-                and task.cancelling()
-            ):
+            # An item also gets this error by awaiting a task that was cancelled. That is its own failure.
+            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
                 raise
             if isinstance(error, BudgetError):
                 store.notice(str(error))
             if store.exhausted:
                 return Outcome(store.usage, stop=store.refusal())
-            # Some gateways refuse a single prompt in the way that others refuse a key or a model.
+            # A 403 or 404 usually means a wrong key or model, which would stop every item. But some
+            # gateways refuse a single prompt with it, so the runner waits to see if other items succeed.
             doubt = error if isinstance(error, ProviderError) and error.status in (403, 404) else None
             if doubt is None and _stops_all(error):
                 return Outcome(store.usage, stop=error)
             return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
-        if store.exhausted:  # A vote or a search has made do with part of its calls.
+        if store.exhausted:  # A vote or a search has returned a result without all of its calls.
             return Outcome(store.usage, stop=store.refusal())
         try:
             return Outcome(store.usage, result=encode(result))
@@ -240,6 +241,11 @@ class Runner:
             f"A budget in dollars needs the price of {self.agent.model.name}, which is not known. Limit "
             "tokens instead, or give the agent a CompletionModel(..., price=Price(input=1, output=4))."
         )
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 def _stops_all(error: BaseException) -> TypeGuard[Exception]:

@@ -20,14 +20,15 @@ Located: TypeAlias = Iterator[tuple[str, Any]]
 
 MAX_ITEM_BYTES = 32 * 2**20
 MAX_DEPTH = 100
-_SEPARATORS = ("\t", ";", "|", ",")  # In a tie the comma loses, as names often hold one: "Item;Price, EUR".
+# In a tie the earlier one wins. The comma is last because column names often hold one: "Item;Price, EUR".
+_SEPARATORS = ("\t", ";", "|", ",")
 
 
 class Items:
     """A checked copy of the input, on disk: memory stays flat, and editing the input mid-run does no harm.
 
     Attributes:
-        fingerprint: A digest of the values, so the same for the same data saved another way.
+        fingerprint: A digest of the values, which is the same however the file was saved.
     """
 
     def __init__(self, source: Source, folder: Path, encoding: str | None, max_bytes: int) -> None:
@@ -61,6 +62,7 @@ def _checked(value: Any, where: str, max_bytes: int) -> bytes:
         raise ValueError(f"{where} is not a JSON value: {error}. Write it as text or null.") from None
     if len(line) > max_bytes:
         raise _too_large(where, max_bytes)
+    # Go down one level of nesting at a time. A line with few brackets cannot be too deep.
     level = [json.loads(line)] if line.count(b"[") + line.count(b"{") > MAX_DEPTH else []
     for _ in range(MAX_DEPTH):
         nested = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
@@ -184,7 +186,7 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
     """The rows that aren't empty, the header first."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ITEM_BYTES))
     before, first = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
-    if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # Excel's hint.
+    if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # A line for Excel, such as sep=;
         separator = first[4]
         before = before + 1
     else:
@@ -205,7 +207,10 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
 
 
 def _separator(top: list[str], where: str) -> str:
-    """The header's. A header with none is that of one column, unless a table follows it."""
+    """Find the separator in the header, which is the first of the `top` lines.
+
+    A header with no separator names a single column, unless it turns out to be a title above a table.
+    """
     header, *rows = ("".join(line.split('"')[::2]) for line in top)
     rows = [row for row in rows if row.strip()]
     separator = max(_SEPARATORS, key=header.count)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import weakref
@@ -76,11 +75,12 @@ def _line(entry: Entry) -> bytes:
 class Job:
     """An input, an output file and the folder `OUTPUT.espy`, locked until the job is closed.
 
-    The folder holds `job.jsonl`, which says whose the output is, and `INDEX.jsonl` for each begun item.
+    The folder holds `job.jsonl`, which names the job's action and input, and a journal `INDEX.jsonl` for
+    each item that has begun.
 
     Args:
-        name: The action's.
-        agent: What else decides the results. It may change only for a retry.
+        name: The action's name.
+        agent: The model's name and a digest of the system prompt. They may change only for a retry.
 
     Attributes:
         begun: The pending items that an earlier run left a journal of.
@@ -137,7 +137,7 @@ class Job:
         )
 
     def _claim(self, path: Path, identity: Entry, agent: Mapping[str, str] | None, retrying: bool) -> None:
-        """Carry on with the job that is there, if it is this one; or begin, if nothing would be lost."""
+        """Resume the stored job if it is this one. Otherwise start afresh, unless results would be lost."""
         state: Entry = {}
         for state in self._log.read():  # noqa: B007
             pass
@@ -187,7 +187,7 @@ class Job:
             if state == PENDING:
                 store = FileJournal(self._journal_path(index), exists=True)
                 if not (store.entries and Path(store.path).read_bytes().endswith(b"\n")):
-                    store.replace(store.entries)  # Without the half line that a kill has left.
+                    store.replace(store.entries)  # Drop the half-written line that a killed run left.
                 if store.entries:
                     self.begun.add(index)
                 usage = usage_in(store.entries)
@@ -207,7 +207,10 @@ class Job:
 
     def charge(self, budget: Budget | None) -> None:
         """Count the earlier runs against `budget`."""
-        if budget is not None and self.id not in (counted := _counted.setdefault(budget, set())):
+        if budget is None:
+            return
+        counted = _counted.setdefault(budget, set())
+        if self.id not in counted:
             counted.add(self.id)
             budget.charge(self.usage)
 
@@ -215,8 +218,9 @@ class Job:
         """The items with no row, the begun ones first."""
         begun = frozenset(self.begun)
         states = self.rows.states
-        passes = [begun.__contains__] * bool(begun), [lambda i: states[i] == PENDING and i not in begun]
-        return itertools.chain.from_iterable(map(self.items.select, itertools.chain(*passes)))
+        if begun:
+            yield from self.items.select(lambda index: index in begun)
+        yield from self.items.select(lambda index: states[index] == PENDING and index not in begun)
 
     def journal(self, index: int) -> FileJournal:
         """The item's journal, which is empty unless it has begun."""
@@ -229,7 +233,7 @@ class Job:
         self._unfinished[index] = usage
 
     def finish(self, index: int, store: FileJournal, outcome: Outcome) -> None:
-        """Write the item's row, and only then let go of its journal."""
+        """Write the item's row, and only then delete or shorten its journal."""
         if outcome.result is not None:
             self.rows.append(index, "result", outcome.result, outcome.usage)
         else:

@@ -37,7 +37,7 @@ def _plain(value: Any) -> Any:
         return describe(value)
     if isinstance(value, Mapping):
         return dict(value)
-    # A field that its class hides from repr may be a key.
+    # A field that its class hides from repr may be an API key.
     kind = type(value)
     if attrs.has(kind):
         return {field.name: getattr(value, field.name) for field in attrs.fields(kind) if field.repr}
@@ -84,7 +84,7 @@ def append_whole(file: FileIO, line: bytes) -> None:
 
 
 class Rows:
-    """The output file. Opening it checks every row, and drops a last one that a kill cut short.
+    """The output file. Opening it checks every row, and drops a last one that was left half written.
 
     Attributes:
         states: For each item, whether it is pending, has succeeded or has failed.
@@ -175,8 +175,10 @@ class Rows:
         try:
             with open(self.path, "rb") as old, open(draft, "wb") as new:
                 for line in old:
-                    if not line.isspace() and keep(index := _index_of(line)):
-                        starts[index] = start
+                    if not line.isspace():
+                        index = _index_of(line)
+                        if keep(index):
+                            starts[index] = start
                     start += len(line)
                 for start in starts:
                     if start >= 0:

@@ -16,7 +16,7 @@ from espy.batch.job import FileJournal, Job, Summary
 from espy.batch.progress import Progress
 from espy.errors import ungroup
 
-# How many items may be refused, with none succeeding, before the fault is taken for the job's.
+# The job stops once this many items have had a 403 or 404 and none has succeeded.
 MAX_DOUBTS = 8
 
 
@@ -48,7 +48,7 @@ async def run_batch(
         budget: Limits on the whole job, earlier runs included. The agent's own budget holds as well.
         retry_failed: Run the items whose rows are errors again.
         timeout: The seconds after which an item fails.
-        encoding: The input file's, if it is not UTF-8.
+        encoding: The input file's encoding, if it is not UTF-8.
         name: What the job knows the action by; by default `"file.py:function"`.
         progress: Show the rate, the cost and the failures on stderr.
 
@@ -103,7 +103,8 @@ async def drive(
     pending = job.pending()
     progress = Progress(job, shown)
     stops: list[Exception] = []
-    doubts: list[tuple[int, FileJournal, Outcome]] = []  # Their rows wait for some item to succeed.
+    # The items that had a 403 or 404. Their rows are written only once another item has succeeded.
+    doubts: list[tuple[int, FileJournal, Outcome]] = []
 
     def finish(index: int, store: FileJournal, outcome: Outcome) -> None:
         job.finish(index, store, outcome)
@@ -112,7 +113,7 @@ async def drive(
 
     def stop(error: Exception) -> None:
         stops.append(error)
-        if not isinstance(error, BudgetError):  # Otherwise, calls in flight are paid for.
+        if not isinstance(error, BudgetError):  # If the budget ran out, let paid calls finish.
             lanes.cancel_scope.cancel()
 
     async def lane() -> None:

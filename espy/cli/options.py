@@ -56,7 +56,8 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
     with redirect_stdout(sys.stderr):  # A user's file may print, and stdout is for the answer.
         tools = await _tools(args.tool, stack)
         model = load_model(args.model)
-    if args.vote and (risky := [tool.name for tool in tools if not tool.repeatable]):
+    risky = [tool.name for tool in tools if not tool.repeatable] if args.vote else []
+    if risky:
         raise ValueError(
             f"--vote would run {', '.join(risky)} once for each sample. Leave out --vote, or mark the tool "
             "@tool(repeatable=True) if running it twice is harmless."

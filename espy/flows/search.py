@@ -48,7 +48,8 @@ class Node(Generic[S]):
         """This node and all below it, depth first."""
         stack = [self]
         while stack:
-            yield (node := stack.pop())
+            node = stack.pop()
+            yield node
             stack += reversed(node.children)
 
 
@@ -87,8 +88,9 @@ class Search(Generic[S]):
 
 def _label(node: Node[S]) -> str:
     text = str(node.state)
-    if node.parent is not None and isinstance(before := node.parent.state, str):
-        # A state is often its parent's and one more line, and then that line is the news.
+    before = None if node.parent is None else node.parent.state
+    if isinstance(before, str):
+        # A state is often its parent's state and one more line. Then only that line is shown.
         added = text.removeprefix(before)
         if added.strip() and (before.endswith("\n") or added.startswith("\n")):
             text = added

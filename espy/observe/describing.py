@@ -45,8 +45,10 @@ def as_json(value: object) -> str:
     try:
         # The usual arguments of a tool. The providers keep this encoder in the CPU's cache.
         flat = type(value) is dict and _SCALARS.issuperset(map(type, value.values()))
-        if flat and len(data := to_json(value)) < MAX_DIGITS:
-            return data.decode()
+        if flat:
+            data = to_json(value)
+            if len(data) < MAX_DIGITS:
+                return data.decode()
         text = _compact(value)
         # What can only just be written here may be too deep for a reader with a fuller stack.
         if len(text) < 2 * MAX_DEPTH or text.count("[") + text.count("{") <= MAX_DEPTH:

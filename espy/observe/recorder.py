@@ -50,8 +50,9 @@ class Step:
 class Recorder:
     """Turns events into `lines` of JSON.
 
-    Just after a reply the CPU's caches are cold, so calls' events wait to be recorded together. Lines are
-    put together as text, and times are whole microseconds: encoding dicts and floats costs much more.
+    Three choices keep it fast. The events of a call are queued and recorded together, because the CPU's
+    caches are cold just after a reply. Lines are built as text, not encoded from dicts. Times are whole
+    microseconds, because floats are slow to write.
     """
 
     def __init__(self) -> None:
@@ -64,7 +65,10 @@ class Recorder:
         self._notes: weakref.WeakSet[Note] = weakref.WeakSet()
 
     def hear(self, event: Any) -> bool:
-        """Queue an event, from any thread. True asks for `catch_up` now: what it holds may yet change."""
+        """Queue an event, from any thread.
+
+        Returns true if the caller must call `catch_up` now, because the event's values may change later.
+        """
         kind = type(event)
         if kind is ModelStart:
             self._waiting.append((event, time.time_ns(), _request(event)))
@@ -91,7 +95,7 @@ class Recorder:
                 raise
 
     def _record(self, event: Event) -> None:
-        """An event that has been heard before adds nothing."""
+        """Record one event, unless it has been recorded before."""
         step = self._open.get(event.run_id)
         kind = type(event)
         if step is None and kind in self._STARTS:
@@ -105,7 +109,7 @@ class Recorder:
             self._note(event)
 
     def forget(self) -> None:
-        """Refer to nothing written so far, since some of it was lost."""
+        """Stop referring to earlier records. This is needed after a failure, which may have lost some."""
         self._shared = Shared(self.lines)
         self._tools: tuple[list[Schema] | None, str] = None, ""  # The latest list of them, and its id.
 
@@ -195,8 +199,10 @@ class Recorder:
         return fields + ',"approved":true' if event.approved else fields
 
     def _tool_end(self, event: ToolEnd, step: Step) -> str:
-        if event.call.malformed is None and (args := self._shared.inline(event.args)) != step.seen:
-            self._write("edit", event.run_id, f',"args":{args}')
+        if event.call.malformed is None:
+            args = self._shared.inline(event.args)
+            if args != step.seen:
+                self._write("edit", event.run_id, f',"args":{args}')
         result = self._shared.inline(event.result)
         parent = self._open.get(event.parent_id)
         if parent:

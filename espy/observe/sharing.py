@@ -97,7 +97,8 @@ def _shortest(ids: list[str], bases: Iterator[_List]) -> tuple[list[str], _List 
     for base in bases:
         if base.name in tried:
             continue
-        grown = ids[: (known := len(base.ids))] == base.ids
+        known = len(base.ids)
+        grown = ids[:known] == base.ids
         parts = [f'["{base.name}",0,{known}]', *map(quoted, ids[known:])] if grown else _parts(ids, base)
         if best is None or len(parts) < len(best[0]):
             best = parts, base if grown else None

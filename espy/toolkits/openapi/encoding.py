@@ -56,8 +56,10 @@ def build_request(
     url = url.copy_with(query="&".join(filter(None, query)).encode() or None)
     if body is None:
         return httpx.Request(method, url, headers=headers)
-    if MULTIPART in body.media_type and (parts := _parts(body, _fields(data), schemas)):
-        return httpx.Request(method, url, headers=headers, files=parts)
+    if MULTIPART in body.media_type:
+        parts = _parts(body, _fields(data), schemas)
+        if parts:
+            return httpx.Request(method, url, headers=headers, files=parts)
     return httpx.Request(
         method, url, headers=headers | {"content-type": body.media_type}, content=_content(body, data)
     )

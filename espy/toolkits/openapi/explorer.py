@@ -130,7 +130,8 @@ class Explorer:
 
     def _line(self, name: str, schema: Schema, required: bool, room: int, prose: int) -> str:
         text = f"{name}{'*' * required}{f': {self._type(schema, room)}' if room else ''}"
-        if prose and (default := self._schemas.resolved(schema).get("default")) is not None:
+        default = self._schemas.resolved(schema).get("default") if prose else None
+        if default is not None:
             text += f" = {shorten(json.dumps(default, ensure_ascii=False), 40)}"
         description = shorten(_unlinked(self._description(schema)), prose) if prose else ""
         return f"{text}  # {description}" if description else text

@@ -188,7 +188,8 @@ class _Reader:
         explode = node.get("explode", style == "form") is True
         if "schema" in node:
             source = node["schema"]
-        elif content := mapping(node.get("content")):
+        elif mapping(node.get("content")):
+            content = mapping(node["content"])
             media_type = _preferred(content)
             source = mapping(content[media_type]).get("schema")
             style = "json" if "json" in media_type else style

@@ -171,9 +171,8 @@ class OpenAPIToolkit:
         body = None if data is None else (operation and operation.body) or Body(JSON)
         if body and isinstance(data, str):
             with suppress(ValueError, RecursionError):  # Small models send JSON as a string.
-                if re.search("json|form", body.media_type) and isinstance(
-                    value := json.loads(data), dict | list
-                ):
+                value = json.loads(data) if re.search("json|form", body.media_type) else None
+                if isinstance(value, dict | list):
                     data = value
         return await self._send(build_request(method, url, values, body, data, self._schemas))
 
