@@ -42,7 +42,8 @@ class Answerer:
         self._out = sys.stdout
         self._on_screen = sys.stdout.isatty()
         self._stop = Signal()
-        self._action: str | None = None  # The run whose calls are the turn's own, not a tool's or a fork's.
+        # The id of this turn's action. It tells the turn's own calls from those of a tool or a fork.
+        self._action: str | None = None
         self._streamed: str | None = None  # The latest reply, if it was written as it came.
         self._mid_line = False
 
@@ -64,7 +65,7 @@ class Answerer:
 
         def interrupt(*_: object) -> None:
             nonlocal pressed
-            if pressed:  # Something has not let go of the loop.
+            if pressed:  # This is the second Ctrl-C, so something is blocking the loop.
                 raise KeyboardInterrupt
             pressed = True
             loop.call_soon_threadsafe(stop.cancel)
@@ -107,7 +108,8 @@ class Answerer:
         try:
             result = await agent.do_action(action, prompt=prompt, cancel=self._stop, listeners=listeners)
         except Paused:
-            if not agent.pending:  # Those of an agent inside a tool, which cannot be taken up again.
+            # The paused calls belong to an agent inside a tool, which cannot be resumed.
+            if not agent.pending:
                 raise
             return None
         if not voting:
@@ -120,7 +122,10 @@ class Answerer:
         self._action = self._action or event.run_id
 
     def _streams(self, event: Event) -> bool:
-        """A reply may turn out to be a remark before a tool call, which must not go down a pipe."""
+        """Whether to write replies as they arrive.
+
+        A reply may turn out to be a remark before a tool call, and that must not go down a pipe.
+        """
         return event.parent_id == self._action and (self._on_screen or not event.agent.tools)
 
     def _show(self, event: Token) -> None:
@@ -154,7 +159,7 @@ class Answerer:
         # Another action may run tools that its agent doesn't list; this one only reports an unknown name.
         harmless = tool.repeatable if tool else event.parent_id == self._action
         if self._confirm and not harmless:
-            event.deny(REFUSED)  # It stands if the question fails in any way.
+            event.deny(REFUSED)  # Deny first, so that the call stays denied if asking fails in any way.
             event.denied = self._ask(event.call.name, event.args)
         elif not self._verbose:
             say(_shortened(f"{event.call.name} {exact(event.args)}"))

@@ -34,7 +34,7 @@ def objection_to(name: str, args: Mapping[str, Any]) -> str | None:
     """
     shown = exact(name)[1:-1]
     with ExitStack() as stack:
-        try:  # Not stdin, which may be a document, nor stderr, which may be a log that nobody sees.
+        try:  # Use the terminal itself: stdin may be a document, and stderr may be a log that nobody sees.
             keyboard: TextIO = stack.enter_context(open("/dev/tty", errors="replace"))
             screen: TextIO = stack.enter_context(open("/dev/tty", "w", errors="backslashreplace"))
         except OSError:
@@ -46,7 +46,8 @@ def objection_to(name: str, args: Mapping[str, Any]) -> str | None:
         with suppress(ImportError):
             import termios
 
-            termios.tcflush(keyboard, termios.TCIFLUSH)  # What was typed ahead answers no question.
+            # Discard what was typed before the question, so that it is not taken as the answer.
+            termios.tcflush(keyboard, termios.TCIFLUSH)
         with on_interrupt(signal.default_int_handler):
             print(f"{shown} {exact(args, 2)}\nAllow {shown}? [y/N] ", end="", file=screen, flush=True)
             answer = keyboard.readline()

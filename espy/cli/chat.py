@@ -127,7 +127,8 @@ class _Chat:
             kept = len(self._agent.messages) > before
             say(f"stopped; {'its tool calls stay in the chat' if kept else 'the chat is as it was before'}")
         except Exception as error:
-            # With nobody there to try again, the next lines would follow on from a turn that is missing.
+            # Stop if the input is not typed. Nobody can try again, and the next lines would build on a
+            # missing turn.
             if not self._typed or isinstance(error, BrokenPipeError):
                 raise
             say(f"error: {describe(error)}")

@@ -50,7 +50,8 @@ def _run(path: Path, shown: str) -> ModuleType:
     known = sys.modules.get(path.stem)
     if known is not None and Path(getattr(known, "__file__", None) or "").resolve() == path:
         return known  # A file beside it has imported it.
-    # Its own name lets its neighbours import it, but a file called json.py must not replace that module.
+    # Use the file's own name, so that files beside it can import it. But if that name is taken, as by a file
+    # called json.py, make up another.
     name = path.stem if known is None else f"_espy_{len(_modules)}_{path.stem}"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)

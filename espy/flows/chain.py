@@ -57,7 +57,7 @@ async def _as_input(result: Any) -> Any:
 
 
 def _takes_input(action: Callable[..., Any]) -> bool:
-    """A vote, or its `vote` method, hands its input on to the action that it samples."""
+    """Whether the action takes an input. For a vote or its `vote` method, look at the sampled action."""
     while isinstance(vote := getattr(action, "__self__", action), SelfConsistency):
         action = vote.action
     return takes_input(action)

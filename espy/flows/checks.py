@@ -20,7 +20,10 @@ def is_function(flow: object, field: Any, value: Any) -> None:
 
 
 def refuse_action(flow: object, args: Any) -> None:
-    """Given to `around`, a flow would get the wrapped action as its input, and put that in a prompt."""
+    """Refuse an action as a flow's input.
+
+    That happens when a flow is given to `around` by mistake, and the action would end up in a prompt.
+    """
     if inspect.iscoroutinefunction(args):
         raise TypeError(
             f"{type(flow).__name__} got an action as its input. It is not an `around` listener: "

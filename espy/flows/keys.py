@@ -64,7 +64,7 @@ def _hash(value: Any) -> int:
     try:
         return hash(frozenset(value) if isinstance(value, set) else value)
     except TypeError:
-        return 0  # Only its own == can tell it from the others.
+        return 0  # All unhashable values share one hash, so == tells them apart.
 
 
 class Counts(Mapping[Any, int]):

@@ -57,7 +57,10 @@ async def propose(fork: Agent, node: Node[Any], *, breadth: int, depth: int) -> 
 
 
 def _news(reply: str, state: str) -> str:
-    """The reply on one line, less its labels and the lines before its last that only repeat the state."""
+    """The new part of a reply, on one line.
+
+    Labels are removed. So is any line that only repeats the state, unless it is the last line.
+    """
     known = _unlabelled(state)
     lines = _unlabelled(reply)
     return " ".join([line for line in lines[:-1] if line not in known] + lines[-1:])

@@ -100,7 +100,7 @@ def _label(node: Node[S]) -> str:
 
 
 def _one_line(text: str) -> str:
-    """A model's text must not break the drawing, or send escape codes to a terminal."""
+    """Make text safe to draw: on one line, and with no escape codes for a terminal to obey."""
     text = " ".join(text.split())
     text = text if len(text) <= _WIDTH else f"{text[: _WIDTH - 1]}…"
     return "".join(char if char.isprintable() else "?" for char in text)

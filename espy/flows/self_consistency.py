@@ -92,22 +92,22 @@ class SelfConsistency(Generic[T]):
         ballots: list[_Ballot] = []
         errors: list[Exception] = []
         tally: Counter[Key] = Counter()
-        broke: Exception | None = None
+        budget_error: Exception | None = None
         left = self.samples
         # A wave is counted only when all of it is in, so no outcome depends on which reply came first.
-        while not broke and (size := self._next_wave(tally, left)):
+        while not budget_error and (size := self._next_wave(tally, left)):
             left -= size
-            wave, failed, broke = await self._sample(agent, action, size)
+            wave, failed, budget_error = await self._sample(agent, action, size)
             ballots += wave
             errors += failed
             tally.update(ballot.key for ballot in wave)
         if not ballots:
-            raise broke or errors[0]
+            raise budget_error or errors[0]
 
         ranked = tally.most_common()
         winner = next(ballot for ballot in ballots if ballot.key == ranked[0][0])
         results = tuple(ballot.result for ballot in ballots)
-        stopped: Any = "budget" if broke else "confidence" if left else None
+        stopped: Any = "budget" if budget_error else "confidence" if left else None
         await agent.note(
             "vote",
             answer=str(winner.result),
@@ -123,7 +123,7 @@ class SelfConsistency(Generic[T]):
     async def _sample(
         self, agent: Agent, action: Callable[[Agent], Awaitable[Any]], size: int
     ) -> tuple[list[_Ballot], list[Exception], BudgetError | None]:
-        """One wave's ballots, its failures, and the budget's error if that ran out."""
+        """Run one wave of samples. Return its ballots, its failures and the `BudgetError`, if any."""
         forks = [agent.fork(speculative=True) for _ in range(size)]
         try:
             outcomes = await run_all([partial(action, fork) for fork in forks], keep=is_survivable)
@@ -132,13 +132,13 @@ class SelfConsistency(Generic[T]):
                 agent.adopt(pause.agent)
                 pause.agent = agent
             raise
-        broke = next((error for _, error in outcomes if isinstance(error, BudgetError)), None)
+        budget_error = next((error for _, error in outcomes if isinstance(error, BudgetError)), None)
         ballots = []
         errors = []
         for fork, (result, error) in zip(forks, outcomes, strict=True):
             if isinstance(result, Stream | PartialStream):
                 raise TypeError("A vote cannot compare streams. Use io_completion or function_completion.")
-            if isinstance(error, BudgetError) or (broke and error is None and _is_cut_off(fork)):
+            if isinstance(error, BudgetError) or (budget_error and error is None and _is_cut_off(fork)):
                 continue
             if error is not None:
                 errors.append(error)
@@ -147,7 +147,7 @@ class SelfConsistency(Generic[T]):
                 ballots.append(_Ballot(fork, result, Key((self.key or plain)(result))))
             except InvalidOutputError as rejection:
                 errors.append(rejection)
-        return ballots, errors, broke
+        return ballots, errors, budget_error
 
     def _next_wave(self, tally: Counter[Key], left: int) -> int:
         """The fewest further samples that could end the vote: none, if it is decided."""
@@ -168,5 +168,5 @@ def _chance_of_lead(first: int, second: int) -> float:
 
 
 def _is_cut_off(fork: Agent) -> bool:
-    """The last call that a budget allows gets what is left, which may be half an answer."""
+    """Whether the reply was cut off, as happens when a budget has few tokens left for its last call."""
     return bool(fork.messages) and fork.messages[-1].finish_reason == "length"

@@ -82,7 +82,7 @@ class _Record:
             return node
         tries = math.log(2 + sum(self._visits[child] for child in children))
         child = max(children, key=lambda c: self._value(c) + math.sqrt(2 * tries / (1 + self._visits[c])))
-        self._visits[child] += 1  # Counted now, which sends the next walk of this wave elsewhere.
+        self._visits[child] += 1  # Count the visit now, so that the next walk of this wave goes elsewhere.
         return child
 
     def back_up(self, end: Node[Any], depth: int) -> None:
@@ -90,7 +90,7 @@ class _Record:
         for node in reversed(end.path):
             self._returns[node] += 1
             self._rewards[node] += reward
-            # The bottom level is scored whole, so one visit to its parent shows all there is.
+            # All the children at the bottom level are scored at once, so their parent needs only one visit.
             if node.depth >= depth - 1 or not self._open_children(node):
                 self.closed.add(node)
 

@@ -46,7 +46,7 @@ class Tree:
     _scores: dict[Key, float] = attrs.field(factory=dict)
 
     async def expand(self, parents: Sequence[Node[Any]]) -> list[Node[Any]]:
-        """Propose from these nodes of one level at once, score the children at once, and return the live."""
+        """Expand these nodes of one level together, score their children, and return the live ones."""
         children: dict[Node[Any], Key] = {}
         for parent, states in await self._on_forks(self.propose, parents):
             for state in states:
@@ -98,7 +98,7 @@ class Tree:
     async def _on_forks(
         self, action: Callable[..., Awaitable[Any]], nodes: Sequence[Node[Any]]
     ) -> list[tuple[Node[Any], Any]]:
-        """Each node with the action's result for it. A node whose action failed keeps the error."""
+        """Run the action for each node, and pair the node with its result. A failed node keeps its error."""
         forks = [self.agent.fork(speculative=True) for _ in nodes]
         jobs = [
             partial(fork.do_action, partial(action, node=node), node.state)
@@ -109,7 +109,8 @@ class Tree:
             node.error = error
             if error is None:
                 results.append((node, value))
-            elif isinstance(error, BudgetError):  # One that cut a reply off is a ProviderError too.
+            elif isinstance(error, BudgetError):
+                # A budget that cuts a reply off raises an error that is a ProviderError too.
                 self.broke = self.broke or error
             else:
                 self.errors.append(error)
@@ -122,7 +123,7 @@ def is_live(node: Node[Any]) -> bool:
 
 
 def best_first(nodes: Iterable[Node[Any]]) -> list[Node[Any]]:
-    """Ties keep their order, and nodes with no score come last."""
+    """Sort by score, highest first. Ties keep their order, and nodes with no score come last."""
     return sorted(nodes, key=lambda node: math.inf if node.score is None else -node.score)
 
 

@@ -66,7 +66,7 @@ class Console(Observer):
             raise ValueError(f"limit is a number of characters above 0, or None; not {limit!r}.")
         super().__init__()
         self._rich = rich.console.Console(file=file, stderr=True, force_jupyter=False)
-        vars(self._rich)["on_broken_pipe"] = lambda: None  # rich's own would end the process.
+        vars(self._rich)["on_broken_pipe"] = lambda: None  # rich's own handler would end the process.
         self._limit = limit
         self._numbers = itertools.count(1)
         self._open: OpenSteps[_Step] = OpenSteps()
@@ -160,7 +160,11 @@ def _used(usage: Usage) -> Iterator[str]:
 
 
 def _ending(start: Any, end: ActionEnd | ModelEnd | ToolEnd) -> Iterator[Field]:
-    """A call's input comes with its output: by now it is final, and other forks have printed in between."""
+    """The fields to show when a step ends.
+
+    A call's input is shown here, with its output, because only now is it final. Other forks may also have
+    printed since the call began.
+    """
     if isinstance(end, ModelEnd):
         yield from _inputs(start)
         reply = end.message

@@ -12,12 +12,12 @@ from pydantic_core import to_json
 
 _SCALARS = frozenset({str, int, bool})
 MAX_DEPTH = 50
-MAX_DIGITS = 600  # Of an int. Python can be set to refuse to read one of over 640.
+MAX_DIGITS = 600  # The longest int to write. Python can be set to refuse to read one of over 640 digits.
 MAX_REPR = 20_000
 
 
 def safe_repr(value: object) -> str:
-    """`repr` and not the object's fields, since a class keeps its secrets out of that."""
+    """Describe an object by its `repr`. Its fields are not read, since they may hold secrets."""
     try:
         return shorten(repr(value), MAX_REPR)
     except Exception:
@@ -43,14 +43,15 @@ def as_json(value: object) -> str:
     if type(value) is str:
         return quoted(value)
     try:
-        # The usual arguments of a tool. The providers keep this encoder in the CPU's cache.
+        # A fast path for a flat dict, which is what a tool's arguments usually are. It uses the encoder that
+        # the providers use, whose code is already in the CPU's cache.
         flat = type(value) is dict and _SCALARS.issuperset(map(type, value.values()))
         if flat:
             data = to_json(value)
             if len(data) < MAX_DIGITS:
                 return data.decode()
         text = _compact(value)
-        # What can only just be written here may be too deep for a reader with a fuller stack.
+        # Limit the depth: a value that only just fits Python's stack here may overflow a reader's.
         if len(text) < 2 * MAX_DEPTH or text.count("[") + text.count("{") <= MAX_DEPTH:
             return text
     except Exception:

@@ -28,7 +28,8 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
     page_path = os.path.expanduser(page_path)
     if os.path.isfile(page_path):
         with open(page_path, "rb") as old:
-            if old.read(16).startswith((b"{", b"SQLite format")):  # As every file that espy stores does.
+            # Every file that espy stores starts with one of these.
+            if old.read(16).startswith((b"{", b"SQLite format")):
                 what = "the trace" if os.path.samefile(source, page_path) else "the data in"
                 raise StorageError(
                     f"The page would replace {what} {page_path}. Name another file for it.", path=page_path

@@ -59,7 +59,7 @@ class Recorder:
         self.lines: list[str] = []
         self.forget()
         self._waiting: deque[tuple[Event, int, Any]] = deque()
-        self._time = 0  # Of the event that is being recorded.
+        self._time = 0  # The time of the event that is being recorded.
         self._seen: Any = None  # Its request, as it was when heard.
         self._open: OpenSteps[Step] = OpenSteps()
         self._notes: weakref.WeakSet[Note] = weakref.WeakSet()
@@ -73,7 +73,8 @@ class Recorder:
         if kind is ModelStart:
             self._waiting.append((event, time.time_ns(), _request(event)))
             parent = self._open.get(event.parent_id)
-            return parent is not None and bool(parent.tools)  # Their results are as the model will see them.
+            # Record the tools' results now, as the model is about to see them.
+            return parent is not None and bool(parent.tools)
         self._waiting.append((event, time.time_ns(), None))
         return not (kind in _CAN_WAIT or (kind is ToolEnd and type(event.result) is str))
 

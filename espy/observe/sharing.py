@@ -17,8 +17,10 @@ T = TypeVar("T")
 MAX_INLINE = 200  # Characters of JSON. Anything longer is stored once and referred to.
 MAX_DIGESTS = 100_000  # Forgetting them only means that a value still in use is written once more.
 MAX_LISTED = 1_000_000  # Message ids, over all the lists kept. Then each is spelled out once more.
-OVERHEAD = 25  # What keeping a list weighs, in ids.
-TAIL = 4  # How many of a list's last messages lead to it; the very last may be transient, or a fork's own.
+OVERHEAD = 25  # The memory that a kept list takes beyond its ids, counted in ids.
+# A list is looked up by any of this many last messages, because the very last may be transient or belong to
+# one fork.
+TAIL = 4
 
 
 @attrs.define(on_setattr=attrs.setters.NO_OP)

@@ -16,7 +16,8 @@ from espy.storage import RecordLog
 
 KIND = "trace"
 VERSION = 1
-DELAY = 0.5  # Seconds for which records gather. Making and writing each alone costs more CPU.
+# The seconds for which records are collected before a write. Writing each one alone costs more CPU.
+DELAY = 0.5
 
 _lock = threading.RLock()
 _files: dict[tuple[int, str], _File] = {}
@@ -101,7 +102,10 @@ class _File:
                 self._flush_soon()
 
     def _flush_soon(self) -> None:
-        """In a thread, since the loop may be blocked or gone by then, and a hung run is worth seeing."""
+        """Schedule a flush in a thread.
+
+        The event loop may be blocked or gone by then, and the trace of a hung run is worth seeing.
+        """
         timer = threading.Timer(DELAY, self.flush, kwargs={"timed": True})
         timer.daemon = True  # `_close_all` writes what is left at exit.
         timer.start()

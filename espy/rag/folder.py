@@ -10,7 +10,10 @@ MAX_BYTES = 32 * 2**20
 
 
 def files_in(folder: Path, endings: tuple[str, ...]) -> list[Path]:
-    """Its files with these lower-case endings, at any depth, in order; none hidden or in a linked folder."""
+    """List the folder's files that have these lower-case endings, at any depth and in order.
+
+    Hidden files and linked folders are skipped.
+    """
 
     def refuse(error: OSError) -> None:
         raise error  # A folder that went unread would look as if its files had been deleted.

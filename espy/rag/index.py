@@ -18,8 +18,8 @@ from espy.rag.folder import MAX_BYTES, files_in, read
 from espy.rag.passage import Passage, check_count
 from espy.rag.store import Document, Store
 
-_BATCH = 128  # Chunks to a call of the embedder.
-_LONGEST_QUERY = 3000  # Characters, which any script fits into an embedding model's 8,192 tokens.
+_BATCH = 128  # The number of chunks in one call of the embedder.
+_LONGEST_QUERY = 3000  # In characters. In any script, this many fit into an embedding model's 8,192 tokens.
 
 
 class Embedder(Protocol):
@@ -223,5 +223,8 @@ def _source(source: str) -> str:
 
 
 def _storable(text: str) -> str:
-    """SQLite and embedders take no lone surrogate, as in a file name that isn't UTF-8, and SQLite no NUL."""
+    """Clean text of what cannot be stored.
+
+    SQLite and embedders refuse a lone surrogate, as in a file name that isn't UTF-8. SQLite also refuses NUL.
+    """
     return text.encode(errors="backslashreplace").decode().replace("\0", " ")

@@ -15,7 +15,7 @@ _UNSPACED = re.compile(
 )
 _COMPOUND = re.compile(r"\b[^\W_]++(?:[-_.][^\W_]++)+")
 _INVISIBLE = re.compile("[\u00ad\u2060\ufe0e\ufe0f\ufeff]")
-# A match on these alone says nothing, and they match most of the index, which is slow.
+# Common words. They match most of the index, which is slow and says nothing about a chunk.
 _COMMON = re.compile(
     "a|about|an|and|are|as|at|be|by|can|did|do|does|for|from|has|have|how|i|if|in|is|it|its|me|my|of|on|or|"
     "s|so|t|that|the|there|this|to|was|we|were|what|when|where|which|who|why|will|with|you|your"
@@ -43,6 +43,6 @@ def _words(text: str) -> list[str]:
 
 
 def _ends(terms: list[str]) -> list[str]:
-    """A long prompt has its question at one end or the other."""
+    """Keep only the start and the end of a long prompt, because that is where its question is."""
     terms = list(dict.fromkeys(terms))
     return terms if len(terms) <= MOST_TERMS else terms[: MOST_TERMS // 2] + terms[-MOST_TERMS // 2 :]

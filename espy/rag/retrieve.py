@@ -93,7 +93,8 @@ class Retrieve(AgentListener):
             async with search.lock:
                 if search.context is None:
                     search.context = await self._context(event.agent, prompt.text)
-        # The same message in the same place at every step keeps a cached prefix and signed thinking valid.
+        # Send the same message in the same place at every step. Otherwise the provider's prompt cache misses,
+        # and the model's signed thinking becomes invalid.
         event.messages[place:place] = search.context
 
     async def _context(self, agent: Agent, query: str) -> list[Message]:
@@ -138,7 +139,10 @@ def _as_passages(found: object) -> list[Passage]:
 
 
 def _quoted(passage: Passage) -> str:
-    """Neither text nor source can close its tag or open another. All else, such as code, stays as it is."""
+    """Wrap a passage in its tag.
+
+    Its text and source are escaped only so far that they cannot close that tag or open another.
+    """
     source = json.dumps(passage.source, ensure_ascii=False).replace("<", "&lt;").replace(">", "&gt;")
     opening = f"<passage source={source}>" if passage.source else "<passage>"
     return f"{opening}\n{_TAG.sub('&lt;', passage.text)}\n</passage>"

@@ -59,17 +59,18 @@ class Store:
         self.path = path
         self._matrix = matrix
         self._lock = threading.Lock()
-        if os.path.isfile(path) and os.path.getsize(path) == 1:  # SQLite takes that for empty, and writes.
+        # SQLite would treat a file of one byte as empty, and overwrite it.
+        if os.path.isfile(path) and os.path.getsize(path) == 1:
             check_format(None, "index", VERSION, path, path=path)
         with self._explained():
             self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         self._close = weakref.finalize(self, self._db.close)
-        self._close.atexit = False  # A daemon thread may still be using it then.
+        self._close.atexit = False  # Do not close it at exit, when a daemon thread may still be using it.
         try:
             with self._transaction() as db:
                 blank = _is_blank(db)
             with self._transaction(write=blank) as db:
-                if _is_blank(db):  # Unless another process has just made it.
+                if _is_blank(db):  # Check again, as another process may have just created the tables.
                     for statement in _SCHEMA:
                         db.execute(statement)
                     db.execute("INSERT INTO embedder VALUES (?, NULL)", (embedder,))

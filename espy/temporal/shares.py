@@ -12,8 +12,8 @@ from espy import Budget, Usage
 
 Share: TypeAlias = dict[str, float]
 
-PROBES = 4  # How many items run until one has shown what an item costs.
-MARGIN = 3  # A share is this many times the dearest item so far.
+PROBES = 4  # How many items may run at once, until one of them has shown what an item costs.
+MARGIN = 3  # A share is this many times the costliest item so far.
 
 
 def amounts(usage: Usage) -> Share:

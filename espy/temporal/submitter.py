@@ -132,7 +132,8 @@ class _Submitter:
             if report.get("starved"):
                 self._exhausted |= last
                 at_least = {name: 2 * amount for name, amount in ticket["share"].items()}
-            elif not inherited:  # What stopped an earlier run may have been mended.
+            elif not inherited:
+                # An error from an earlier run does not stop this one, as its cause may have been fixed.
                 kind, why = report["stop"]
                 stop = _STOPS.get(kind, EspyError)(f"On a worker: {why}")
                 return Outcome(usage, error=report.get("doubt"), kept=store.for_retry(whole=False), stop=stop)
@@ -167,7 +168,7 @@ class _Submitter:
         return {**report, "result": result} if result else report
 
     async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Outlast a server that is restarting or overloaded."""
+        """Retry while the server is restarting or overloaded."""
         while True:
             try:
                 result = await call()

@@ -101,7 +101,10 @@ class _HeartbeatJournal(ItemJournal):
         self._changed.set()
 
     def packed(self) -> str:
-        """The journal; or, once it is too long, as much as fitted, marked if that misses a side effect."""
+        """The journal, packed to send.
+
+        Once it is too long, this is the last version that fitted, marked if it misses a side effect.
+        """
         if not self._full and self._count < len(self.entries):
             packed = protocol.pack([*self.entries, {"usage": self.usage.to_dict()}])
             if packed is not None:
@@ -121,7 +124,8 @@ class _HeartbeatJournal(ItemJournal):
             while keep_alive or self._sent < len(self.entries):
                 count = len(self.entries)
                 packed = self.packed()
-                if keep_alive:  # Without one of its own now and then, the SDK gives the activity up.
+                # The SDK gives up on an activity unless it also gets a heartbeat now and then.
+                if keep_alive:
                     activity.heartbeat(packed)
                 try:
                     await self._handle.heartbeat(packed)
@@ -151,7 +155,8 @@ class _Activities:
         self._action = action
         self._agent = agent
         self._name = name
-        self._stopped: tuple[str, Exception] | None = None  # The latest run that met a fault of the job's.
+        # The latest run that met an error which stops the whole job, and that error.
+        self._stopped: tuple[str, Exception] | None = None
 
     @activity.defn(name=protocol.ACTIVITY)
     async def run(self, message: bytes) -> bytes:
