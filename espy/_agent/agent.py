@@ -353,8 +353,7 @@ class Agent:
 
         def start() -> subagent.Delegate:
             fork = self.fork()
-            resume = functools.partial(fork.do_action, react)
-            return subagent.Delegate(fork, _core_of(fork).state, fork.ask, resume)
+            return subagent.Delegate(fork, _core_of(fork).state, fork.ask, lambda: fork.do_action(react))
 
         defaults: ToolOptions = {
             "name": name or legal_name(self.name or "agent"),
@@ -428,7 +427,7 @@ class Agent:
         cls, saved: Mapping[str, Any], /, *, model: Model | str | None = None, **options: Any
     ) -> Self:
         """The inverse of `to_dict`. Tools, listeners and the rest are given again, as for `Agent`."""
-        return cls._from_saved(saving.decode(saved, "The data"), model, options)
+        return cls._from_saved(saving.decode(saved), model, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_dict()` to a JSON file, atomically: a failure leaves the old file."""

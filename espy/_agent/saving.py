@@ -20,7 +20,7 @@ from espy._values.request import Model, Request
 from espy._values.usage import Usage
 from espy.errors import StorageError
 from espy.providers.catalog import PARAMS, check_params
-from espy.providers.model import CompletionModel
+from espy.providers.model import CompletionModel, has_standard_server
 from espy.storage import check_format, peek_header, write_atomically
 
 VERSION = 1
@@ -46,7 +46,7 @@ class Saved:
         """The saved model. A conversation with a private server must not go to the provider's own instead."""
         with suppress(ValueError, TypeError):
             model = CompletionModel(self.model_name, **self.model_params)
-            if self.standard_server or not _is_standard(model):  # The environment may name the server.
+            if self.standard_server or not has_standard_server(model):  # The environment may name the server.
                 return model
         return _Missing(self.model_name, self.model_params)
 
@@ -59,21 +59,12 @@ def encode(agent: AgentView, usage: Usage, conversation: Snapshot) -> dict[str, 
         "version": VERSION,
         "name": agent.name,
         "system": agent.system,
-        "model": {"name": model.name, "params": params, "standard": _is_standard(model)},
+        "model": {"name": model.name, "params": params, "standard": has_standard_server(model)},
         "usage": usage.to_dict(),
         **_dump_state(conversation),
     }
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
-
-
-def _is_standard(model: Model) -> bool:
-    """Whether its name alone leads back to the same server."""
-    if not isinstance(model, CompletionModel):
-        return False
-    endpoint = model._endpoint
-    is_usual = endpoint._url == endpoint.provider.url and not endpoint.borrowed
-    return is_usual or endpoint.provider.name == "local"
 
 
 @attrs.frozen
@@ -164,8 +155,9 @@ def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
     return Waiting(ToolCall(**saved["call"]), decision, inner, str(saved.get("alias") or "") or None)
 
 
-def decode(data: Mapping[str, Any], source: str) -> Saved:
-    """The inverse of `encode`. `source` names the data in errors."""
+def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
+    """The inverse of `encode`. `path` is the file that the data came from, if any."""
+    source = path or "The data"
     check_format(data, "agent", VERSION, source)
     try:
         data = copy.deepcopy(data)
@@ -179,7 +171,7 @@ def decode(data: Mapping[str, Any], source: str) -> Saved:
         if standard:
             check_params(params)
     except DAMAGE as error:
-        raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.") from error
+        raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.", path=path) from error
     return Saved(data["name"], data["system"], usage, conversation, model["name"], params, standard)
 
 
@@ -214,5 +206,5 @@ def read(path: str | os.PathLike[str]) -> Saved:
         header = peek_header(content)
         if header is not None:
             check_format(header, "agent", VERSION, source)
-        raise StorageError(f"{source} is not an espy agent, or is damaged: {error}.") from None
+        raise StorageError(f"{source} is not an espy agent, or is damaged: {error}.", path=source) from None
     return decode(data, source)

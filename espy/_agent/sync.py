@@ -35,7 +35,7 @@ def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
 
 def _beside_the_loop(fn: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run `fn` on another thread's loop. In a notebook, this thread's is running and cannot be entered again."""
+    """Run `fn` on another thread's loop. In a notebook, this thread's loop is already running."""
     outcome: Future[T] = Future()
     interrupt = Signal()
     blocked = (*BLOCKED_THREADS.get(), threading.get_ident())

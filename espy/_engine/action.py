@@ -243,7 +243,7 @@ class ActionRun(ActionScope):
             self._release()
 
     async def _wait_for_leftovers(self, *, stop: bool = False) -> None:
-        """Finish or stop the streams and nested actions that still run, since they could change the buffer."""
+        """Finish or stop the streams and nested actions that still run: they could change the buffer."""
         while self.streams or self.inner.holder:
             if self.streams:
                 stream = next(iter(self.streams))

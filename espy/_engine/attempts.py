@@ -30,7 +30,7 @@ _jitter = (
 
 
 class _Pause(NamedTuple):
-    """A rate-limited model takes no request `until` then. Holding the model keeps its id from being reused."""
+    """A rate-limited model takes no request `until` then. It is held so that its id is not reused."""
 
     until: float
     model: object

@@ -13,7 +13,7 @@ from espy.errors import ActionCancelledError, ActionTimeoutError, EspyError
 
 
 class Limits:
-    """A `with` block that raises `ActionTimeoutError` at its deadline, or `ActionCancelledError` on a signal."""
+    """A block that raises `ActionTimeoutError` at its deadline, or `ActionCancelledError` on a signal."""
 
     __slots__ = ("_name", "_scope", "_stopped", "_timeout", "_unsubscribe", "deadline", "signal")
 

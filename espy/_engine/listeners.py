@@ -196,7 +196,7 @@ async def emit(run: Run, listeners: list[Registration], event: Event) -> None:
 
 @contextmanager
 def grace(error: BaseException | None) -> Iterator[None]:
-    """Let listeners hear of `error`, even in a cancelled task. Their own errors never replace a cancellation."""
+    """Let listeners hear of `error`, even in a cancelled task. Their errors never hide a cancellation."""
     if error is None:
         yield
         return

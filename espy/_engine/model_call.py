@@ -159,7 +159,7 @@ class ModelCall(ModelStep):
             self._hurry = None
 
     async def _send(self, request: Request) -> Reply:
-        """Try the model, then its fallbacks. Once text has gone out there is no retry, which would repeat it."""
+        """Try the model, then its fallbacks. There is no retry after text, since that would repeat it."""
         models = _with_fallbacks(self.model)
         self.model = next(models)
         failures = 0

@@ -183,7 +183,7 @@ class StreamReader:
     async def _read(self) -> AsyncGenerator[None, None]:
         """Take one piece at each step.
 
-        It is a generator because an event loop closes its open generators as it ends. That ends the action too.
+        An event loop closes its open generators as it ends. This is one, so that the action then ends too.
         """
         try:
             async with aclosing(self._source):

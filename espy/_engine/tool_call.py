@@ -20,7 +20,7 @@ from espy._engine.steps import ToolStep
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.json_schema import as_content
 from espy._tools.tool import ToolContext
-from espy._values.messages import Message, ToolCall
+from espy._values.messages import Content, Message, ToolCall
 from espy.errors import Paused, ReplayError, ToolError, ungroup
 
 if TYPE_CHECKING:
@@ -240,7 +240,7 @@ class ToolRun(ToolStep):
                 with grace(interruption):
                     await emit(self, listeners, event)
             finally:
-                content = as_content(event.result)
+                content: Content = as_content(event.result)
                 for wrapper in self._wrappers:
                     content = wrapper.tool_shown(self, content)
                 self.content = content

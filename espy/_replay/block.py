@@ -51,7 +51,7 @@ class _Block:
 def _opened(path: str | os.PathLike[str] | JournalStore, live: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if not isinstance(path, str | os.PathLike):
-            book = Book(path.read(), path if live else None, "The journal")
+            book = Book(path.read(), path if live else None, None)
         elif live:
             log = stack.enter_context(RecordLog(os.path.expanduser(path), "journal", VERSION))
             book = Book(log.read(), _FileStore(log), log.path)

@@ -31,6 +31,7 @@ class Book:
     """The records of one journal.
 
     Attributes:
+        path: Its file, if it is kept in one.
         source: The journal's name in errors.
         live: Whether it has a store to write to.
         closed: Whether its block has ended. A stream or a task that outlives that goes on, unrecorded.
@@ -40,8 +41,11 @@ class Book:
         unmet: The tool calls of earlier runs that this run has not reached: each key, with its tool's name.
     """
 
-    def __init__(self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, source: str) -> None:
-        self.source = source
+    def __init__(
+        self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, path: str | None
+    ) -> None:
+        self.path = path
+        self.source = path or "The journal"
         self.live = store is not None
         self.closed = False
         self.broken = False
@@ -55,8 +59,8 @@ class Book:
             try:
                 self._load(record)
             except DAMAGE as error:
-                problem = f"{source} is damaged at record {number}: {describe_damage(error)}."
-                raise StorageError(f"{problem} It was left unchanged.") from error
+                problem = f"{self.source} is damaged at record {number}: {describe_damage(error)}."
+                raise StorageError(f"{problem} It was left unchanged.", path=path) from error
         self.was_empty = not self._entries
 
     def _load(self, record: Mapping[str, Any]) -> None:
@@ -101,7 +105,7 @@ class Book:
             self._store.append({"kind": kind, "key": key, **fields})
         except (OSError, ValueError, TypeError) as error:
             self.broken = True
-            raise StorageError(f"{self.source} could not be written: {error}.") from error
+            raise StorageError(f"{self.source} could not be written: {error}.", path=self.path) from error
 
     def write_if_possible(self, kind: str, key: str, **fields: Any) -> None:
         """Write a record that holds nothing paid for. A failure to write it must not hide another error."""

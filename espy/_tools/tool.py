@@ -6,11 +6,11 @@ import copy
 import functools
 import inspect
 import re
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from operator import attrgetter
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 import anyio
@@ -270,10 +270,7 @@ def tool(fn: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: .
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a `Tool`, as `@tool`, `@tool(repeatable=True)` or `tool(fn, name="other")`; see `Tool`."""
-    frame = sys._getframe(1)
-    # Postponed annotations may name a class that is local to the caller.
-    local = {} if frame.f_locals is frame.f_globals else frame.f_locals
-    names = {k: v for k, v in local.items() if isinstance(v, type) or hasattr(type(v), "__origin__")}
+    names = _types_local_to_caller(inspect.currentframe())
 
     def make(fn: Callable[..., Any]) -> Tool[..., Any]:
         if not isinstance(fn, Tool):
@@ -292,3 +289,15 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         return made
 
     return make if fn is None else make(fn)
+
+
+def _types_local_to_caller(frame: FrameType | None) -> dict[str, Any]:
+    """The types that are local to the function that called `frame`. A postponed annotation may name one."""
+    caller = frame.f_back if frame else None
+    if caller is None or caller.f_locals is caller.f_globals:
+        return {}
+    return {
+        name: value
+        for name, value in caller.f_locals.items()
+        if isinstance(value, type) or hasattr(type(value), "__origin__")
+    }

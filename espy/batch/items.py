@@ -20,22 +20,25 @@ Located: TypeAlias = Iterator[tuple[str, Any]]
 
 MAX_ITEM_BYTES = 32 * 2**20
 MAX_DEPTH = 100
-_SEPARATORS = ("\t", ";", "|", ",")  # In a tie the comma loses, as names often hold one: "Item;Price, EUR".
+# In a tie the earlier one wins. The comma is last because column names often hold one: "Item;Price, EUR".
+_SEPARATORS = ("\t", ";", "|", ",")
 
 
 class Items:
     """A checked copy of the input, on disk: memory stays flat, and editing the input mid-run does no harm.
 
     Attributes:
-        fingerprint: A digest of the values, so the same for the same data saved another way.
+        fingerprint: A digest of the values, which is the same however the file was saved.
     """
 
     def __init__(self, source: Source, folder: Path, encoding: str | None, max_bytes: int) -> None:
-        self.count, digest = 0, hashlib.sha256()
+        self.count = 0
+        digest = hashlib.sha256()
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         try:
             for where, value in _read(source, encoding):
-                self._file.write(line := _checked(value, where, max_bytes))
+                line = _checked(value, where, max_bytes)
+                self._file.write(line)
                 digest.update(line)
                 self.count += 1
         except BaseException:
@@ -59,10 +62,12 @@ def _checked(value: Any, where: str, max_bytes: int) -> bytes:
         raise ValueError(f"{where} is not a JSON value: {error}. Write it as text or null.") from None
     if len(line) > max_bytes:
         raise _too_large(where, max_bytes)
+    # Go down one level of nesting at a time. A line with few brackets cannot be too deep.
     level = [json.loads(line)] if line.count(b"[") + line.count(b"{") > MAX_DEPTH else []
     for _ in range(MAX_DEPTH):
         nested = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
-        if not (level := list(itertools.chain.from_iterable(nested))):
+        level = list(itertools.chain.from_iterable(nested))
+        if not level:
             return line
     raise _too_deep(where)
 
@@ -83,7 +88,8 @@ def _read(source: Source, encoding: str | None) -> Located:
         raise TypeError(f"items takes a file's path or an iterable of values, not {type(source).__name__}.")
     if not isinstance(source, str | os.PathLike):
         return ((f"Item {index}", value) for index, value in enumerate(source))
-    name, suffix = os.fspath(source), Path(source).suffix.lower()
+    name = os.fspath(source)
+    suffix = Path(source).suffix.lower()
     if not os.path.exists(name) or os.path.isdir(name):
         raise FileNotFoundError(f"There is no input file {name}. Name a JSON Lines or CSV file.")
     if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
@@ -117,7 +123,8 @@ def _lines(name: str, encoding: str | None) -> Iterator[str]:
 
 
 def _json_lines(lines: Iterator[str], name: str, suffix: str) -> Located:
-    count, value = 0, None
+    count = 0
+    value = None
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -148,9 +155,11 @@ def _csv_rows(lines: Iterator[str], name: str) -> Located:
     header: list[str] = []
     for where, cells in _csv_records(lines, name):
         if not header:
-            header, names_at = [cell.strip() for cell in cells], where.rpartition(", ")[2]
+            header = [cell.strip() for cell in cells]
+            names_at = where.rpartition(", ")[2]
             advice = f"The first row ({names_at}) must name every column, with no title above it."
-            if twice := [column for column, count in Counter(header).items() if column and count > 1]:
+            twice = [column for column, count in Counter(header).items() if column and count > 1]
+            if twice:
                 raise ValueError(f"{where} names the column {twice[0]!r:.40} twice. Rename one.")
             width = max(place for place, column in enumerate(header, 1) if column)
             continue
@@ -177,8 +186,9 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
     """The rows that aren't empty, the header first."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ITEM_BYTES))
     before, first = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
-    if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # Excel's hint.
-        separator, before = first[4], before + 1
+    if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # A line for Excel, such as sep=;
+        separator = first[4]
+        before = before + 1
     else:
         top = [first, *itertools.islice(lines, 5)]
         separator = "\t" if name.lower().endswith(".tsv") else _separator(top, f"{name}, line {before + 1}")
@@ -197,10 +207,14 @@ def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[st
 
 
 def _separator(top: list[str], where: str) -> str:
-    """The header's. A header with none is that of one column, unless a table follows it."""
+    """Find the separator in the header, which is the first of the `top` lines.
+
+    A header with no separator names a single column, unless it turns out to be a title above a table.
+    """
     header, *rows = ("".join(line.split('"')[::2]) for line in top)
     rows = [row for row in rows if row.strip()]
-    if (separator := max(_SEPARATORS, key=header.count)) in header:
+    separator = max(_SEPARATORS, key=header.count)
+    if separator in header:
         return separator
     for separator in _SEPARATORS[:-1]:
         if len(rows) > 1 and separator in rows[0] and len({row.count(separator) for row in rows}) == 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import weakref
@@ -46,7 +45,8 @@ class FileJournal(ItemJournal):
 
     def __init__(self, path: str, *, exists: bool) -> None:
         super().__init__(read_records(path, "batch-item", VERSION) if exists else ())
-        self.path, self._made = path, exists
+        self.path = path
+        self._made = exists
 
     def save(self, entry: Entry) -> None:
         with open(self.path, "ab", buffering=0) as file:
@@ -64,7 +64,8 @@ class FileJournal(ItemJournal):
             write_atomically(self.path, _ITEM_HEADER + b"".join(map(_line, entries)))
         elif self._made:
             os.unlink(self.path)
-        self.entries, self._made = list(entries), bool(entries)
+        self.entries = list(entries)
+        self._made = bool(entries)
 
 
 def _line(entry: Entry) -> bytes:
@@ -74,11 +75,12 @@ def _line(entry: Entry) -> bytes:
 class Job:
     """An input, an output file and the folder `OUTPUT.espy`, locked until the job is closed.
 
-    The folder holds `job.jsonl`, which says whose the output is, and `INDEX.jsonl` for each begun item.
+    The folder holds `job.jsonl`, which names the job's action and input, and a journal `INDEX.jsonl` for
+    each item that has begun.
 
     Args:
-        name: The action's.
-        agent: What else decides the results. It may change only for a retry.
+        name: The action's name.
+        agent: The model's name and a digest of the system prompt. They may change only for a retry.
 
     Attributes:
         begun: The pending items that an earlier run left a journal of.
@@ -96,11 +98,13 @@ class Job:
         max_item_bytes: int = MAX_ITEM_BYTES,
     ) -> None:
         source = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source
-        self.output, path = os.fspath(output), Path(os.path.realpath(os.path.expanduser(output)))
+        self.output = os.fspath(output)
+        path = Path(os.path.realpath(os.path.expanduser(output)))
         self._folder = Path(f"{path}.espy")
         if isinstance(source, str) and Path(os.path.realpath(source)) == path:
             raise StorageError(
-                f"{self.output} is the input. It was left unchanged. Name another output file."
+                f"{self.output} is the input. It was left unchanged. Name another output file.",
+                path=self.output,
             )
         self._check_output(path)
         with ExitStack() as stack:
@@ -128,11 +132,12 @@ class Job:
     def _not_ours(self, why: str) -> StorageError:
         return StorageError(
             f"{self.output} {why}. It was left unchanged. Name another output file, or delete this one to "
-            "start again."
+            "start again.",
+            path=self.output,
         )
 
     def _claim(self, path: Path, identity: Entry, agent: Mapping[str, str] | None, retrying: bool) -> None:
-        """Carry on with the job that is there, if it is this one; or begin, if nothing would be lost."""
+        """Resume the stored job if it is this one. Otherwise start afresh, unless results would be lost."""
         state: Entry = {}
         for state in self._log.read():  # noqa: B007
             pass
@@ -182,10 +187,11 @@ class Job:
             if state == PENDING:
                 store = FileJournal(self._journal_path(index), exists=True)
                 if not (store.entries and Path(store.path).read_bytes().endswith(b"\n")):
-                    store.replace(store.entries)  # Without the half line that a kill has left.
+                    store.replace(store.entries)  # Drop the half-written line that a killed run left.
                 if store.entries:
                     self.begun.add(index)
-                if (usage := usage_in(store.entries)).requests:
+                usage = usage_in(store.entries)
+                if usage.requests:
                     self._unfinished[index] = usage
             elif state != FAILED:
                 os.unlink(self._journal_path(index))
@@ -201,15 +207,20 @@ class Job:
 
     def charge(self, budget: Budget | None) -> None:
         """Count the earlier runs against `budget`."""
-        if budget is not None and self.id not in (counted := _counted.setdefault(budget, set())):
+        if budget is None:
+            return
+        counted = _counted.setdefault(budget, set())
+        if self.id not in counted:
             counted.add(self.id)
             budget.charge(self.usage)
 
     def pending(self) -> Iterator[tuple[int, Any]]:
         """The items with no row, the begun ones first."""
-        begun, states = frozenset(self.begun), self.rows.states
-        passes = [begun.__contains__] * bool(begun), [lambda i: states[i] == PENDING and i not in begun]
-        return itertools.chain.from_iterable(map(self.items.select, itertools.chain(*passes)))
+        begun = frozenset(self.begun)
+        states = self.rows.states
+        if begun:
+            yield from self.items.select(lambda index: index in begun)
+        yield from self.items.select(lambda index: states[index] == PENDING and index not in begun)
 
     def journal(self, index: int) -> FileJournal:
         """The item's journal, which is empty unless it has begun."""
@@ -222,7 +233,7 @@ class Job:
         self._unfinished[index] = usage
 
     def finish(self, index: int, store: FileJournal, outcome: Outcome) -> None:
-        """Write the item's row, and only then let go of its journal."""
+        """Write the item's row, and only then delete or shorten its journal."""
         if outcome.result is not None:
             self.rows.append(index, "result", outcome.result, outcome.usage)
         else:

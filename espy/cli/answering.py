@@ -36,10 +36,14 @@ class Answerer:
     """
 
     def __init__(self, *, votes: int | None, confirm: bool, verbose: bool) -> None:
-        self._votes, self._confirm, self._verbose = votes, confirm, verbose
-        self._out, self._on_screen = sys.stdout, sys.stdout.isatty()
+        self._votes = votes
+        self._confirm = confirm
+        self._verbose = verbose
+        self._out = sys.stdout
+        self._on_screen = sys.stdout.isatty()
         self._stop = Signal()
-        self._action: str | None = None  # The run whose calls are the turn's own, not a tool's or a fork's.
+        # The id of this turn's action. It tells the turn's own calls from those of a tool or a fork.
+        self._action: str | None = None
         self._streamed: str | None = None  # The latest reply, if it was written as it came.
         self._mid_line = False
 
@@ -55,12 +59,13 @@ class Answerer:
             ActionCancelledError: The user pressed Ctrl-C. The agent has rolled back.
         """
         prompt = [*filter(None, [text]), *images] if images else text
-        loop, pressed = asyncio.get_running_loop(), False
+        loop = asyncio.get_running_loop()
+        pressed = False
         stop = self._stop = Signal()
 
         def interrupt(*_: object) -> None:
             nonlocal pressed
-            if pressed:  # Something has not let go of the loop.
+            if pressed:  # This is the second Ctrl-C, so something is blocking the loop.
                 raise KeyboardInterrupt
             pressed = True
             loop.call_soon_threadsafe(stop.cancel)
@@ -83,7 +88,8 @@ class Answerer:
     async def _attempt(self, agent: Agent, prompt: Any) -> str | None:
         """The answer, or `None` if a listener of the user's own has paused a call."""
         for call in agent.pending if prompt is None else ():
-            if (objection := self._ask(call.name, call.args)) is not None:
+            objection = self._ask(call.name, call.args)
+            if objection is not None:
                 if self._stop.cancelled:
                     raise ActionCancelledError("Stopped.")
                 agent.deny(call.id, objection)
@@ -92,7 +98,8 @@ class Answerer:
         self._action = self._streamed = None
         action: Any = react if agent.tools or prompt is None else io_completion
         listeners: list[Any] = [(ActionStart, self._begin), (ToolStart, self._vet), (ToolEnd, self._report)]
-        if voting := self._votes and prompt is not None:
+        voting = self._votes and prompt is not None
+        if voting:
             from espy.flows import SelfConsistency
 
             action = SelfConsistency(self._votes or 1, action).vote
@@ -101,7 +108,8 @@ class Answerer:
         try:
             result = await agent.do_action(action, prompt=prompt, cancel=self._stop, listeners=listeners)
         except Paused:
-            if not agent.pending:  # Those of an agent inside a tool, which cannot be taken up again.
+            # The paused calls belong to an agent inside a tool, which cannot be resumed.
+            if not agent.pending:
                 raise
             return None
         if not voting:
@@ -114,7 +122,10 @@ class Answerer:
         self._action = self._action or event.run_id
 
     def _streams(self, event: Event) -> bool:
-        """A reply may turn out to be a remark before a tool call, which must not go down a pipe."""
+        """Whether to write replies as they arrive.
+
+        A reply may turn out to be a remark before a tool call, and that must not go down a pipe.
+        """
         return event.parent_id == self._action and (self._on_screen or not event.agent.tools)
 
     def _show(self, event: Token) -> None:
@@ -122,7 +133,8 @@ class Answerer:
             self._write(event.text)
 
     def _end_reply(self, event: ModelEnd) -> None:
-        if (reply := event.message) is None:
+        reply = event.message
+        if reply is None:
             if event.parent_id == self._action and self._on_screen and self._verbose:
                 self._end_line()
         elif self._streams(event):
@@ -147,7 +159,7 @@ class Answerer:
         # Another action may run tools that its agent doesn't list; this one only reports an unknown name.
         harmless = tool.repeatable if tool else event.parent_id == self._action
         if self._confirm and not harmless:
-            event.deny(REFUSED)  # It stands if the question fails in any way.
+            event.deny(REFUSED)  # Deny first, so that the call stays denied if asking fails in any way.
             event.denied = self._ask(event.call.name, event.args)
         elif not self._verbose:
             say(_shortened(f"{event.call.name} {exact(event.args)}"))

@@ -17,7 +17,8 @@ from espy.cli.targets import load_model, load_object
 def _number(kind: Callable[[str], float], wanted: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            if 0 < (value := kind(text)) < math.inf:
+            value = kind(text)
+            if 0 < value < math.inf:
                 return value
         except ValueError:
             pass
@@ -55,7 +56,8 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
     with redirect_stdout(sys.stderr):  # A user's file may print, and stdout is for the answer.
         tools = await _tools(args.tool, stack)
         model = load_model(args.model)
-    if args.vote and (risky := [tool.name for tool in tools if not tool.repeatable]):
+    risky = [tool.name for tool in tools if not tool.repeatable] if args.vote else []
+    if risky:
         raise ValueError(
             f"--vote would run {', '.join(risky)} once for each sample. Leave out --vote, or mark the tool "
             "@tool(repeatable=True) if running it twice is harmless."
@@ -76,7 +78,8 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
 
 async def _tools(names: list[str], stack: AsyncExitStack) -> Toolbox:
     tools = Toolbox()
-    if built_in := [name for name in names if ":" not in name and not name.endswith(".py")]:
+    built_in = [name for name in names if ":" not in name and not name.endswith(".py")]
+    if built_in:
         from espy.toolkits import load_tools
 
         tools.extend(load_tools(built_in))

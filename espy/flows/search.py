@@ -48,7 +48,8 @@ class Node(Generic[S]):
         """This node and all below it, depth first."""
         stack = [self]
         while stack:
-            yield (node := stack.pop())
+            node = stack.pop()
+            yield node
             stack += reversed(node.children)
 
 
@@ -74,7 +75,8 @@ class Search(Generic[S]):
         return self.frontier[0]
 
     def __str__(self) -> str:
-        chosen, lines = set(self.best.path[1:]), []
+        chosen = set(self.best.path[1:])
+        lines = []
         stack = [(self.root, "", "")]
         while stack:
             node, branch, indent = stack.pop()
@@ -86,8 +88,9 @@ class Search(Generic[S]):
 
 def _label(node: Node[S]) -> str:
     text = str(node.state)
-    if node.parent is not None and isinstance(before := node.parent.state, str):
-        # A state is often its parent's and one more line, and then that line is the news.
+    before = None if node.parent is None else node.parent.state
+    if isinstance(before, str):
+        # A state is often its parent's state and one more line. Then only that line is shown.
         added = text.removeprefix(before)
         if added.strip() and (before.endswith("\n") or added.startswith("\n")):
             text = added
@@ -97,7 +100,7 @@ def _label(node: Node[S]) -> str:
 
 
 def _one_line(text: str) -> str:
-    """A model's text must not break the drawing, or send escape codes to a terminal."""
+    """Make text safe to draw: on one line, and with no escape codes for a terminal to obey."""
     text = " ".join(text.split())
     text = text if len(text) <= _WIDTH else f"{text[: _WIDTH - 1]}…"
     return "".join(char if char.isprintable() else "?" for char in text)

@@ -21,7 +21,8 @@ async def dfs(tree: Tree, breadth: int, depth: int) -> None:
     """Follow the best child to the bottom, then back up to the next best, of `breadth` for each node."""
     stack = [tree.root]
     while stack:
-        if (node := stack.pop()).depth < depth:
+        node = stack.pop()
+        if node.depth < depth:
             stack += reversed(_keep(breadth, await tree.expand([node])))
 
 
@@ -30,7 +31,8 @@ async def mcts(tree: Tree, breadth: int, depth: int, rollouts: int) -> None:
 
     `breadth` walks go down in step, so that their calls run at once and yet no choice waits on a race.
     """
-    record, expanded = _Record(), set[Node[Any]]()
+    record = _Record()
+    expanded = set[Node[Any]]()
     while rollouts > 0 and tree.root not in record.closed:
         walks = [tree.root] * min(breadth, rollouts)
         rollouts -= len(walks)
@@ -38,7 +40,8 @@ async def mcts(tree: Tree, breadth: int, depth: int, rollouts: int) -> None:
             new = [node for node in dict.fromkeys(walks) if node not in expanded]
             expanded.update(new)
             record.add(await tree.expand(new))
-            before, walks = walks, [record.step_from(node) for node in walks]
+            before = walks
+            walks = [record.step_from(node) for node in walks]
             if walks == before:
                 break
         for end in walks:
@@ -79,7 +82,7 @@ class _Record:
             return node
         tries = math.log(2 + sum(self._visits[child] for child in children))
         child = max(children, key=lambda c: self._value(c) + math.sqrt(2 * tries / (1 + self._visits[c])))
-        self._visits[child] += 1  # Counted now, which sends the next walk of this wave elsewhere.
+        self._visits[child] += 1  # Count the visit now, so that the next walk of this wave goes elsewhere.
         return child
 
     def back_up(self, end: Node[Any], depth: int) -> None:
@@ -87,7 +90,7 @@ class _Record:
         for node in reversed(end.path):
             self._returns[node] += 1
             self._rewards[node] += reward
-            # The bottom level is scored whole, so one visit to its parent shows all there is.
+            # All the children at the bottom level are scored at once, so their parent needs only one visit.
             if node.depth >= depth - 1 or not self._open_children(node):
                 self.closed.add(node)
 

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -50,26 +50,31 @@ class Step:
 class Recorder:
     """Turns events into `lines` of JSON.
 
-    Just after a reply the CPU's caches are cold, so calls' events wait to be recorded together. Lines are
-    put together as text, and times are whole microseconds: encoding dicts and floats costs much more.
+    Three choices keep it fast. The events of a call are queued and recorded together, because the CPU's
+    caches are cold just after a reply. Lines are built as text, not encoded from dicts. Times are whole
+    microseconds, because floats are slow to write.
     """
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.forget()
         self._waiting: deque[tuple[Event, int, Any]] = deque()
-        self._time = 0  # Of the event that is being recorded.
+        self._time = 0  # The time of the event that is being recorded.
         self._seen: Any = None  # Its request, as it was when heard.
         self._open: OpenSteps[Step] = OpenSteps()
         self._notes: weakref.WeakSet[Note] = weakref.WeakSet()
 
     def hear(self, event: Any) -> bool:
-        """Queue an event, from any thread. True asks for `catch_up` now: what it holds may yet change."""
+        """Queue an event, from any thread.
+
+        Returns true if the caller must call `catch_up` now, because the event's values may change later.
+        """
         kind = type(event)
         if kind is ModelStart:
             self._waiting.append((event, time.time_ns(), _request(event)))
             parent = self._open.get(event.parent_id)
-            return parent is not None and bool(parent.tools)  # Their results are as the model will see them.
+            # Record the tools' results now, as the model is about to see them.
+            return parent is not None and bool(parent.tools)
         self._waiting.append((event, time.time_ns(), None))
         return not (kind in _CAN_WAIT or (kind is ToolEnd and type(event.result) is str))
 
@@ -77,7 +82,7 @@ class Recorder:
         """Whether nothing that is open surrounds this event, which has been recorded."""
         if type(event) is Note:
             return event.run_id not in self._open
-        return type(event) in _ENDS and event.parent_id not in self._open
+        return type(event) in self._ENDS and event.parent_id not in self._open
 
     def catch_up(self) -> None:
         """Record the events that are waiting."""
@@ -91,20 +96,21 @@ class Recorder:
                 raise
 
     def _record(self, event: Event) -> None:
-        """An event that has been heard before adds nothing."""
-        step, kind = self._open.get(event.run_id), type(event)
-        if step is None and kind in _STARTS:
-            self._start(event, *_STARTS[kind])
-        elif step is not None and kind in _ENDS:
+        """Record one event, unless it has been recorded before."""
+        step = self._open.get(event.run_id)
+        kind = type(event)
+        if step is None and kind in self._STARTS:
+            self._start(event, *self._STARTS[kind])
+        elif step is not None and kind in self._ENDS:
             del self._open[event.run_id]
-            self._end(event, step, _ENDS[kind])
+            self._end(event, step, self._ENDS[kind])
         elif step is not None and kind is Token:
             step.first_token = step.first_token or self._time
         elif isinstance(event, Note):
             self._note(event)
 
     def forget(self) -> None:
-        """Refer to nothing written so far, since some of it was lost."""
+        """Stop referring to earlier records. This is needed after a failure, which may have lost some."""
         self._shared = Shared(self.lines)
         self._tools: tuple[list[Schema] | None, str] = None, ""  # The latest list of them, and its id.
 
@@ -112,10 +118,12 @@ class Recorder:
         self.lines.append(f'{{"type":"{kind}","id":"{run_id}"{fields}}}')
 
     def _start(self, event: Event, kind: str, describe: Callable[[Recorder, Any, Step], str]) -> None:
-        step, fields = Step(event), f',"time":{self._time}'
+        step = Step(event)
+        fields = f',"time":{self._time}'
         if event.parent_id is not None:
             fields += f',"parent":"{event.parent_id}"'
-            if (parent := self._open.get(event.parent_id)) and parent.tools:
+            parent = self._open.get(event.parent_id)
+            if parent and parent.tools:
                 self._review_tools(parent)
         if event.agent.name:
             fields += f',"agent":{quoted(str(event.agent.name))}'
@@ -126,7 +134,8 @@ class Recorder:
         if step.tools:
             self._review_tools(step)
         fields = f',"time":{self._time},"duration":{int(event.duration * 1e6)}'
-        if (error := event.error) is not None:
+        error = event.error
+        if error is not None:
             said = {"type": type(error).__name__, "message": error_text(error)}
             fields += f',"status":"{status_of(error)}","error":{self._shared.inline(said)}'
         if getattr(event, "replayed", False):
@@ -136,7 +145,8 @@ class Recorder:
     def _note(self, event: Note) -> None:
         if event not in self._notes:
             self._notes.add(event)
-            name, data = quoted(str(event.name)), self._shared.inline(event.data)
+            name = quoted(str(event.name))
+            data = self._shared.inline(event.data)
             self._write("note", event.run_id, f',"time":{self._time},"name":{name},"data":{data}')
 
     def _action_start(self, event: ActionStart, _: Step) -> str:
@@ -158,7 +168,8 @@ class Recorder:
         return fields
 
     def _model_end(self, event: ModelEnd, step: Step) -> str:
-        if (sent := _request(step.start)) != step.seen:
+        sent = _request(step.start)
+        if sent != step.seen:
             self._write("edit", event.run_id, self._request(step.start, sent, edited=True))
         fields = "" if event.model == step.start.model else f',"answered_by":{quoted(str(event.model))}'
         if step.first_token is not None:
@@ -167,7 +178,8 @@ class Recorder:
 
     def _request(self, event: ModelStart, request: tuple[Any, ...], *, edited: bool) -> str:
         system, messages, tools, params = request
-        shared, name = self._shared, event.run_id + "+" * edited
+        shared = self._shared
+        name = event.run_id + "+" * edited
         fields = f',"messages":{shared.listing(name, shared.ids(messages, _message_json), edited=edited)}'
         if system is not None or edited:
             fields += f',"system":{shared.inline(system)}'
@@ -188,10 +200,13 @@ class Recorder:
         return fields + ',"approved":true' if event.approved else fields
 
     def _tool_end(self, event: ToolEnd, step: Step) -> str:
-        if event.call.malformed is None and (args := self._shared.inline(event.args)) != step.seen:
-            self._write("edit", event.run_id, f',"args":{args}')
+        if event.call.malformed is None:
+            args = self._shared.inline(event.args)
+            if args != step.seen:
+                self._write("edit", event.run_id, f',"args":{args}')
         result = self._shared.inline(event.result)
-        if parent := self._open.get(event.parent_id):
+        parent = self._open.get(event.parent_id)
+        if parent:
             parent.tools.append((event, event.result, result))
         return f',"result":{result}' + (',"denied":true' if step.start.denied is not None else "")
 
@@ -201,8 +216,21 @@ class Recorder:
             event, heard, recorded = step.tools.pop()
             if event.result is heard and type(heard) is str:
                 continue
-            if (result := self._shared.inline(event.result)) != recorded:
+            result = self._shared.inline(event.result)
+            if result != recorded:
                 self._write("edit", event.run_id, f',"result":{result}')
+
+    # For each kind of event, the method that gives the fields of its record.
+    _STARTS: ClassVar[dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]]] = {
+        ActionStart: ("action", _action_start),
+        ModelStart: ("model", _model_start),
+        ToolStart: ("tool", _tool_start),
+    }
+    _ENDS: ClassVar[dict[type, Callable[[Recorder, Any, Step], str]]] = {
+        ActionEnd: _action_end,
+        ModelEnd: _model_end,
+        ToolEnd: _tool_end,
+    }
 
     def _message(self, field: str, message: Message) -> str:
         return f',"{field}":{{"$ref":"{self._shared.id(message, _message_json)}"}}'
@@ -260,13 +288,3 @@ def _usage(usage: Usage) -> str:
 
 
 _CAN_WAIT = frozenset({Token, ModelEnd, ToolStart})
-_STARTS: dict[type, tuple[str, Callable[[Recorder, Any, Step], str]]] = {
-    ActionStart: ("action", Recorder._action_start),
-    ModelStart: ("model", Recorder._model_start),
-    ToolStart: ("tool", Recorder._tool_start),
-}
-_ENDS: dict[type, Callable[[Recorder, Any, Step], str]] = {
-    ActionEnd: Recorder._action_end,
-    ModelEnd: Recorder._model_end,
-    ToolEnd: Recorder._tool_end,
-}

@@ -14,8 +14,10 @@ from espy.observe.observer import Observer, report
 from espy.observe.recorder import Recorder
 from espy.storage import RecordLog
 
-KIND, VERSION = "trace", 1
-DELAY = 0.5  # Seconds for which records gather. Making and writing each alone costs more CPU.
+KIND = "trace"
+VERSION = 1
+# The seconds for which records are collected before a write. Writing each one alone costs more CPU.
+DELAY = 0.5
 
 _lock = threading.RLock()
 _files: dict[tuple[int, str], _File] = {}
@@ -69,7 +71,9 @@ class Trace(Observer):
             return
         try:
             if file.inherited:
-                raise StorageError(f"{self.path} is the parent process's. Give this one a Trace of its own.")
+                raise StorageError(
+                    f"{self.path} is the parent process's. Give this one a Trace of its own.", path=self.path
+                )
             if file.recorder.hear(event) or file.timer is None or event.parent_id is None:
                 file.attend_to(event)
         except Exception as error:
@@ -81,9 +85,11 @@ class _File:
 
     def __init__(self, pid: int, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        self.key, self.log = (pid, path), RecordLog(path, KIND, VERSION)
+        self.key = (pid, path)
+        self.log = RecordLog(path, KIND, VERSION)
         self.recorder = Recorder()
-        self.users, self.inherited = 0, False
+        self.users = 0
+        self.inherited = False
         self.timer: threading.Timer | None = None
         self._reported: set[type] = set()
 
@@ -96,7 +102,10 @@ class _File:
                 self._flush_soon()
 
     def _flush_soon(self) -> None:
-        """In a thread, since the loop may be blocked or gone by then, and a hung run is worth seeing."""
+        """Schedule a flush in a thread.
+
+        The event loop may be blocked or gone by then, and the trace of a hung run is worth seeing.
+        """
         timer = threading.Timer(DELAY, self.flush, kwargs={"timed": True})
         timer.daemon = True  # `_close_all` writes what is left at exit.
         timer.start()

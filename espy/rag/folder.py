@@ -10,7 +10,10 @@ MAX_BYTES = 32 * 2**20
 
 
 def files_in(folder: Path, endings: tuple[str, ...]) -> list[Path]:
-    """Its files with these lower-case endings, at any depth, in order; none hidden or in a linked folder."""
+    """List the folder's files that have these lower-case endings, at any depth and in order.
+
+    Hidden files and linked folders are skipped.
+    """
 
     def refuse(error: OSError) -> None:
         raise error  # A folder that went unread would look as if its files had been deleted.
@@ -28,7 +31,8 @@ def read(file: Path, folder: Path, encoding: str | None) -> str:
         raise ValueError("it is not a regular file")
     if not file.resolve().is_relative_to(folder.resolve()):
         raise ValueError("it is a link to a file outside the folder. Copy that in, or use Index.add")
-    if (size := file.stat().st_size) > MAX_BYTES:
+    size = file.stat().st_size
+    if size > MAX_BYTES:
         raise ValueError(f"it is {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB. Split it")
     data = file.read_bytes()
     try:

@@ -63,7 +63,9 @@ class Retrieve(AgentListener):
         search = index.search if isinstance(index, Index) else index
         if not callable(search):
             raise TypeError(f"Retrieve takes an Index or an async function of (query, k), not {index!r:.60}.")
-        self.k, self.instructions, self._search = check_count("k", k), instructions, search
+        self.k = check_count("k", k)
+        self.instructions = instructions
+        self._search = search
         self._runs: dict[str | None, Searches] = {}  # The runs inside one outermost action share theirs.
         self._outside: Searches = {}  # For the calls that are in no action.
         self._served: weakref.WeakSet[ModelStart] = weakref.WeakSet()
@@ -83,13 +85,16 @@ class Retrieve(AgentListener):
         if prompt is None or event in self._served:  # A nested action may give the trigger again.
             return
         self._served.add(event)
-        if (search := searches.get(key := id(prompt))) is None:
+        key = id(prompt)
+        search = searches.get(key)
+        if search is None:
             search = searches[key] = _Search(weakref.ref(prompt, lambda _: searches.pop(key, None)))
         if search.context is None:
             async with search.lock:
                 if search.context is None:
                     search.context = await self._context(event.agent, prompt.text)
-        # The same message in the same place at every step keeps a cached prefix and signed thinking valid.
+        # Send the same message in the same place at every step. Otherwise the provider's prompt cache misses,
+        # and the model's signed thinking becomes invalid.
         event.messages[place:place] = search.context
 
     async def _context(self, agent: Agent, query: str) -> list[Message]:
@@ -107,7 +112,9 @@ class Retrieve(AgentListener):
 
 def _find_prompt(event: ModelStart) -> tuple[Message | None, int]:
     """The buffer's last prompt, and its place in the request."""
-    buffer, request, later = event.agent.messages, event.messages, 0
+    buffer = event.agent.messages
+    request = event.messages
+    later = 0
     for prompt in (message for message in reversed(buffer) if message.role == "user"):
         if buffer.is_prompt(prompt):
             break
@@ -132,7 +139,10 @@ def _as_passages(found: object) -> list[Passage]:
 
 
 def _quoted(passage: Passage) -> str:
-    """Neither text nor source can close its tag or open another. All else, such as code, stays as it is."""
+    """Wrap a passage in its tag.
+
+    Its text and source are escaped only so far that they cannot close that tag or open another.
+    """
     source = json.dumps(passage.source, ensure_ascii=False).replace("<", "&lt;").replace(">", "&gt;")
     opening = f"<passage source={source}>" if passage.source else "<passage>"
     return f"{opening}\n{_TAG.sub('&lt;', passage.text)}\n</passage>"

@@ -56,24 +56,27 @@ class Store:
     """
 
     def __init__(self, path: str, embedder: str | None, matrix: Matrix | None) -> None:
-        self.path, self._matrix, self._lock = path, matrix, threading.Lock()
-        if os.path.isfile(path) and os.path.getsize(path) == 1:  # SQLite takes that for empty, and writes.
-            check_format(None, "index", VERSION, path)
+        self.path = path
+        self._matrix = matrix
+        self._lock = threading.Lock()
+        # SQLite would treat a file of one byte as empty, and overwrite it.
+        if os.path.isfile(path) and os.path.getsize(path) == 1:
+            check_format(None, "index", VERSION, path, path=path)
         with self._explained():
             self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         self._close = weakref.finalize(self, self._db.close)
-        self._close.atexit = False  # A daemon thread may still be using it then.
+        self._close.atexit = False  # Do not close it at exit, when a daemon thread may still be using it.
         try:
             with self._transaction() as db:
                 blank = _is_blank(db)
             with self._transaction(write=blank) as db:
-                if _is_blank(db):  # Unless another process has just made it.
+                if _is_blank(db):  # Check again, as another process may have just created the tables.
                     for statement in _SCHEMA:
                         db.execute(statement)
                     db.execute("INSERT INTO embedder VALUES (?, NULL)", (embedder,))
                 ours = _one(db, "PRAGMA application_id") == APPLICATION_ID
                 header = {"format": "espy-index", "version": _one(db, "PRAGMA user_version")}
-                check_format(header if ours else None, "index", VERSION, path)
+                check_format(header if ours else None, "index", VERSION, path, path=path)
                 self.embedder = _one(db, "SELECT name FROM embedder")
             if embedder not in (None, self.embedder):
                 raise self.mismatch(embedder)
@@ -84,7 +87,8 @@ class Store:
     def mismatch(self, embedder: object) -> StorageError:
         return StorageError(
             f"{self.path} was made with {self.embedder or 'no embedder'} but opened with "
-            f"{embedder or 'none'}. It was left unchanged. Open it as it was made, or start a new file."
+            f"{embedder or 'none'}. It was left unchanged. Open it as it was made, or start a new file.",
+            path=self.path,
         )
 
     def close(self) -> None:
@@ -122,7 +126,8 @@ class Store:
 
     def search(self, query: str, vector: bytes | None, k: int) -> list[Passage]:
         """The best `k` chunks, by reciprocal rank fusion of the keyword and vector rankings."""
-        expression, depth = match_expression(query), min(max(k, _CANDIDATES), 2**31)
+        expression = match_expression(query)
+        depth = min(max(k, _CANDIDATES), 2**31)
         with self._transaction() as db:
             sql = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words), rowid LIMIT ?"
             rankings = [[id for (id,) in db.execute(sql, (expression, depth))] if expression else []]
@@ -140,10 +145,12 @@ class Store:
             ]
 
     def _check_size(self, db: sqlite3.Connection, size: int) -> None:
-        if (stored := _one(db, "SELECT dimensions FROM embedder")) not in (None, size // 4):
+        stored = _one(db, "SELECT dimensions FROM embedder")
+        if stored not in (None, size // 4):
             raise StorageError(
                 f"{self.path} holds vectors of {stored} numbers, but the embedder gave one of {size // 4}. "
-                "It was left unchanged. Use the embedder that made it, or add the documents to a new file."
+                "It was left unchanged. Use the embedder that made it, or add the documents to a new file.",
+                path=self.path,
             )
 
     @contextmanager
@@ -171,7 +178,9 @@ class Store:
                 getattr(error, "sqlite_errorcode", 0) & 0xFF,
                 "It seems damaged; add the documents to a new file.",
             )
-            raise StorageError(f"{self.path} was left unchanged: {error}. {advice}") from error
+            raise StorageError(
+                f"{self.path} was left unchanged: {error}. {advice}", path=self.path
+            ) from error
 
 
 def _one(db: sqlite3.Connection, sql: str, *values: object) -> object:
