@@ -52,7 +52,7 @@ class AgentListener:
 ListenerSpec: TypeAlias = AgentListener | tuple[Key, Callable[..., Any]]
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, slots=False)
 class Handle:
     """What registering a listener returns. Calling it calls the listener, so a decorator keeps working."""
 
@@ -65,6 +65,11 @@ class Handle:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._registration.fn(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_agent" in state:  # An older pickle has the whole agent in place of its registry.
+            vars(self)["_registry"] = vars(state["_agent"])["_core"].registry
 
 
 def checked(registration: Registration) -> Registration:
