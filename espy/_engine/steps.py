@@ -92,7 +92,12 @@ class Wrapper:
 
     Three methods get `inner`, which carries out the step. A wrapper may record what `inner` gives, or give
     an outcome of its own and never call it.
+
+    Attributes:
+        needs_version_1_requests: Whether it holds records in the first format; see `version_1_requests`.
     """
+
+    needs_version_1_requests = False
 
     def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
         return inner()
@@ -137,6 +142,14 @@ def attached(wrapper: Wrapper) -> Iterator[None]:
         yield
     finally:
         WRAPPERS.reset(token)
+
+
+def version_1_requests() -> bool:
+    """Whether to send the requests that espy 0.1 sent, so that what was recorded then is found again.
+
+    Every change to a request that espy builds by itself must look at this one switch.
+    """
+    return any(wrapper.needs_version_1_requests for wrapper in WRAPPERS.get())
 
 
 def begin(run: Run) -> tuple[Wrapper, ...]:
