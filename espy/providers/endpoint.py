@@ -79,9 +79,12 @@ class Endpoint:
                 f"{self.provider.name} needs an async client of the {sdk} package, such as {example}; "
                 f"not {type(client).__name__}."
             )
-        self._client = client.with_options(max_retries=0, **({"timeout": timeout} if timeout else {}))
-        # The copy shares the original's connections, which the SDK may close once the original is collected.
-        self._original = client
+        self._client = client
+        # These go with each request. In older SDKs, a Bedrock client's `with_options` copy has
+        # connections of its own, which nobody would close.
+        self._request_options: dict[str, Any] = {"max_retries": 0}
+        if timeout:
+            self._request_options["timeout"] = timeout
         self._url = str(client.base_url)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,7 +143,9 @@ class Endpoint:
             import anthropic
 
             options["default_headers"] = dict.fromkeys(_TELEMETRY, anthropic.omit)
-            return anthropic.AsyncAnthropic(**options, open_telemetry=False)
+            if "open_telemetry" in inspect.signature(anthropic.AsyncAnthropic).parameters:
+                options["open_telemetry"] = False  # Older versions of the SDK make no spans.
+            return anthropic.AsyncAnthropic(**options)
         import openai
 
         options["default_headers"] = dict.fromkeys(_TELEMETRY, openai.omit)
@@ -156,14 +161,14 @@ class Endpoint:
         if self.borrowed:
             from pydantic_core import from_json
 
-            payload = {"body": from_json(body)}
+            payload = {"body": from_json(body), "options": self._request_options}
         else:
             # A whole address spares the SDK from joining one for each request.
             base, mark, query = self._url.partition("?")
             path, payload = f"{base.rstrip('/')}{path}{mark}{query}", {"content": body}
-        response: httpx2.Response = await self._client.post(
-            path, cast_to=httpx2.Response, stream=True, **payload
-        )
+        result = await self._client.post(path, cast_to=httpx2.Response, stream=True, **payload)
+        # Older versions of the SDKs wrap the response in a stream of their own.
+        response: httpx2.Response = result if isinstance(result, httpx2.Response) else result.response
         return response
 
     @property
@@ -214,7 +219,7 @@ def _without_openai_account(omit: object, key: str) -> dict[str, object]:
     custom = [
         line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
     ]
-    names = [name for name in custom if name and name.lower() != "authorization"]
+    names = [name for name in custom if name]
     return {
         **dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *names], omit),
         "Authorization": f"Bearer {key}",

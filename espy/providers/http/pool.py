@@ -127,9 +127,14 @@ class Pool:
             extensions=request.extensions,
         )
         while self._idle:
-            # Raised before anything is sent, if the server has hung up in the meantime.
+            connection = self._idle.pop().connection
+            # If the server has hung up in the meantime, httpcore2 before 2.17 says so here.
+            if connection.has_expired():
+                await self._close(connection)
+                continue
+            # Later versions raise this before they send anything.
             with suppress(httpcore2.ConnectionNotAvailable):
-                return await self._send_on(self._idle.pop().connection, sent, user)
+                return await self._send_on(connection, sent, user)
         connection = self._connect(target.origin)
         self._open.add(connection)
         return await self._send_on(connection, sent, user)

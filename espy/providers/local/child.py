@@ -48,7 +48,10 @@ def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
 
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
-    params.hostnames = ["127.0.0.1"]
+    if hasattr(params, "hostnames"):
+        params.hostnames = ["127.0.0.1"]
+    else:  # Older versions listen on one address.
+        params.hostname = "127.0.0.1"
     params.api_keys = [key]
     params.ui = False
     params.verbosity = 1  # Errors only.

@@ -69,9 +69,15 @@ class _Encoder:
             raise ValueError(f"An embedding model needs tokenizer.json and {' or '.join(wanted)}.")
         pooling = json.loads(source.fetch(_POOLING).read_bytes()) if _POOLING in files else {}
         self.first_token_only = bool(pooling.get("pooling_mode_cls_token"))
-        tokenizer = tokenizers.Tokenizer.from_file(source.fetch("tokenizer.json"))
-        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=_MAX_TOKENS)
-        self.tokenizer = tokenizer.compile()
+        tokenizer: Any = tokenizers.Tokenizer.from_file(str(source.fetch("tokenizer.json")))
+        if hasattr(tokenizer, "compile"):
+            tokenizer.padding = None
+            tokenizer.truncation = tokenizers.Truncation(max_length=_MAX_TOKENS)
+            tokenizer = tokenizer.compile()
+        else:  # tokenizers before 1.0
+            tokenizer.no_padding()
+            tokenizer.enable_truncation(_MAX_TOKENS)
+        self.tokenizer = tokenizer
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         self.session = onnxruntime.InferenceSession(source.fetch(model), options, ["CPUExecutionProvider"])

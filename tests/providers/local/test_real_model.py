@@ -69,7 +69,9 @@ def test_the_converted_model_splits_text_as_the_original_does():
     from tokenizers import Tokenizer
 
     served = anyio.run(serve, DEFAULT_CHAT)
-    original = Tokenizer.from_file(hf_hub_download(DEFAULT_CHAT, "tokenizer.json")).compile()
+    original = Tokenizer.from_file(hf_hub_download(DEFAULT_CHAT, "tokenizer.json"))
+    if hasattr(original, "compile"):  # Since tokenizers 1.0.
+        original = original.compile()
     for text in (
         "I'LL pay $1234567.89, won't I?\r\n\n\t  Größe 東京 🙂",
         '<|start_of_role|>user<|end_of_role|><tool_call>\n{"a": 1}\n</tool_call><|end_of_text|>',
