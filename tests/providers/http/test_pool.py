@@ -62,12 +62,8 @@ async def test_a_stream_can_be_advanced_and_closed_from_other_tasks(server, wire
 @pytest.mark.parametrize("script", ["stall", "events"])
 async def test_cancelling_closes_the_request(server, wire, script):
     server.stall() if script == "stall" else server.events(STALL)
-
-    async def read():
-        await anext(server.model(wire).stream(HI))
-
     async with anyio.create_task_group() as group:
-        group.start_soon(read)
+        group.start_soon(anext, server.model(wire).stream(HI))
         while not server.requests:
             await anyio.sleep(0.01)
         await anyio.sleep(0.02)
