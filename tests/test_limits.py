@@ -67,7 +67,7 @@ def test_a_file_of_four_gigabytes(tmp_path, refusal_of, code, limit):
     ("text", "limit"),
     [
         ("".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9 * bool(n)}x]\n" for n in range(30)), "50 times"),
-        (f"a: {'[' * 10**6}", "nesting"),
+        (f"a: {'[' * 10**6}", "nest"),  # Newer PyYAML says "nesting depth" before espy says "nested".
     ],
     ids=["aliases", "nesting"],
 )

@@ -143,9 +143,7 @@ class Endpoint:
             import anthropic
 
             options["default_headers"] = dict.fromkeys(_TELEMETRY, anthropic.omit)
-            if "open_telemetry" in inspect.signature(anthropic.AsyncAnthropic).parameters:
-                options["open_telemetry"] = False  # Older versions of the SDK make no spans.
-            return anthropic.AsyncAnthropic(**options)
+            return anthropic.AsyncAnthropic(**options, open_telemetry=False)
         import openai
 
         options["default_headers"] = dict.fromkeys(_TELEMETRY, openai.omit)

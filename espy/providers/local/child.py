@@ -11,6 +11,7 @@ import os
 import secrets
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
     try:
         return xllamacpp.Server(params)
     except RuntimeError as error:
+        time.sleep(0.2)  # Another thread writes llama.cpp's log, which holds the reason.
         raise ValueError(f"llama.cpp could not start on {path}. Its log says:") from error
 
 
