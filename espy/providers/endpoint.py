@@ -217,6 +217,7 @@ def _without_openai_account(omit: object, key: str) -> dict[str, object]:
     custom = [
         line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
     ]
+    # This includes a lower-case "authorization", which older SDKs would send in place of the one below.
     names = [name for name in custom if name]
     return {
         **dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *names], omit),

@@ -80,3 +80,12 @@ def test_a_client_of_the_wrong_kind_is_refused(server):
             CompletionModel("openai:test", client=client)
         with pytest.raises(TypeError, match="AsyncAnthropic"):
             CompletionModel("anthropic:test", client=client)
+
+
+async def test_the_models_timeout_replaces_that_of_a_borrowed_client(server):
+    server.stall()
+    async with openai.AsyncOpenAI(base_url=server.url, api_key=KEY, timeout=600) as client:
+        with pytest.raises(ProviderError) as caught:
+            await CompletionModel("openai:test", client=client, timeout=0.1).complete(HI)
+        assert isinstance(caught.value.__cause__, openai.APITimeoutError)
+        assert client.timeout == 600
