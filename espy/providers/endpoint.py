@@ -77,7 +77,7 @@ class Endpoint:
         self.origin = _origin(self._url) if self._url else ""
 
     def _borrow(self, client: Any, timeout: float | None) -> None:
-        """Use a copy of the user's client, with the SDK's own retries turned off."""
+        """Use the user's client, with the SDK's own retries turned off."""
         sdk = self.provider.wire().sdk
         packages = {base.__module__.partition(".")[0] for base in type(client).__mro__}
         is_async = inspect.iscoroutinefunction(getattr(client, "post", None))
@@ -86,12 +86,12 @@ class Endpoint:
                 f"{self.provider.name} needs an async client of the {sdk.package} package, "
                 f"such as {sdk.client_name}; not {type(client).__name__}."
             )
-        options: dict[str, Any] = {"max_retries": 0}
+        self._client = client
+        # These go with each request. In older SDKs, a Bedrock client's `with_options` copy has
+        # connections of its own, which nobody would close.
+        self._request_options: dict[str, Any] = {"max_retries": 0}
         if timeout:
-            options["timeout"] = timeout
-        self._client = client.with_options(**options)
-        # The copy shares the original's connections, which the SDK may close once the original is collected.
-        self._original = client
+            self._request_options["timeout"] = timeout
         self._url = str(client.base_url)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,15 +184,15 @@ class Endpoint:
 
             # Azure, Bedrock and Vertex clients choose the URL from the body's fields, so they need it parsed.
             target = path
-            payload = {"body": from_json(body)}
+            payload = {"body": from_json(body), "options": self._request_options}
         else:
             # Given a whole URL, the SDK skips its own slower joining of the base URL and the path.
             base, question_mark, query = self._url.partition("?")
             target = f"{base.rstrip('/')}{path}{question_mark}{query}"
             payload = {"content": body}
-        response: httpx2.Response = await self._client.post(
-            target, cast_to=httpx2.Response, stream=True, **payload
-        )
+        result = await self._client.post(target, cast_to=httpx2.Response, stream=True, **payload)
+        # Older versions of the SDKs wrap the response in a stream of their own.
+        response: httpx2.Response = result if isinstance(result, httpx2.Response) else result.response
         return response
 
     def redact(self, text: str, sent_headers: Mapping[str, str] | None = None) -> str:

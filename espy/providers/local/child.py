@@ -11,6 +11,7 @@ import os
 import secrets
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,10 @@ def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
 
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
-    params.hostnames = ["127.0.0.1"]
+    if hasattr(params, "hostnames"):
+        params.hostnames = ["127.0.0.1"]
+    else:  # Older versions listen on one address.
+        params.hostname = "127.0.0.1"
     params.api_keys = [key]
     params.ui = False
     params.verbosity = 1  # Errors only.
@@ -64,6 +68,7 @@ def _start(path: Path, key: str, context: int, slots: int, threads: int) -> Any:
     try:
         return xllamacpp.Server(params)
     except RuntimeError as error:
+        time.sleep(0.2)  # Another thread writes llama.cpp's log, which holds the reason.
         raise ValueError(f"llama.cpp could not start on {path}. Its log says:") from error
 
 
