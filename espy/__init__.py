@@ -37,8 +37,8 @@ from espy._replay.block import journal
 from espy._replay.book import JournalStore
 from espy._tools.notation import Function
 from espy._tools.tool import Tool, ToolContext, tool
-from espy._values.messages import Message, ToolCall
-from espy._values.parts import Image
+from espy._values.messages import Citation, Message, ToolCall
+from espy._values.parts import File, Image
 from espy._values.prices import Price
 from espy._values.request import Model, Request, Schema
 from espy._values.tokens import estimate_tokens
@@ -76,6 +76,7 @@ __all__ = [
     "AuthError",
     "Budget",
     "BudgetError",
+    "Citation",
     "CompletionModel",
     "ContextOverflowError",
     "DeadlockError",
@@ -83,6 +84,7 @@ __all__ = [
     "EspyError",
     "Event",
     "EventStream",
+    "File",
     "Function",
     "Handle",
     "Image",

@@ -14,6 +14,7 @@ from typing import Any
 from espy._tools.json_schema import resolve
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
+from espy._values.parts import File, Part
 from espy._values.request import Model, Request, Schema
 
 
@@ -50,14 +51,19 @@ def _of_message(message: Message) -> str:
     key: str | None = memo_of(message).get("journal")
     if key is None:
         parts = [message.content] if isinstance(message.content, str) else message.content
-        content = [
-            p if isinstance(p, str) else [p.url or hashlib.sha256(p.data or b"").hexdigest()] for p in parts
-        ]
+        content = list(map(_of_part, parts))
         calls = [of_call("", call) for call in message.tool_calls]
         key = memo_of(message)["journal"] = digest(
             message.role, content, message.name, calls, message.tool_call_id, message.is_error
         )
     return key
+
+
+def _of_part(part: Part) -> str | list[str]:
+    if isinstance(part, str):
+        return part
+    source = part.url or hashlib.sha256(part.data or b"").hexdigest()
+    return [source, part.media_type, part.name] if isinstance(part, File) else [source]
 
 
 def _of_schema(schema: Schema) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from espy._values.parts import Image
+from espy._values.parts import File, Image, Part
 
 MAX_DEPTH = 100
 
@@ -88,21 +88,21 @@ def drop_nulls(value: Any, root: dict[str, Any], schemas: list[Any] | None = Non
 
 def _plain(value: Any) -> Any:
     """A stand-in for a value that pydantic cannot write as JSON."""
-    if isinstance(value, Image):
+    if isinstance(value, Image | File):
         return repr(value)
     if attrs.has(type(value)):  # A field that its class hides from repr may be an API key.
         return attrs.asdict(value, recurse=False, filter=lambda field, _: bool(field.repr))
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def as_content(value: Any) -> str | tuple[str | Image, ...]:
-    """Turn any value into a message's content. Text and images stay as they are, and the rest is JSON."""
+def as_content(value: Any) -> str | tuple[Part, ...]:
+    """Turn any value into a message's content. Text, images and files stay, and the rest is JSON."""
     if isinstance(value, str):
         return value
-    if isinstance(value, Image):
+    if isinstance(value, Image | File):
         return (value,)
-    if isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value):
-        return tuple(part if isinstance(part, Image) else _as_text(part) for part in value)
+    if isinstance(value, list | tuple) and any(isinstance(part, Image | File) for part in value):
+        return tuple(part if isinstance(part, Image | File) else _as_text(part) for part in value)
     return _as_text(value)
 
 

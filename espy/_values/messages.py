@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 from espy._values.memo import Memoized
-from espy._values.parts import Image
+from espy._values.parts import File, Image, Part, part_from_json, part_to_json
 from espy._values.usage import Usage
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
-Content: TypeAlias = str | Image | Iterable[str | Image]
+Content: TypeAlias = Part | Iterable[Part]
 ROLES = ("system", "user", "assistant", "tool")
+_is_text_or_none = attrs.validators.instance_of((str, type(None)))
 
 
 @attrs.frozen
@@ -35,13 +36,31 @@ class ToolCall:
         return data if self.malformed is None else {**data, "malformed": self.malformed}
 
 
-def _content(content: Content) -> str | tuple[str | Image, ...]:
+@attrs.frozen
+class Citation:
+    """A source that a reply rests on.
+
+    Attributes:
+        source: A web page's URL, or a file's name.
+        title: The source's title.
+        text: The source's own words, where the provider quotes them. Otherwise it is the part of the reply
+            that the source supports.
+        page: The page of a PDF, counted from 1.
+    """
+
+    source: str = attrs.field(validator=attrs.validators.instance_of(str))
+    title: str | None = attrs.field(default=None, validator=_is_text_or_none)
+    text: str | None = attrs.field(default=None, validator=_is_text_or_none)
+    page: int | None = attrs.field(default=None, validator=attrs.validators.instance_of((int, type(None))))
+
+
+def _content(content: Content) -> str | tuple[Part, ...]:
     if isinstance(content, str):
         return content
     parts = tuple(content) if isinstance(content, list | tuple) else (content,)
     for part in parts:
-        if not isinstance(part, str | Image):
-            raise TypeError(f"A message holds text and Image parts, not {type(part).__name__}.")
+        if not isinstance(part, Part):
+            raise TypeError(f"A message holds text, Image and File parts, not {type(part).__name__}.")
     return parts
 
 
@@ -49,13 +68,21 @@ def _calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
-@attrs.frozen(repr=False, getstate_setstate=True)
+def _citations(citations: Iterable[Citation]) -> tuple[Citation, ...]:
+    return tuple(citations)
+
+
+def _logprobs(pairs: Iterable[tuple[str, float]]) -> tuple[tuple[str, float], ...]:
+    return tuple((str(token), float(logprob)) for token, logprob in pairs) if pairs else ()
+
+
+@attrs.frozen(repr=False, getstate_setstate=False)
 class Message(Memoized):
     """One message. Change it with `attrs.evolve`.
 
     Attributes:
         role: `"system"`, `"user"`, `"assistant"` or `"tool"`.
-        content: Text, or text and `Image` parts.
+        content: Text, or text, `Image` and `File` parts.
         name: A speaker's alias; on a tool result, the tool's name.
         tool_calls: The tools that a reply asks for.
         tool_call_id: On a tool result, the call that it answers.
@@ -64,10 +91,12 @@ class Message(Memoized):
         finish_reason: On a reply, `"stop"`, `"length"` or `"tool_calls"`.
         reasoning: On a reply, the thinking that the provider showed.
         echo: JSON that a provider wants back, such as signatures. It goes to that provider only.
+        citations: On a reply, the sources that it cites.
+        logprobs: On a reply to a call with `logprobs=True`, a `(token, logprob)` pair for each token.
     """
 
     role: Role = attrs.field()
-    content: str | tuple[str | Image, ...] = attrs.field(default="", converter=_content)
+    content: str | tuple[Part, ...] = attrs.field(default="", converter=_content)
     name: str | None = attrs.field(default=None, kw_only=True)
     tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=_calls, kw_only=True)
     tool_call_id: str | None = attrs.field(default=None, kw_only=True)
@@ -76,6 +105,8 @@ class Message(Memoized):
     finish_reason: str | None = attrs.field(default=None, kw_only=True)
     reasoning: str | None = attrs.field(default=None, kw_only=True)
     echo: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, hash=False)
+    citations: tuple[Citation, ...] = attrs.field(default=(), converter=_citations, kw_only=True)
+    logprobs: tuple[tuple[str, float], ...] = attrs.field(default=(), converter=_logprobs, kw_only=True)
 
     @role.validator
     def _check_role(self, _: object, role: str) -> None:
@@ -84,7 +115,7 @@ class Message(Memoized):
 
     @property
     def text(self) -> str:
-        """The text, without images. Several text parts are joined by newlines."""
+        """The text, without images and files. Several text parts are joined by newlines."""
         content = self.content
         return content if isinstance(content, str) else "\n".join(p for p in content if isinstance(p, str))
 
@@ -93,6 +124,20 @@ class Message(Memoized):
         """The pictures in the content."""
         content = self.content
         return () if isinstance(content, str) else tuple(p for p in content if isinstance(p, Image))
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """The files in the content."""
+        content = self.content
+        return () if isinstance(content, str) else tuple(p for p in content if isinstance(p, File))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in attrs.fields(Message)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from espy 0.1.0 has no citations or logprobs.
+        for name, value in {"citations": (), "logprobs": (), **state}.items():
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         shown = ("name", "tool_calls", "tool_call_id", "is_error")
@@ -103,7 +148,7 @@ class Message(Memoized):
         """The whole message as JSON values, leaving out the fields that are not set."""
         data: dict[str, Any] = {"role": self.role, "content": self.content}
         if not isinstance(self.content, str):
-            data["content"] = [p if isinstance(p, str) else {"image": p.to_url()} for p in self.content]
+            data["content"] = list(map(part_to_json, self.content))
         for name in ("name", "tool_call_id", "finish_reason", "reasoning", "echo"):
             value = getattr(self, name)
             if value is not None:
@@ -114,6 +159,10 @@ class Message(Memoized):
             data["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         if self.usage is not None:
             data["usage"] = self.usage.to_dict()
+        if self.citations:
+            data["citations"] = list(map(attrs.asdict, self.citations))
+        if self.logprobs:
+            data["logprobs"] = list(map(list, self.logprobs))
         return data
 
     @classmethod
@@ -122,8 +171,9 @@ class Message(Memoized):
         fields = dict(data)
         parts = fields.get("content")
         if isinstance(parts, list):
-            fields["content"] = [p if isinstance(p, str) else Image.from_url(p["image"]) for p in parts]
+            fields["content"] = list(map(part_from_json, parts))
         fields["tool_calls"] = [ToolCall(**call) for call in fields.get("tool_calls", ())]
+        fields["citations"] = [Citation(**citation) for citation in fields.get("citations", ())]
         if "usage" in fields:
             fields["usage"] = Usage.from_dict(fields["usage"])
         return cls(**fields)

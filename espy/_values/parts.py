@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import base64
+import io
 import os
 import re
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self, TypeAlias
+from urllib.parse import unquote, urlsplit
 
 import attrs
 
 MAX_IMAGE_BYTES = 32 * 2**20
+MAX_FILE_BYTES = 50 * 10**6
+PDF = "application/pdf"
+_PDF_SIGNATURE = rb"(\xef\xbb\xbf)?\s*%PDF-"
+_TEXT_TYPES = r"text/.*|application/(.*\+)?(json|xml|yaml)"
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -76,3 +83,93 @@ class Image:
         if self.url:
             return f"Image({self.url!r})"
         return f"Image(<{self.media_type}, {len(self.data or b'')} bytes>)"
+
+
+@attrs.frozen(init=False, repr=False)
+class File:
+    """A PDF or a UTF-8 text file of at most 50 MB: `File(path)`, `File(data)` or `File(url)`.
+
+    A file is read at once. An http(s) URL is passed to the provider, never fetched by espy, and is taken
+    to be a PDF unless `media_type` says otherwise. The model sees `name`, by default the file's own.
+    """
+
+    data: bytes | None
+    url: str | None
+    media_type: str
+    name: str
+
+    def __init__(
+        self, source: str | os.PathLike[str] | bytes, media_type: str | None = None, name: str | None = None
+    ) -> None:
+        if not isinstance(media_type, str | None) or not isinstance(name, str | None):
+            raise TypeError("A File's media_type and name are strings.")
+        if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
+            name = name or unquote(urlsplit(source).path.rpartition("/")[2]) or "document"
+            self.__attrs_init__(None, source, media_type or PDF, name)
+            return
+        if isinstance(source, bytes | bytearray | memoryview):
+            data = bytes(source)
+        elif isinstance(source, str) and source.startswith("data:"):
+            header, _, encoded = source.partition(",")
+            data = base64.b64decode(encoded)
+            media_type = media_type or header.removeprefix("data:").split(";")[0]
+        else:
+            name = name or os.path.basename(source)
+            with open(os.path.expanduser(source), "rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"{name or 'The file'} is over the limit of {MAX_FILE_BYTES // 10**6} MB.")
+        media_type = PDF if re.match(_PDF_SIGNATURE, data) else media_type or "text/plain"
+        if re.fullmatch(_TEXT_TYPES, media_type):
+            data = _clean_text(data, name or "The file")
+        if not data:
+            raise ValueError(f"{name or 'The file'} is empty.")
+        default_name = "document.pdf" if media_type == PDF else "document"
+        self.__attrs_init__(data, None, media_type, name or default_name)
+
+    @property
+    def text(self) -> str | None:
+        """What a text file says. It is `None` for a PDF, and for a file at a URL."""
+        if self.data is None or not re.fullmatch(_TEXT_TYPES, self.media_type):
+            return None
+        return self.data.decode()
+
+    def to_url(self) -> str:
+        """Its own URL, or a data URL of its bytes."""
+        return self.url or f"data:{self.media_type};base64,{base64.b64encode(self.data or b'').decode()}"
+
+    def __repr__(self) -> str:
+        if self.url:
+            return f"File({self.url!r})"
+        return f"File(<{self.name}, {self.media_type}, {len(self.data or b'')} bytes>)"
+
+
+def _clean_text(data: bytes, name: str) -> bytes:
+    """Text with no byte order mark and with plain newlines, whichever editor saved it."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read().encode()
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"{name} is neither a PDF nor UTF-8 text. Save it as one of those, or use Image for a picture."
+        ) from None
+
+
+Part: TypeAlias = str | Image | File
+
+
+def part_to_json(part: Part) -> str | dict[str, str]:
+    if isinstance(part, File):
+        return {"file": part.to_url(), "media_type": part.media_type, "name": part.name}
+    return part if isinstance(part, str) else {"image": part.to_url()}
+
+
+def part_from_json(data: str | Mapping[str, Any]) -> Part:
+    """The inverse of `part_to_json`. It reads no file, whatever `data` says."""
+    if isinstance(data, str):
+        return data
+    if "file" not in data:
+        return Image.from_url(data["image"])
+    url = data["file"]
+    if not (url.startswith("data:") or url.lower().startswith(("http://", "https://"))):
+        raise ValueError(f"{url[:80]!r} is not an http, https or data URL.")
+    return File(url, data["media_type"], data["name"])

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from espy._values.memo import memo_of
 from espy._values.messages import Message
+from espy._values.pages import count_pages
+from espy._values.parts import PDF, File
 from espy._values.request import Request, Schema
 
 
@@ -25,6 +27,8 @@ class Size(NamedTuple):
 
 NO_TOKENS = Size(0, 0)
 _IMAGE = Size(50_000, 1_500)  # The dearest tiling that any provider lists, and a usual picture.
+_PAGE = Size(_IMAGE.bound + 10_000, 2_000)  # A model gets both the picture and the text of a PDF's page.
+_UNSEEN = Size(1_100_000, 20_000)  # A file that can't be measured may fill the largest context window.
 _MESSAGE = Size(16, 4)
 _REQUEST = Size(64, 3)  # A chat template may add a system prompt of its own.
 _TOOLS = Size(800, 0)  # Providers add instructions on how to call tools.
@@ -77,7 +81,22 @@ def _of_message(message: Message) -> Size:
     images = len(message.images)
     bound = text.bound + images * _IMAGE.bound + _reasoning_bound(message)
     bound += len(message.tool_call_id or "") + len(message.tool_calls) * _CALL_BOUND
-    return Size(bound, text.estimate + images * _IMAGE.estimate)
+    estimate = text.estimate + images * _IMAGE.estimate
+    for size in map(_of_file, message.files):
+        bound += size.bound
+        estimate += size.estimate
+    return Size(bound, estimate)
+
+
+def _of_file(file: File) -> Size:
+    text = file.text
+    if text is not None:
+        size = _of_text(file.name + text, _MESSAGE)
+        return Size(2 * size.bound, size.estimate)  # A provider may number the sentences, to cite them.
+    pages = count_pages(file.data) if file.data and file.media_type == PDF else 0
+    if not pages:
+        return _UNSEEN
+    return Size(max(min(pages * _PAGE.bound, _UNSEEN.bound), pages * _PAGE.estimate), pages * _PAGE.estimate)
 
 
 def _reasoning_bound(message: Message) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import zlib
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import attrs
 
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
-from espy._values.parts import Image
+from espy._values.parts import File, Image
 
 GO_ON = Message("user", "Continue.")
 """The message that is sent where a wire needs a user's turn and the buffer has none."""
@@ -27,7 +28,8 @@ def legal_name(name: str) -> str:
 def parts(message: Message, *, speaker: bool = False) -> list[str | Image]:
     """The message's parts, without empty text. With `speaker`, a user's name is written before them."""
     content = message.content
-    found = [part for part in ([content] if isinstance(content, str) else content) if part]
+    given = [content] if isinstance(content, str) else content
+    found = [file_as_text(part) if isinstance(part, File) else part for part in given if part]
     if message.role in ("assistant", "system"):  # No API accepts images from these roles.
         return [part if isinstance(part, str) else "[image]" for part in found]
     if speaker and found and message.name and message.role == "user":
@@ -35,6 +37,13 @@ def parts(message: Message, *, speaker: bool = False) -> list[str | Image]:
             return [f"{message.name}: {found[0]}", *found[1:]]
         return [f"{message.name}:", *found]
     return found
+
+
+def file_as_text(file: File) -> str:
+    """A text file as the words of a message, for a wire that has no place for one."""
+    if file.text is None:
+        raise ValueError(f"{file.name} cannot be sent: this model takes only text files.")
+    return f"<file name={json.dumps(file.name, ensure_ascii=False)}>\n{file.text}\n</file>"
 
 
 def text_of(content: Sequence[str | Image]) -> str:
