@@ -54,11 +54,11 @@ def _make_openai_client(quirks: Quirks, options: dict[str, Any]) -> Any:
 
 
 def _openai_account_headers() -> list[str]:
-    """The names of the headers that OpenAI's SDK fills from the environment, apart from Authorization."""
+    """The names of the headers that OpenAI's SDK fills from the environment."""
     names = ["OpenAI-Organization", "OpenAI-Project"]
     for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
         name = line.partition(":")[0].strip()
-        if name and name.lower() != "authorization":
+        if name:  # Even "authorization", which older SDKs would send in place of the provider's own key.
             names.append(name)
     return names
 
