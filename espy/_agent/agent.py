@@ -455,6 +455,11 @@ class Agent:
 _core_of: Callable[[Agent], Core] = attrgetter("_core")
 
 
+def listeners_of(agent: Agent) -> tuple[Registration, ...]:
+    """The listeners that the agent has now."""
+    return _core_of(agent).registry.entries
+
+
 def _observers(verbose: bool) -> list[ListenerSpec]:
     verbose = verbose or os.environ.get("ESPY_VERBOSE", "").lower() not in ("", "0", "false", "no")
     trace = os.environ.get("ESPY_TRACE")
