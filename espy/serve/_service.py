@@ -1,0 +1,94 @@
+"""The agents and triggers that a client may name, and the fork that its request runs on."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from espy import Agent
+from espy._agent.agent import listeners_of
+from espy._engine.events import Trigger
+from espy._engine.listeners import triggers_of
+from espy.serve._refusals import Refusal
+
+DEFAULT_NAME = "espy"
+
+
+class Service:
+    """What is served, whatever the protocol. The arguments are `create_app`'s."""
+
+    def __init__(
+        self,
+        agents: Agent | Mapping[str, Agent],
+        triggers: Iterable[Trigger] = (),
+        prepare: Callable[[Request, Agent], object] | None = None,
+    ) -> None:
+        self.agents = _by_name(agents)
+        self._prepare = prepare
+        if prepare is not None and not callable(prepare):
+            raise TypeError(f"prepare is a function of (request, fork), not {prepare!r:.80}.")
+        listed = triggers_of(triggers if isinstance(triggers, str | int) else list(triggers))
+        self._triggers = {_checked_name(str(trigger)): trigger for trigger in listed}
+        offered = {word for name in self.agents for word in self.triggers_of(name)}
+        for word in self._triggers.keys() - offered:
+            raise ValueError(f"No served agent has a listener with the trigger {self._triggers[word]!r}.")
+
+    def triggers_of(self, name: str) -> list[str]:
+        """The listed triggers that this agent has a listener for. Any other would silently do nothing."""
+        keys = {listener.key for listener in listeners_of(self.agents[name])}
+        return [word for word, trigger in self._triggers.items() if trigger in keys]
+
+    def models(self) -> list[str]:
+        """Each agent's name, alone and with each one of its triggers."""
+        models = []
+        for name in self.agents:
+            models += [name, *(f"{name}+{word}" for word in self.triggers_of(name))]
+        return models
+
+    def resolve(self, name: str, words: Sequence[str]) -> list[Trigger]:
+        """The triggers that `words` stand for, or a `Refusal` if the agent or one of them is not served."""
+        if name not in self.agents:
+            raise _not_found(f"There is no model {name!r:.80}. The models are: {', '.join(self.models())}.")
+        offered = self.triggers_of(name) if words else []
+        for word in words:
+            if word not in offered:
+                known = ", ".join(offered) or "none"
+                raise _not_found(f"{name} has no trigger {word!r:.80}. Its triggers are: {known}.")
+        return [self._triggers[word] for word in dict.fromkeys(words)]
+
+    async def fork(self, name: str, request: Request | None) -> Agent:
+        """A fresh fork, which `prepare` has accepted. Over stdio there is no request and no `prepare`."""
+        fork = self.agents[name].fork()
+        if self._prepare is not None:
+            assert request is not None
+            result = self._prepare(request, fork)
+            if inspect.isawaitable(result):
+                result = await result
+            if result is False or isinstance(result, Response | Exception):  # It was meant as a refusal.
+                raise TypeError(f"prepare returned {result!r:.80}. To refuse, raise HTTPException.")
+        return fork
+
+
+def _by_name(agents: Agent | Mapping[str, Agent]) -> dict[str, Agent]:
+    if isinstance(agents, Agent):
+        agents = {agents.name or DEFAULT_NAME: agents}
+    if not isinstance(agents, Mapping) or not all(isinstance(each, Agent) for each in agents.values()):
+        raise TypeError(f"Serve an Agent, or a mapping of names to agents; not {type(agents).__name__}.")
+    if not agents:
+        raise ValueError("There is no agent to serve.")
+    return {_checked_name(name): agent for name, agent in agents.items()}
+
+
+def _checked_name(name: str) -> str:
+    if not isinstance(name, str) or not name or "+" in name:
+        raise ValueError(
+            f"A served name is text with no '+', which joins an agent to its triggers: {name!r}."
+        )
+    return name
+
+
+def _not_found(message: str) -> Refusal:
+    return Refusal(404, message, code="model_not_found", param="model")

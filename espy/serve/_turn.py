@@ -1,0 +1,206 @@
+"""Runs one request on its fork. It is the tool loop, but it also hands the client's own tools back."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from espy import ActionEnd, Agent, InvalidOutputError, Message, ModelEnd, Schema, StepLimitError, ToolCall
+from espy._agent.agent import listeners_of
+from espy._engine.events import Trigger
+from espy._tools.json_schema import Mismatch, as_content, drop_nulls
+from espy._tools.output import read_json
+from espy.serve._refusals import Refusal
+
+MAX_STEPS = 25
+FORMAT_TRIES = 3
+
+
+@attrs.frozen(kw_only=True)
+class Question:
+    """What a client asks for.
+
+    Attributes:
+        system: The client's system prompt, which follows the agent's.
+        tools: The client's own tools, by name. Only the client runs them.
+        tool_choice: `"required"`, the name of one of `tools`, or `None` to let the model choose.
+        one_call: Whether the client takes only one tool call at a time.
+        output: The shape that the answer must have, as JSON.
+    """
+
+    messages: Sequence[Message]
+    system: str = ""
+    tools: Mapping[str, Schema] = attrs.field(factory=dict)
+    tool_choice: str | None = None
+    one_call: bool = False
+    output: Schema | None = None
+    params: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+class Turn:
+    """One question, on one fork.
+
+    Args:
+        say: If given, it gets the answer's text, in pieces as early as that is safe.
+    """
+
+    def __init__(
+        self,
+        fork: Agent,
+        triggers: list[Trigger],
+        question: Question,
+        say: Callable[[str], Awaitable[None]] | None = None,
+    ) -> None:
+        for name in question.tools:
+            if fork.tools.get(name):
+                raise Refusal(400, f"The agent has its own tool {name!r}. Rename yours.", param="tools")
+        self._fork = fork
+        self._triggers = triggers
+        self._question = question
+        self._say = say
+        self._live = say is not None and question.output is None and not _may_change_answer(fork, triggers)
+        self._said = ""  # The latest reply that was streamed with any text.
+        # A flow gets and returns text, as it does from `ask`. This leads from that text to the whole reply.
+        self._replies: dict[str, Message] = {}
+
+    async def run(self) -> Message:
+        """The answer. Any tool calls in it are for the client."""
+        fork = self._fork
+        history = list(self._question.messages)
+        prompt = history.pop() if history and history[-1].role == "user" else None
+        fork.messages.extend(history)
+        if self._question.system:
+            fork.system = _followed_by(fork.system, self._question.system)
+        result = await fork.do_action(self.answer, (), self._triggers or None, prompt=prompt)
+        text = _as_text(result)
+        reply = self._replies.get(text) or Message("assistant", text)
+        if self._say is not None and reply.text and reply.text != self._said:
+            await self._say(f"\n\n{reply.text}" if self._said else reply.text)
+        return reply
+
+    async def answer(self, agent: Agent) -> str:
+        """The action. It runs only calls that the model has just made, and never one from the history."""
+        reply = await self._until_answer(agent)
+        text = reply.text
+        if reply.tool_calls:  # A vote then counts equal calls as one answer, whatever their ids.
+            text = json.dumps([[call.name, call.args] for call in reply.tool_calls], sort_keys=True)
+        self._replies.setdefault(text, reply)
+        return text
+
+    async def _until_answer(self, agent: Agent) -> Message:
+        question = self._question
+        # A client that demands a call means a call of its own tools. It can never force one of the agent's.
+        own_tools = [] if question.tool_choice else list(agent.tools)
+        tools = [*own_tools, *question.tools.values()]
+        if question.output is not None and not tools:
+            return await self._formatted(agent, question.output)
+        for _ in range(MAX_STEPS):
+            reply = await self._complete(agent, tools=tools, tool_choice=question.tool_choice)
+            theirs = [self._cleaned(call) for call in reply.tool_calls if call.name in question.tools]
+            if theirs:
+                # The agent's own calls in this reply are dropped, as the client's history could not hold
+                # their results. The model makes them again in the next request.
+                calls = theirs[:1] if question.one_call else theirs
+                return agent.messages.push(attrs.evolve(reply, tool_calls=calls))
+            agent.messages.push(reply)
+            if reply.tool_calls:
+                results = await agent.run_tools(reply.tool_calls, tools=own_tools)
+                direct = [result for result in results if _is_direct(agent, result)]
+                if not direct:
+                    continue
+                reply = Message("assistant", direct[0].text)
+            return reply if question.output is None else await self._formatted(agent, question.output)
+        raise StepLimitError(f"The agent took {MAX_STEPS} steps without an answer.", max_steps=MAX_STEPS)
+
+    async def _complete(self, agent: Agent, **options: Any) -> Message:
+        options |= _within_model_limit(agent, self._question.params)
+        if not self._live:
+            return await agent.complete(**options)
+        assert self._say is not None
+        gap = "\n\n" if self._said else ""  # The model made a remark before its last tool call.
+        async with agent.stream(**options) as stream:
+            async for piece in stream:
+                await self._say(gap + piece)
+                gap = ""
+        self._said = stream.text or self._said
+        assert stream.message is not None
+        return stream.message
+
+    async def _formatted(self, agent: Agent, output: Schema) -> Message:
+        """A reply that is bare JSON. An invalid one goes back to the model with the reason."""
+        if agent.messages and agent.messages[-1].role == "assistant":
+            agent.messages.push("Now give the answer in the format asked for.", transient=True)
+        for _ in range(FORMAT_TRIES):
+            reply = await self._complete(agent, output=output)
+            try:
+                value = _read(reply.text, output.parameters)
+            except Mismatch as error:
+                reason = str(error)
+            else:
+                text = json.dumps(value, ensure_ascii=False)
+                return agent.messages.push(attrs.evolve(reply, content=text, tool_calls=()))
+            schema = json.dumps(output.parameters)
+            correction = f"That is not valid: {reason}. Reply with only JSON that fits this schema: {schema}"
+            agent.messages.push(reply, transient=True)
+            agent.messages.push(correction, transient=True)
+        message = f"The model gave no valid JSON in {FORMAT_TRIES} tries. The last problem: {reason}."
+        raise InvalidOutputError(message, text=reply.text, reason=reason)
+
+    def _cleaned(self, call: ToolCall) -> ToolCall:
+        """The call without the nulls that a provider's strict form puts in place of optional arguments."""
+        return attrs.evolve(call, args=drop_nulls(call.args, self._question.tools[call.name].parameters))
+
+
+def _may_change_answer(agent: Agent, triggers: list[Trigger]) -> bool:
+    """Whether a flow or a guardrail could replace the model's text. A stream must not get round either."""
+    for listener in listeners_of(agent):
+        if listener.around and listener.key in triggers:
+            return True
+        if listener.key in (ModelEnd, ActionEnd) and not listener.passive:
+            return True
+    return False
+
+
+def _followed_by(system: Any, addition: str) -> Any:
+    """The agent's system prompt, which may be a function, with the client's after it."""
+    if not callable(system):
+        return f"{system}\n\n{addition}" if system else addition
+
+    async def joined(agent: Agent) -> Any:
+        text = system(agent)
+        return _followed_by(await text if inspect.isawaitable(text) else text, addition)
+
+    return joined
+
+
+def _within_model_limit(agent: Agent, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A client may lower the `max_tokens` that the served model was given, but it may not raise it."""
+    limit = (getattr(agent.model, "params", None) or {}).get("max_tokens")
+    if limit and params.get("max_tokens", 0) > limit:
+        return {**params, "max_tokens": limit}
+    return params
+
+
+def _is_direct(agent: Agent, result: Message) -> bool:
+    tool = agent.tools.get(result.name or "")
+    return tool is not None and tool.return_direct and not result.is_error
+
+
+def _read(text: str, schema: dict[str, Any]) -> Any:
+    """The object in a reply. The provider enforces the rest: a client's `pattern` could hang this process."""
+    value = drop_nulls(read_json(text), schema)
+    if not isinstance(value, dict):
+        raise Mismatch("it is not a JSON object")
+    missing = [name for name in schema.get("required", ()) if name not in value]
+    if missing:
+        raise Mismatch(f"it lacks {', '.join(missing)}")
+    return value
+
+
+def _as_text(result: object) -> str:
+    """A flow may return any value. One that is not text is sent as JSON."""
+    return Message("assistant", as_content(result)).text

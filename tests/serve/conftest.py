@@ -1,0 +1,14 @@
+from importlib.util import find_spec
+
+import pytest
+
+# Without the extra these tests cannot be imported, and tests/installed.py checks what a user is told.
+collect_ignore_glob = [] if find_spec("mcp") else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def port():
+    from tests.serve.driving import open_port
+
+    with open_port() as running:
+        yield running
