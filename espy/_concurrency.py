@@ -13,6 +13,8 @@ from typing import Any
 import anyio
 import sniffio
 
+from espy._warnings import UsersLine
+
 LOCK = threading.RLock()
 """Guards turns, budgets and meters. With `ask_sync`, the event loops of several threads share them."""
 
@@ -133,8 +135,9 @@ async def run_together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
     """
     try:
         async with anyio.create_task_group() as group:
-            for job in jobs:
-                group.start_soon(as_task, job)
+            with UsersLine():
+                for job in jobs:
+                    group.start_soon(as_task, job)
     except BaseExceptionGroup as errors:
         first = first_of(errors.subgroup((SystemExit, KeyboardInterrupt)) or errors)
     else:

@@ -220,6 +220,16 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
         raise missing from error
 
 
+def mark_unsent(error: BaseException) -> None:
+    """Note that `error`, which may be a cancellation, ended a model call before its request was sent."""
+    vars(error)["espy_unsent"] = True
+
+
+def take_unsent_mark(error: BaseException) -> bool:
+    """Whether `error` has that note. It is removed, because it says nothing of the calls further out."""
+    return bool(vars(error).pop("espy_unsent", False))
+
+
 def ungroup(error: BaseException) -> BaseException:
     """The one error to raise in place of an `ExceptionGroup`; its other errors become notes on that one."""
     if not isinstance(error, ExceptionGroup):

@@ -15,6 +15,7 @@ from espy._concurrency import Waiter, as_task, first_of
 from espy._engine.events import Event, Token
 from espy._engine.listeners import ListenerSpec
 from espy._engine.stream import unfinished_reader
+from espy._warnings import UsersLine
 from espy.errors import ActionCancelledError, ungroup
 
 T = TypeVar("T")
@@ -104,7 +105,8 @@ async def watch(start: Callable[[list[ListenerSpec]], Awaitable[Any]]) -> AsyncI
     failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as group:
-            group.start_soon(as_task, functools.partial(feed.run, start))
+            with UsersLine():
+                group.start_soon(as_task, functools.partial(feed.run, start))
             yield events
             group.cancel_scope.cancel()
     except BaseExceptionGroup as raised:  # It holds only an exit, or the block's own error.

@@ -14,6 +14,7 @@ import sniffio
 from espy._concurrency import ABANDONED, Signal, in_loop, on_cancel
 from espy._engine.limits import Limits
 from espy._engine.turn_lock import BLOCKED_THREADS
+from espy._warnings import UsersLine
 
 T = TypeVar("T")
 
@@ -23,15 +24,16 @@ def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
         with Limits("ask_sync", None, ABANDONED.get()):
             return await action()
 
-    if in_loop():
-        return _beside_the_loop(fn)
-    try:
-        anyio.from_thread.check_cancelled()
-    except RuntimeError:
-        pass
-    else:  # A sync tool's thread: go back to the loop that it came from.
-        return anyio.from_thread.run(fn)
-    return anyio.run(fn)
+    with UsersLine():
+        if in_loop():
+            return _beside_the_loop(fn)
+        try:
+            anyio.from_thread.check_cancelled()
+        except RuntimeError:
+            pass
+        else:  # A sync tool's thread: go back to the loop that it came from.
+            return anyio.from_thread.run(fn)
+        return anyio.run(fn)
 
 
 def _beside_the_loop(fn: Callable[[], Coroutine[Any, Any, T]]) -> T:

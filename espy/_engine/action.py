@@ -23,6 +23,7 @@ from espy._engine.stream import unfinished_reader
 from espy._engine.stream_reader import StreamReader
 from espy._engine.turn_lock import Turn
 from espy._values.messages import Content, Message
+from espy._warnings import UsersLine
 from espy.errors import ActionCancelledError, Paused, ungroup
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class ActionRun(ActionScope):
     async def perform(self, prompt: Content | Message | None = None) -> Any:
         token = CURRENT.set(self)
         try:
-            with self.limits:
+            with self.limits, UsersLine():
                 await self._take_turn()
                 self.core.state.begin(self)
                 await self._announce_start(prompt)

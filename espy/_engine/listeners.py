@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -15,6 +14,7 @@ import attrs
 from espy._engine.context import CURRENT, Run, current
 from espy._engine.events import Event, ModelStart, ToolEnd, ToolStart, Trigger
 from espy._engine.registry import Registration, Registry
+from espy._warnings import warn
 from espy.errors import UnknownTriggerWarning
 
 Key: TypeAlias = Trigger | type[Event] | None
@@ -148,7 +148,7 @@ def warn_if_unknown(triggers: list[Trigger], registrations: list[Registration]) 
             nearest = difflib.get_close_matches(str(trigger), by_text, n=1, cutoff=0)
             hint = f"The nearest is {by_text[nearest[0]]!r}." if nearest else "This agent has no triggers."
             text = f"No listener has the trigger {trigger!r}. {hint}"
-            warnings.warn(UnknownTriggerWarning(text, trigger=trigger), stacklevel=6)
+            warn(UnknownTriggerWarning(text, trigger=trigger))
 
 
 async def call(run: Run, registration: Registration, *args: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, overload
@@ -19,6 +18,7 @@ from espy import (
     ProviderError,
     run_together,
 )
+from espy._warnings import warn
 from espy.errors import ungroup
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def is_survivable(error: Exception) -> bool:
 def warn_of(errors: Sequence[Exception], what: str) -> None:
     """One warning for all the branches that a flow went on without."""
     if errors:
-        warnings.warn(f"{len(errors)} of {what} failed. The first: {describe(errors[0])}", stacklevel=3)
+        warn(f"{len(errors)} of {what} failed. The first: {describe(errors[0])}")
 
 
 def describe(error: Exception) -> str:

@@ -12,7 +12,6 @@ import functools
 import json
 import re
 import ssl
-import urllib.request
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +21,7 @@ import attrs
 import httpx
 
 from espy import ToolError
+from espy._proxies import proxy_for
 from espy.toolkits.addresses import AddressGuard
 from espy.toolkits.limits import Limits, shorten
 from espy.toolkits.secrets import Secrets
@@ -186,7 +186,7 @@ class Site:
         host = url.raw_host.decode()
         if self._guard is None or (self.url and self.url.host == url.host):
             targets = [url]
-            proxy = _proxy_for(url)
+            proxy = proxy_for(url.scheme, url.host, url.port)
         else:  # A proxy would look the name up again, out of the guard's sight.
             targets = [url.copy_with(host=each) for each in await self._guard.resolve(host)]
             proxy = None
@@ -233,14 +233,6 @@ class Site:
 def ssl_context() -> ssl.SSLContext:
     """One context for every request, since making one takes tens of milliseconds."""
     return httpx.create_ssl_context()
-
-
-def _proxy_for(url: httpx.URL) -> str | None:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _shares_keys(home: httpx.URL, url: httpx.URL) -> bool:

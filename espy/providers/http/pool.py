@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import os
 import sys
 import time
 import weakref
@@ -24,9 +25,16 @@ MAX_ERROR_BYTES = 2**20
 IDLE_SECONDS = 30.0
 BODY = "espy.body"
 """The response extension that holds the body as it comes off the connection."""
+_BROKEN_BODY = (
+    httpcore2.NetworkError,
+    httpcore2.ProtocolError,
+    httpcore2.TimeoutException,
+    httpx2.DecodingError,
+)
 _SWEEP_SECONDS = 1.0
 _AT_ONCE = 32  # How many requests of a burst may start in one turn of the event loop.
 _pools: dict[tuple[Any, str], Pool] = {}
+_parents_pools: list[Pool] = []  # In a forked process. Freeing them would wake the parent's event loops.
 
 
 def _connection_limit() -> int:
@@ -162,11 +170,11 @@ class Pool:
         except BaseException:
             await self._close(connection)
             raise
-        lease_class = _Lease if response.status < 300 else _ErrorLease
-        body = lease_class(response.stream, self, connection, user)
-        return httpx2.Response(
+        body = _Lease(response.stream, self, connection, user)
+        received = httpx2.Response(
             response.status, headers=response.headers, stream=body, extensions={BODY: body}
         )
+        return received if response.status < 300 else await _read_error(received)
 
     async def _close(self, connection: Connection) -> None:
         with anyio.CancelScope(shield=True):
@@ -242,24 +250,26 @@ class _Lease(httpx2.AsyncByteStream):
             await self._pool.take_back(self._connection, user)
 
 
-class _ErrorLease(_Lease):
-    """The body of an error response. The SDKs read all of it, so its size is limited here.
+async def _read_error(response: httpx2.Response) -> httpx2.Response:
+    """An error response with only the start of its body, decompressed. The SDKs would read all of it.
 
     A network failure just ends the body, so that the caller still learns the HTTP status.
     """
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        try:
-            with suppress(httpcore2.NetworkError, httpcore2.ProtocolError, httpcore2.TimeoutException):
-                async with aclosing(self._body.__aiter__()) as blocks:
-                    async for block in blocks:
-                        yield block
-                        size += len(block)
-                        if size > MAX_ERROR_BYTES:
-                            return
-        finally:
-            await self.aclose()
+    content = bytearray()
+    blocks: Any = response.aiter_bytes()
+    try:
+        with suppress(*_BROKEN_BODY):
+            async with aclosing(blocks):
+                async for block in blocks:
+                    content += block
+                    if len(content) >= MAX_ERROR_BYTES:
+                        break
+    finally:
+        with anyio.CancelScope(shield=True):
+            await response.aclose()
+    response.headers.pop("content-encoding", None)
+    start = bytes(content[:MAX_ERROR_BYTES])
+    return httpx2.Response(response.status_code, headers=response.headers, content=start)
 
 
 class Transport(httpx2.AsyncBaseTransport):
@@ -276,3 +286,13 @@ class Transport(httpx2.AsyncBaseTransport):
         pool = _pools.get((_loop(), self._origin))
         if pool:
             await pool.close_idle(lambda idle: idle.user() in (self, None))
+
+
+def _start_afresh() -> None:
+    """A forked process makes its own pools."""
+    _parents_pools.extend(_pools.values())
+    _pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

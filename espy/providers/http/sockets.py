@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import ssl
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
 
+import anyio
 import httpcore2
 import httpx2
 import sniffio
 
+from espy._proxies import THIS_COMPUTER, proxy_for
+from espy._values.usage import Usage
+from espy.errors import ProviderError, mark_unsent
 from espy.providers.http.chunks import Joiner
 
 Connection = httpcore2.AsyncConnectionInterface
@@ -23,6 +28,7 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")
     if hasattr(socket, name)
 ]
+_streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
 
 
 def connector(origin: str) -> Callable[[httpcore2.Origin], Connection]:
@@ -44,11 +50,15 @@ def _ssl_context(secure: bool) -> ssl.SSLContext:
 
 
 def _proxy(url: httpx2.URL) -> httpcore2.Proxy | None:
-    proxies = getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.netloc.decode()):
+    if url.host in THIS_COMPUTER:
         return None
-    parsed = httpx2.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+    try:
+        proxy = proxy_for(url.scheme, url.host, url.port)
+    except ValueError as error:
+        raise ProviderError(str(error), code="connection_error", usage=Usage()) from None
+    if proxy is None:
+        return None
+    parsed = httpx2.Proxy(proxy)
     return httpcore2.Proxy(str(parsed.url), auth=parsed.raw_auth)
 
 
@@ -58,7 +68,16 @@ class _Backend(httpcore2.AsyncNetworkBackend):
         self._inner: Any = httpcore2.TrioBackend() if on_trio else httpcore2.AnyIOBackend()
 
     async def connect_tcp(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
-        return _Stream(await self._inner.connect_tcp(*args, **options))
+        return await _opened(self._inner.connect_tcp(*args, **options))
+
+
+async def _opened(opening: Awaitable[httpcore2.AsyncNetworkStream]) -> _Stream:
+    """The stream, once it is open. A call that is cancelled before then has sent nothing."""
+    try:
+        return _Stream(await opening)
+    except anyio.get_cancelled_exc_class() as error:
+        mark_unsent(error)
+        raise
 
 
 class _Stream(httpcore2.AsyncNetworkStream):
@@ -68,6 +87,8 @@ class _Stream(httpcore2.AsyncNetworkStream):
         self._inner = inner
         self._head = b""
         self._joiner: Joiner | None = None
+        self.socket = inner.get_extra_info("socket")
+        _streams.add(self)
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         # Hold a request's head until its body follows. A body is JSON, so it never begins with "POST ".
@@ -84,10 +105,26 @@ class _Stream(httpcore2.AsyncNetworkStream):
         return self._joiner.join(data) if self._joiner else data
 
     async def start_tls(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
-        return _Stream(await self._inner.start_tls(*args, **options))
+        return await _opened(self._inner.start_tls(*args, **options))
 
     async def aclose(self) -> None:
         await self._inner.aclose()
 
     def get_extra_info(self, info: str) -> Any:
         return self._inner.get_extra_info(info)
+
+
+def _disown_all() -> None:
+    """Let go of a forked process's copies of the sockets, or a server would not see the parent hang up.
+
+    Each descriptor is replaced and not closed, because the object that owns it may close it later.
+    """
+    with open(os.devnull, "rb") as nothing:
+        for stream in _streams:
+            if stream.socket is not None and stream.socket.fileno() >= 0:
+                os.dup2(nothing.fileno(), stream.socket.fileno(), inheritable=False)
+    _streams.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

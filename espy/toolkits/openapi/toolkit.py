@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from urllib.parse import unquote, urljoin
 import httpx
 
 from espy import Image, Tool, ToolError, tool
+from espy._warnings import warn
 from espy.toolkits.addresses import AddressGuard
 from espy.toolkits.http import READING_METHODS, Site, checked_headers, origin, parse_url
 from espy.toolkits.limits import MAX_CHARS, Limits, shorten
@@ -79,7 +79,7 @@ class OpenAPIToolkit:
         self._operations = read_operations(document, self._schemas, allowed, preset)
         if document.broken:
             missing = shorten(", ".join(document.broken), 300)
-            warnings.warn(f"These $refs of the spec lead nowhere, and are left open: {missing}", stacklevel=2)
+            warn(f"These $refs of the spec lead nowhere, and are left open: {missing}")
 
         own_servers = [each.server for each in self._operations if each.server]
         home = given or _absolute(server_url(document) or next(iter(own_servers), "/"), document)
