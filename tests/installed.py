@@ -21,4 +21,6 @@ with Server() as server, tempfile.TemporaryDirectory() as folder:
     assert "Hello there." in Path(folder, "run.html").read_text(), viewed
     keyless = espy("ask", "Hi")
     assert keyless.returncode and "[local]" in keyless.stderr and "Traceback" not in keyless.stderr, keyless
+    served = espy("serve")
+    assert served.returncode and "[serve]" in served.stderr and "Traceback" not in served.stderr, served
 print(f"{sys.argv[1]} works")

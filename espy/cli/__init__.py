@@ -19,6 +19,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "ask": "answer one prompt",
     "chat": "talk with a model in the terminal",
+    "serve": "serve agents to OpenAI and MCP clients",
     "view": "turn a trace into a web page",
     "batch": "run an action on every row of a file",
     "worker": "serve actions to a Temporal server",
@@ -44,6 +45,10 @@ def _load(name: str) -> _Command:
             from espy.cli import chat
 
             return chat
+        case "serve":
+            from espy.cli import serve
+
+            return serve
         case "view":
             from espy.cli import view
 

@@ -41,7 +41,9 @@ def sdk(app, api_key="unused"):
 
 async def post(app, *, headers=None, **fields):
     body = json.dumps({"model": "espy", "messages": HI, **fields})
-    return await http(app).post(CHAT, content=body, headers={"content-type": "application/json", **(headers or {})})
+    return await http(app).post(
+        CHAT, content=body, headers={"content-type": "application/json", **(headers or {})}
+    )
 
 
 def events(response):
@@ -55,7 +57,9 @@ def text_of(response):
     if response.headers["content-type"] == "application/json":
         return response.json()["choices"][0]["message"]["content"]
     assert response.text.endswith("data: [DONE]\n\n"), response.text
-    return "".join(choice["delta"].get("content", "") for each in events(response) for choice in each["choices"])
+    return "".join(
+        choice["delta"].get("content", "") for each in events(response) for choice in each["choices"]
+    )
 
 
 class Stuck:

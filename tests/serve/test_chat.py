@@ -35,7 +35,7 @@ from espy.testing import ScriptedModel
 from tests.cli.driving import PNG
 from tests.helpers import echoing, scripted
 from tests.loopback import KEY, RESET, WIRES
-from tests.providers.rules import violations
+from tests.providers.rules import _validator
 from tests.serve.driving import HI, WEATHER, Stuck, events, http, post, raw_call, sdk, text_of
 
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -63,7 +63,9 @@ async def complete(app, stream, **fields):
     if not stream:
         return await completions.create(**fields)
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
-    async for chunk in await completions.create(**fields, stream=True, stream_options={"include_usage": True}):
+    async for chunk in await completions.create(
+        **fields, stream=True, stream_options={"include_usage": True}
+    ):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
 
@@ -123,8 +125,8 @@ async def test_params_reach_the_model_but_cannot_raise_its_limit_or_name_another
     await post(app, temperature=0, stop="\n", seed=3, max_tokens=7, user="x", extra_body={"model": "big"})
     await post(app, max_completion_tokens=10**6, base_url=server.url, api_key="other")
     low, high = (request.body for request in server.requests)
-    assert (low["model"], low["temperature"], low["seed"], low["max_tokens"]) == ("test", 0, 3, 7)
-    assert (high["temperature"], high["max_tokens"]) == (1, 100)
+    assert (low["model"], low["temperature"], low["seed"], low["max_completion_tokens"]) == ("test", 0, 3, 7)
+    assert (high["temperature"], high["max_completion_tokens"]) == (1, 100)
     assert server.requests[1].headers["authorization"] == f"Bearer {KEY}"
 
 
@@ -145,7 +147,11 @@ async def test_images_and_files_reach_the_model():
         {"type": "file", "file": {"file_data": url(b"%PDF-1.7"), "filename": "a.pdf"}},
     ]
     await complete(create_app(agent), False, messages=[{"role": "user", "content": parts}])
-    assert agent.model.requests[0].messages[0].content == ("Look", Image(PNG), File(b"%PDF-1.7", name="a.pdf"))
+    assert agent.model.requests[0].messages[0].content == (
+        "Look",
+        Image(PNG),
+        File(b"%PDF-1.7", name="a.pdf"),
+    )
 
 
 @whole_and_streamed
@@ -171,8 +177,13 @@ async def test_the_sdk_parses_a_typed_answer_on_every_wire(server, wire):
 @whole_and_streamed
 async def test_a_formatted_answer_is_bare_json_even_after_tools_and_a_bad_try(stream):
     fenced = 'Here: ```json\n{"city": "Oslo", "days": null}\n```'
-    agent = scripted(Message("assistant", "Wait.", tool_calls=[adding()]), "It is 3.", "{}", fenced, tools=[add])
-    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": WEATHER["function"]["parameters"]}}
+    agent = scripted(
+        Message("assistant", "Wait.", tool_calls=[adding()]), "It is 3.", "{}", fenced, tools=[add]
+    )
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"name": "x", "schema": WEATHER["function"]["parameters"]},
+    }
     assert text_of(await post(create_app(agent), response_format=wanted, stream=stream)) == '{"city": "Oslo"}'
     assert "it lacks city" in agent.model.requests[-1].messages[-1].text
 
@@ -297,7 +308,7 @@ async def test_prepare_sets_a_forks_data_and_budget_or_refuses():
         await complete(app, True)
     await complete(app, False, user="ann")
     assert (agent.model.requests[1].messages[-1].text, agent.data) == ("ann", None)
-    with pytest.raises(openai.RateLimitError, match="insufficient_quota"):
+    with pytest.raises(openai.RateLimitError, match="budget"):
         await complete(app, False, user="ann")
 
 
@@ -358,7 +369,7 @@ async def test_a_call_that_needs_approval_is_an_error_and_does_not_run():
     ran = []
     agent = scripted(ToolCall("1", "pay"), tools=[tool(lambda: ran.append(1), name="pay")])
     agent.on(ToolStart, ToolStart.pause)
-    with pytest.raises(openai.UnprocessableEntityError, match="approval_required"):
+    with pytest.raises(openai.UnprocessableEntityError, match="needs approval"):
         await complete(create_app(agent), False)
     assert (ran, agent.pending) == ([], [])
 
@@ -397,7 +408,9 @@ async def test_requests_at_once_do_not_wait_for_each_other_or_mix():
         return f"re {messages[-1].text}"
 
     async def ask(number):
-        response = await post(app, messages=[{"role": "user", "content": f"{number}"}], stream=number % 2 == 0)
+        response = await post(
+            app, messages=[{"role": "user", "content": f"{number}"}], stream=number % 2 == 0
+        )
         assert text_of(response) == f"re {number}"
 
     agent = Agent(None, ScriptedModel(reply))
@@ -407,14 +420,22 @@ async def test_requests_at_once_do_not_wait_for_each_other_or_mix():
             group.start_soon(ask, number)
 
 
+def violations(name, value):
+    return [error.message for error in _validator(name).iter_errors(value)]
+
+
 async def test_replies_fit_openais_published_spec(shared):
     call = Message("assistant", "Wait.", tool_calls=[ToolCall("1", "weather", {"city": "Oslo"})])
     app = create_app(scripted(*["Hello there.", call] * 3))
     for _ in range(2):
         assert violations("CreateChatCompletionResponse", (await post(app, tools=[WEATHER])).json()) == []
     for usage in (True, True, False, False):
-        chunks = events(await post(app, tools=[WEATHER], stream=True, stream_options={"include_usage": usage}))
-        assert [violations("CreateChatCompletionStreamResponse", each) for each in chunks] == [[]] * len(chunks)
+        chunks = events(
+            await post(app, tools=[WEATHER], stream=True, stream_options={"include_usage": usage})
+        )
+        assert [violations("CreateChatCompletionStreamResponse", each) for each in chunks] == [[]] * len(
+            chunks
+        )
         assert ("usage" in chunks[-1]) is usage
     assert violations("ListModelsResponse", (await http(app).get("/v1/models")).json()) == []
     for failed in (await post(app), await post(app, model="x"), await http(app).get("/v1/embeddings")):

@@ -139,14 +139,19 @@ def test_sigterm_lets_running_requests_finish_until_the_drain_ends(server, monke
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) != 0
 
-    with detached("serve", "agents.py:held", "--port", "0", "--drain", "3") as process, ThreadPoolExecutor() as pool:
+    with (
+        detached("serve", "agents.py:held", "--port", "0", "--drain", "3") as process,
+        ThreadPoolExecutor() as pool,
+    ):
         try:
             url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
             with openai.OpenAI(base_url=f"{url}/v1", api_key="k3y") as sdk:
                 stream = sdk.chat.completions.create(model="held", messages=HI, stream=True)
                 slow = [{"role": "user", "content": "Slowly"}]
                 endless = sdk.chat.completions.create(model="held", messages=slow, stream=True)
-                mcp = pool.submit(httpx2.post, f"{url}/mcp", json=call, headers={"authorization": "Bearer k3y"})
+                mcp = pool.submit(
+                    httpx2.post, f"{url}/mcp", json=call, headers={"authorization": "Bearer k3y"}
+                )
                 wait_until(lambda: len(server.requests) == 3)
                 process.terminate()
                 wait_until(refuses_connections)
@@ -164,6 +169,8 @@ def test_sigterm_lets_running_requests_finish_until_the_drain_ends(server, monke
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_stdio_speaks_mcp_even_if_the_agent_prints(anyio_backend, caplog):
     arguments = ["-m", "espy", "serve", "agents.py:plain", "--stdio"]
-    async with Client(StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))) as client:
+    async with Client(
+        StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+    ) as client:
         assert (await client.call_tool("plain", {"prompt": "Hi"})).content[0].text == "Plain."
     assert caplog.records == []

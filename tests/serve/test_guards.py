@@ -35,10 +35,21 @@ async def test_only_loopback_names_pass_unless_others_are_listed():
     app = create_app(echoing())
     for host in ("localhost", "LOCALHOST:80", "127.0.0.1:8000", "[::1]:8000"):
         assert await statuses(app, {"host": host}) == {200}
-    for host in ("site.example", "localhost.site.example", "localhost@site.example", "localhost:1/health?", ""):
+    for host in (
+        "site.example",
+        "localhost.site.example",
+        "localhost@site.example",
+        "localhost:1/health?",
+        "",
+    ):
         assert await statuses(app, {"host": host}) == {421}
     app = create_app(echoing(), hosts=["Chat.example", "b.example:81"])
-    for host, status in {"chat.example:443": 200, "b.example:81": 200, "b.example": 421, "localhost": 421}.items():
+    for host, status in {
+        "chat.example:443": 200,
+        "b.example:81": 200,
+        "b.example": 421,
+        "localhost": 421,
+    }.items():
         assert await statuses(app, {"host": host}) == {status}
     assert await statuses(create_app(echoing(), hosts="*"), {"host": "any.example"}) == {200}
 
@@ -96,7 +107,9 @@ async def test_a_request_cannot_read_a_file_or_have_a_url_fetched(server, tmp_pa
             content = [{"type": next(iter(part)), **part}]
             assert (await post(app, messages=[{"role": "user", "content": content}])).status_code == 400
     schema = {"name": "x", "schema": {"properties": {"a": {"not": {"$ref": f"{server.root}/a.json"}}}}}
-    assert (await post(app, response_format={"type": "json_schema", "json_schema": schema})).status_code == 400
+    assert (
+        await post(app, response_format={"type": "json_schema", "json_schema": schema})
+    ).status_code == 400
     assert server.connections == 0
 
 
@@ -129,7 +142,10 @@ async def test_a_wrong_field_is_named():
         ("messages", {"messages": ["Hi"]}),
         ("messages[1].role", {"messages": [*HI, {"role": "robot"}]}),
         ("messages[0].content", {"messages": [{"role": "user", "content": 5}]}),
-        ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}),
+        (
+            "messages[0].content[0].type",
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+        ),
         ("messages[0].tool_call_id", {"messages": [{"role": "tool", "content": "x"}]}),
         ("stream", {"stream": "yes"}),
         ("temperature", {"temperature": 3}),
@@ -156,7 +172,15 @@ async def test_a_malformed_body_gets_a_400_in_its_protocols_shape():
     client = http(create_app(scripted()), headers=JSON)
     start = b'{"model": "espy", "messages": [{"role": "user", "content": "Hi"}], "x": '
     values = [b"NaN", b"1e999", b"9" * 5000, b"[" * 70 + b"]" * 70, b"[" + b"0," * 10_000 + b"0]"]
-    for body in (b"", b"{", b"[]", b"null", b"\xff\xfe\xfd", b"[" * 10**5, *(start + v + b"}" for v in values)):
+    for body in (
+        b"",
+        b"{",
+        b"[]",
+        b"null",
+        b"\xff\xfe\xfd",
+        b"[" * 10**5,
+        *(start + v + b"}" for v in values),
+    ):
         chat = await client.post(CHAT, content=body)
         assert (chat.status_code, chat.json()["error"]["type"]) == (400, "invalid_request_error")
         mcp = await client.post("/mcp", content=body)
@@ -165,7 +189,9 @@ async def test_a_malformed_body_gets_a_400_in_its_protocols_shape():
 
 async def test_a_body_as_an_editor_saves_it_is_read():
     body = json.dumps({"model": "espy", "messages": HI}, indent=2).replace("\n", "\r\n")
-    assert text_of(await http(create_app(echoing())).post(CHAT, content=body.encode("utf-8-sig"), headers=JSON))
+    assert text_of(
+        await http(create_app(echoing())).post(CHAT, content=body.encode("utf-8-sig"), headers=JSON)
+    )
 
 
 @pytest.mark.parametrize(("path", "field"), [(CHAT, "error"), ("/mcp", "jsonrpc")])
@@ -200,7 +226,10 @@ async def test_an_unknown_route_or_method_is_an_openai_error():
 @pytest.mark.parametrize("wire", WIRES)
 async def test_no_damage_to_a_request_crashes_the_server(server, wire, anyio_backend):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    schema = {"properties": {"a": {"anyOf": [{"$ref": "#/$defs/b"}]}}, "$defs": {"b": {"items": {"enum": [1]}}}}
+    schema = {
+        "properties": {"a": {"anyOf": [{"$ref": "#/$defs/b"}]}},
+        "$defs": {"b": {"items": {"enum": [1]}}},
+    }
     good = {
         "model": "espy",
         "messages": [
@@ -215,7 +244,22 @@ async def test_no_damage_to_a_request_crashes_the_server(server, wire, anyio_bac
         "stream": False,
         "max_tokens": 50,
     }
-    junk = [None, True, -1, 1.5, 10**30, "", "\ud800\x00", "#", [], [None], [[]], {}, {"type": {}}, {"$ref": 5}]
+    junk = [
+        None,
+        True,
+        -1,
+        1.5,
+        10**30,
+        "",
+        "\ud800\x00",
+        "#",
+        [],
+        [None],
+        [[]],
+        {},
+        {"type": {}},
+        {"$ref": 5},
+    ]
     server.validate = False
     server.respond = lambda request: '{"a": [1, {"b": null}], "c": null}'
     app = create_app(Agent(None, server.model(wire)))

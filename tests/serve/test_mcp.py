@@ -36,8 +36,15 @@ async def test_each_agent_is_a_tool_that_takes_a_prompt_and_its_listed_triggers(
         assert first.input_schema["properties"]["triggers"]["items"]["enum"] == ["vote"]
         assert (second.name, list(second.input_schema["properties"])) == ("help_desk", ["prompt"])
         assert (await client.call_tool("help_desk", {"prompt": "Hi"})).content[0].text == "re Hi"
-        assert (await client.call_tool("voter", {"prompt": "?", "triggers": ["vote"]})).content[0].text == "yes"
-        for wrong in ({}, {"prompt": 5}, {"prompt": "?", "triggers": ["admin"]}, {"prompt": "", "triggers": [[]]}):
+        assert (await client.call_tool("voter", {"prompt": "?", "triggers": ["vote"]})).content[
+            0
+        ].text == "yes"
+        for wrong in (
+            {},
+            {"prompt": 5},
+            {"prompt": "?", "triggers": ["admin"]},
+            {"prompt": "", "triggers": [[]]},
+        ):
             assert (await client.call_tool("voter", wrong)).is_error
         with pytest.raises(MCPError, match="The tools are: voter, help_desk"):
             await client.call_tool("other", {"prompt": "Hi"})

@@ -47,7 +47,10 @@ async def test_a_client_that_gives_up_on_a_vote_closes_every_samples_connection(
     agent = Agent(None, server.model())
     agent.around("vote", SelfConsistency(3))
     url = port.serve(create_app(agent, triggers=["vote"]))
-    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x") as sdk, anyio.create_task_group() as group:
+    async with (
+        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x") as sdk,
+        anyio.create_task_group() as group,
+    ):
         group.start_soon(lambda: sdk.chat.completions.create(model="espy+vote", messages=HI))
         while len(server.requests) < 3:
             await anyio.sleep(0.005)
