@@ -15,6 +15,7 @@ from espy._engine import steps
 from espy._engine.budget import ledger_of
 from espy._engine.context import Run, current
 from espy._engine.ledger import Hold, Ledger, Need, stalled
+from espy._engine.prefixes import Place
 from espy._engine.steps import Paid
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._values.usage import REFUSED, Allowance, Usage
@@ -43,17 +44,19 @@ class Attempt:
     """One request, with what it has reserved in each budget.
 
     Attributes:
+        place: Its place among the calls that share a long prefix with it, if it has one.
         output: The output limit that every budget allows.
         lowered_by: The budget that made `output` less than the call asked for, if one did.
         used: What it added to the usage, once it is settled.
         charged: What it cost its last budget, once it is settled.
     """
 
-    __slots__ = ("_need", "_run", "charged", "holds", "lowered_by", "output", "used")
+    __slots__ = ("_need", "_run", "charged", "holds", "lowered_by", "output", "place", "used")
 
-    def __init__(self, run: Run | None, need: Need) -> None:
+    def __init__(self, run: Run | None, need: Need, place: Place | None = None) -> None:
         self._run = run
         self._need = need
+        self.place = place
         self.holds: tuple[Hold, ...] = ()
         self.output = need.output
         self.lowered_by: Allowance | None = None
@@ -61,14 +64,19 @@ class Attempt:
         self.charged = _NOTHING
 
     async def reserve(self, model: object) -> None:
-        """Wait until `model` is taking requests and every budget has room."""
+        """Wait until `model` is taking requests, every budget has room, and a shared prefix is cached."""
         try:
             await _wait_out_pause(model)
             if self._run is not None and self._run.budgets:
                 with stalled(self._run.holds):
                     await self._wait_for_room(self._run)
                 await _wait_out_pause(model)  # A 429 may have come during the wait.
+            if self.place is not None:  # This comes last, so a leader never queues behind its followers.
+                await self.place.wait()
+                await _wait_out_pause(model)
         except BaseException:
+            if self.place is not None:
+                self.place.leave()
             for hold in self.holds:
                 hold.ledger.settle(hold, None)
             raise
@@ -116,6 +124,8 @@ class Attempt:
 
     def settle(self, usage: Usage | None) -> None:
         """Count what the request used. If that is not known, each budget loses the whole reservation."""
+        if self.place is not None:
+            self.place.leave()
         if usage is not None and usage.total_tokens and not usage.requests:  # From a user's own model.
             usage = attrs.evolve(usage, requests=1)
         self.used = usage or Usage(requests=1, cost=self._need.price)

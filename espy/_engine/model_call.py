@@ -18,6 +18,7 @@ from espy._engine.core import Core
 from espy._engine.events import ModelEnd, ModelStart, Token
 from espy._engine.ledger import DEFAULT_MAX_TOKENS, Need
 from espy._engine.listeners import emit, grace, hearing
+from espy._engine.prefixes import place_of
 from espy._engine.steps import ModelStep, Reply
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.notation import Function
@@ -170,6 +171,8 @@ class ModelCall(ModelStep):
             reply = None
             try:
                 sent = self._within_budget(request, attempt)
+                if attempt.place is not None:
+                    sent = attempt.place.planned(sent)
                 if not self.streamed:
                     reply = await self.model.complete(sent)
                 else:
@@ -215,7 +218,7 @@ class ModelCall(ModelStep):
         size = size_of(request) if self._counts_tokens() else NO_TOKENS
         price = getattr(self.model, "price", None)
         need = Need(self.model.name, price, size.bound, size.estimate, _max_tokens(request, self.model))
-        attempt = Attempt(self, need)
+        attempt = Attempt(self, need, place_of(self, self.model, request))
         self._attempts.append(attempt)
         await attempt.reserve(self.model)
         if self._hurry is not None:

@@ -8,9 +8,15 @@ from espy._engine import approval
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.buffer import MessageStack, OutsideEdits, buffer_of
 from espy._engine.context import ActionScope
+from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, ToolCall
 
 WaitingCalls = tuple[Waiting, ...]
+
+
+def forks_part_after(message: Message) -> bool:
+    """Whether a conversation was forked while this was its last message."""
+    return "forked" in memo_of(message)
 
 
 class State:
@@ -37,6 +43,8 @@ class State:
 
     def fork(self) -> State:
         """An independent copy, in which no action is running. It copies no message."""
+        if self.messages:
+            memo_of(self.messages[-1])["forked"] = True
         return State(self.messages, self.waiting)
 
     def snapshot(self) -> Snapshot:

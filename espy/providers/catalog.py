@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from espy._values.prices import ListPrice, Price
+from espy.providers.wires.caching import AUTOMATIC, CLAUDE, GPT, CacheRules
 from espy.providers.wires.quirks import Quirks
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ LOCAL = Provider(
     default_embedding_model="Xenova/all-MiniLM-L6-v2",
     has_embeddings=True,
     run_by_espy=True,
+    quirks=Quirks(caching=()),  # Its calls queue for one slot, which keeps the last prompt.
 )
 _ROWS = (
     Provider(
@@ -136,7 +138,12 @@ _ROWS = (
         default_model="gpt-6-luna",
         has_embeddings=True,
         picked_by_default=True,
-        quirks=Quirks(base64_embeddings=True, gets_openai_account=True),
+        quirks=Quirks(
+            base64_embeddings=True,
+            gets_openai_account=True,
+            caching=(GPT, AUTOMATIC),
+            tpm_counts_output_limit=True,
+        ),
     ),
     Provider(
         name="openai-chat",
@@ -153,6 +160,8 @@ _ROWS = (
             call_id_pattern=r"[!-~]{1,40}",
             no_reasoning_with_tools=("luna",),
             gets_openai_account=True,
+            caching=(GPT, AUTOMATIC),
+            tpm_counts_output_limit=True,
         ),
     ),
     Provider(
@@ -164,6 +173,7 @@ _ROWS = (
         price_list="anthropic",
         default_model="claude-haiku-5-5",
         picked_by_default=True,
+        quirks=Quirks(caching=(*CLAUDE, CacheRules("", 1024, "cache_control")), tpm_counts_cache_reads=False),
     ),
     Provider(
         name="moonshot",
@@ -233,8 +243,9 @@ def check_params(params: Mapping[str, Any]) -> None:
     """Raise `TypeError` for an unknown param or a value of the wrong type. `None` means unset."""
     for name, value in params.items():
         if name not in PARAMS:
+            known = [*PARAMS, "base_url", "api_key", "timeout", "rpm", "tpm", "stagger"]
             raise TypeError(
-                f"Unknown param {name!r}.{_suggest(name, [*PARAMS, 'base_url', 'api_key', 'timeout'])} "
+                f"Unknown param {name!r}.{_suggest(name, known)} "
                 f"The params are {', '.join(PARAMS)}; a provider's own go in extra_body."
             )
         if value is not None:

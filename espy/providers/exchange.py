@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -42,6 +42,13 @@ class Exchange:
         self._model = model
         self._pool: Pool | None = None
         self._response: httpx2.Response | None = None
+        self.on_output: Callable[[], None] | None = None
+        """A function to call once, when the model's first output has come."""
+
+    def report_output(self) -> None:
+        if self.on_output is not None:
+            self.on_output()
+            self.on_output = None
 
     async def reserve(self) -> None:
         """Wait for a connection. Encode afterwards, so that queued requests hold no bodies in memory."""
@@ -86,6 +93,8 @@ class Exchange:
         events = anthropic.AsyncStream(cast_to=object, response=self._response, client=self._endpoint.client)
         async for event in events:
             piece = decoder.feed(event)
+            if self.on_output is not None and decoder.started:
+                self.report_output()
             if piece:
                 yield [piece]
 
@@ -115,6 +124,8 @@ class Exchange:
                     if texts:
                         yield texts
                     raise
+                if self.on_output is not None and decoder.started:
+                    self.report_output()
                 if texts:
                     yield texts
                 if block is None:

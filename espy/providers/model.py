@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import AsyncGenerator, Iterable, Mapping
@@ -12,6 +13,8 @@ from espy._values.prices import ListPrice, Price
 from espy._values.request import Model, Request
 from espy.providers.catalog import LOCAL, PROVIDERS, check_params, check_retries, parse_spec
 from espy.providers.endpoint import Endpoint
+from espy.providers.pacing import Rates
+from espy.providers.wires.caching import CacheRules, rules_for
 
 if TYPE_CHECKING:
     from espy.providers.session import Session
@@ -35,9 +38,16 @@ class CompletionModel:
         max_retries: How often an agent repeats a call that may succeed later.
         fallback: The model or models that an agent tries, in order, when this one fails.
         price: What the model costs, in place of its published price.
+        rpm: The most requests to send in a minute. Calls wait their turn.
+        tpm: The most tokens, of input and output, to use in a minute.
+        stagger: Whether calls that share a long prefix wait for the first of them to have it cached.
         **params: `temperature`, `max_tokens`, `top_p`, `stop`, `presence_penalty`, `frequency_penalty`,
             `seed`, `reasoning_effort` and `extra_body`. One that the wire lacks is left out, with a warning.
     """
+
+    # An older pickle has neither of these.
+    stagger = True
+    _rates: Rates | None = None
 
     def __init__(
         self,
@@ -50,6 +60,9 @@ class CompletionModel:
         max_retries: int = 2,
         fallback: Model | str | Iterable[Model | str] | None = None,
         price: Price | None = None,
+        rpm: float | None = None,
+        tpm: float | None = None,
+        stagger: bool = True,
         **params: Any,
     ) -> None:
         provider, model = parse_spec(spec)
@@ -66,6 +79,9 @@ class CompletionModel:
         self.price: Price | ListPrice = provider.price(model, price)
         self._endpoint = Endpoint(provider, base_url, api_key, client, timeout)
         self._session: Session | None = None
+        self.stagger = stagger
+        if rpm is not None or tpm is not None:
+            self._rates = Rates(rpm, tpm)
 
     @classmethod
     def default_openai(cls, api_key: str | None = None) -> Self:
@@ -99,7 +115,7 @@ class CompletionModel:
 
             model = self.name.partition(":")[2]
             self._session = Session(self._endpoint, model, self.price)
-        return self._session.call(request, self.params, stream)
+        return self._session.call(request, self.params, stream, self._rates)
 
     async def aclose(self) -> None:
         """Close its idle connections and its fallbacks' now. This is optional, and the model stays usable."""
@@ -115,6 +131,14 @@ class CompletionModel:
             shown = "..." if name == "extra_body" else repr(value)
             arguments.append(f"{name}={shown}")
         return f"CompletionModel({', '.join(arguments)})"
+
+
+@functools.lru_cache(maxsize=256)
+def cache_rules(name: str) -> CacheRules | None:
+    """How the model of this name caches the start of a request, or `None` if espy has no part in that."""
+    prefix, _, model = name.partition(":")
+    provider = PROVIDERS.get(prefix)
+    return rules_for(model, provider.quirks.caching) if provider else None
 
 
 def has_standard_server(model: Model) -> bool:

@@ -12,6 +12,7 @@ import attrs
 from espy._values.messages import Message
 from espy._values.request import Request
 from espy.errors import ProviderError
+from espy.providers.wires.caching import plan_of
 from espy.providers.wires.wire import Wire
 
 _UNSUPPORTED = re.compile(
@@ -126,6 +127,10 @@ def _optional_fields(request: Request, params: Mapping[str, Any], complaint: str
     fields = ["tool_choice"] if _forces_a_call(request) else []
     fields += [name for name in params if name not in required]
     fields += ["stream_options", "cache_control"]
+    plan = plan_of(request)
+    if plan is not None:
+        fields += ["prompt_cache_breakpoint", "prompt_cache_options"]
+        fields += ["stream"] if plan.awaited else []
     if "max_tokens" in params:
         fields.append("max_completion_tokens")
     return fields

@@ -13,6 +13,8 @@ from espy.errors import ProviderError
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange, finished_reply
 from espy.providers.negotiation import fit_request, learn_from_rejection
+from espy.providers.pacing import Rates
+from espy.providers.wires.caching import plan_of
 
 
 class Session:
@@ -34,7 +36,7 @@ class Session:
         self._wire.quirks = self._endpoint.provider.quirks
 
     async def call(
-        self, request: Request, model_params: Mapping[str, Any], stream: bool
+        self, request: Request, model_params: Mapping[str, Any], stream: bool, rates: Rates | None
     ) -> AsyncGenerator[str | Message, None]:
         """Make one attempt. Yield each piece of text if `stream` is true, and then the whole reply.
 
@@ -44,19 +46,29 @@ class Session:
         if self._endpoint.provider.run_by_espy:
             request = await self._prepare_local(request)
         exchange = Exchange(self._endpoint, self._name)
+        plan = plan_of(request)
+        if plan is not None:
+            plan.sending()
+            exchange.on_output = plan.began
+        # Only a stream shows when the reply begins. But a stream with no usage would hide the cost.
+        watched = plan is not None and plan.awaited and wire.refused.isdisjoint(("stream", "stream_options"))
+        streamed = stream or watched
+        ticket = None
         params: Mapping[str, Any] = {}
         already_refused = frozenset[str]()
         decoder = None
         failure = None
         has_read_text = False
         try:
+            if rates is not None:
+                ticket = await rates.wait(request, {**model_params, **request.params}, wire.quirks)
             await exchange.reserve()
             request, params = fit_request(wire, model_params, request, self._warned)
             already_refused = frozenset(wire.refused)
-            body, decoder = wire.encode(request, params, stream)
-            content_type = await exchange.send(wire.request_path(stream), body)
+            body, decoder = wire.encode(request, params, streamed)
+            content_type = await exchange.send(wire.request_path(streamed), body)
             del body  # It may be large, and the reply may take minutes.
-            if _is_streamed(content_type, asked_for_stream=stream):
+            if _is_streamed(content_type, asked_for_stream=streamed):
                 async with aclosing(exchange.pieces(decoder, content_type)) as reads:
                     async for pieces in reads:
                         has_read_text = True
@@ -66,10 +78,13 @@ class Session:
             else:
                 decoder.whole(await exchange.json())
             reply = finished_reply(decoder)
+            exchange.report_output()
         except Exception as error:
             failure = exchange.explain(error, decoder)
         finally:
             await exchange.close()
+        if ticket is not None:
+            ticket.settle(reply.usage if failure is None else failure.usage)
         if failure is not None:
             learn_from_rejection(wire, request, params, already_refused, failure)
             raise failure

@@ -165,7 +165,13 @@ def _anthropic(body):
 
     if unknown := body.keys() - MessageCreateParamsStreaming.__annotations__.keys() - {"anthropic_version"}:
         yield f"extra inputs are not permitted: {unknown}"
-    if body.get("max_tokens", 0) < 1 or not body.get("system", "x").strip():
+    if json.dumps(body).count('"cache_control": {') > 4:
+        yield "a request may have four cache marks"
+    system = body.get("system", "x")
+    if (
+        body.get("max_tokens", 0) < 1
+        or not (system if isinstance(system, str) else system[0]["text"]).strip()
+    ):
         yield "max_tokens is missing, or system is empty"
     tools = body.get("tools", ())
     yield from _declared(tools, "input_schema", openai=False)

@@ -6,9 +6,11 @@ import base64
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import attrs
+from pydantic_core import from_json
 
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
@@ -16,6 +18,7 @@ from espy._values.parts import Image
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import ContextOverflowError, IncompleteReplyError
+from espy.providers.wires.marking import Marker, marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts
 from espy.providers.wires.sdks import ANTHROPIC
 from espy.providers.wires.strict import as_object, for_anthropic
@@ -23,6 +26,7 @@ from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, str
 
 DEFAULT_MAX_TOKENS = 8192
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_MARKABLE = ("text", "image", "document", "tool_use", "tool_result")
 _CANNOT_BE_FORCED = re.compile(r"(sonnet|opus)-5[-.]5|fable")
 # Above this limit the SDK requires streaming, because the connection could time out before the reply.
 _MOST_UNSTREAMED_TOKENS = 21_333
@@ -80,6 +84,8 @@ class Messages(Wire):
             output = self.schema_once(request.output, "output forms", _output)
         fields = self._fields(request, params, output, stream)
         messages = pair_calls(request.messages, _ID)
+        marker = marker_for(self, request, params)
+        ends = marker.ends(request, messages, lambda start: pair_calls(start, _ID)) if marker else []
         if output.instruction is not None:
             messages = [*messages, output.instruction]
 
@@ -96,7 +102,16 @@ class Messages(Wire):
         extra_tools = params.get("extra_body", {}).get("tools")
         prefix = _Prefix(dump(fields.get("system")), *tools, dump(extra_tools))
         self._add_turns(messages, prefix)
-        return self.body(fields, params, tools, prefix.turns.copy()), MessagesDecoder(self, prefix)
+        turns = prefix.turns.copy()  # The marks go on a copy, so that they never change the checksum.
+        if marker is not None:
+            if marker.marks_system and "system" in fields:
+                fields["system"] = marker.on_content(fields["system"])
+            elif marker.marks_system and tools:
+                tools[-1] = dump(marker.on(from_json(tools[-1])))
+            for end in ends:
+                _mark_before(messages[end:], turns, marker)
+            params = marker.with_ending(params)
+        return self.body(fields, params, tools, turns), MessagesDecoder(self, prefix)
 
     def _fields(
         self, request: Request, params: Mapping[str, Any], output: _Output, stream: bool
@@ -202,6 +217,25 @@ def _merge(user_turns: list[bytes]) -> bytes:
         return user_turns[0]
     blocks = [turn[len(_USER_START) : -len(_USER_END)] for turn in user_turns]
     return _USER_START + b",".join(blocks) + _USER_END
+
+
+def _mark_before(later: Sequence[Message], turns: list[bytes], marker: Marker) -> None:
+    """Mark the last block of `turns` that comes before the messages `later`, with which they end."""
+    later = [message for message in later if _turn(message)]
+    replies = sum(message.role == "assistant" for message in later)
+    # The mark is in this turn of the user's, or at the end of the reply before it.
+    users_turn = len(turns) - 1 - 2 * replies
+    same_turn = takewhile(lambda message: message.role != "assistant", later)
+    later_blocks = sum(len(from_json(_turn(message))["content"]) for message in same_turn)
+    for index in range(users_turn, -1, -1):
+        turn = from_json(turns[index])
+        blocks = turn["content"]
+        for position in reversed(range(len(blocks) - later_blocks)):
+            if blocks[position]["type"] in _MARKABLE:
+                blocks[position] = marker.on(blocks[position])
+                turns[index] = dump(turn)
+                return
+        later_blocks = 0
 
 
 def _turn(message: Message) -> bytes:

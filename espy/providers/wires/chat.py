@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
 from espy.providers.http.sse import DONE
+from espy.providers.wires.marking import marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import OPENAI
 from espy.providers.wires.strict import openai_fields
@@ -49,13 +51,22 @@ class Chat(Wire):
         tools = [self.schema_once(tool, "tool", _tool) for tool in request.tools]
 
         legal_id = re.compile(self.quirks.call_id_pattern)
-        messages = pair_calls(request.messages, legal_id, images_in_results=False)
+        mend = functools.partial(pair_calls, legal_id=legal_id, images_in_results=False)
+        messages = mend(request.messages)
         history = self.encode_once(messages, self._message)
+        system: object = request.system
+        marker = marker_for(self, request, params)
+        if marker is not None:
+            for end in marker.ends(request, messages, mend):
+                marker.mark_input(history, end, "text")
+            if request.system and marker.marks_system:
+                system = marker.on_content(request.system)
+            params = marker.with_ending(params)
         if not all(history):
             history = list(filter(None, history))
         history = history or [self._message(GO_ON)]
-        if request.system:
-            history.insert(0, dump({"role": "system", "content": request.system}))
+        if system:
+            history.insert(0, dump({"role": "system", "content": system}))
         return self.body(fields, params, tools, history), ChatDecoder(self)
 
     def _cannot_reason_with_tools(self) -> bool:

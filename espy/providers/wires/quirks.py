@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import attrs
 
+from espy.providers.wires.caching import AUTOMATIC, CacheRules
+
 
 @attrs.frozen(kw_only=True)
 class Quirks:
@@ -21,6 +23,9 @@ class Quirks:
         base64_embeddings: It can send vectors as base64, which is a quarter of the size of JSON numbers.
         gets_openai_account: It may be sent the organization, project and custom headers that OpenAI's SDK
             reads from the environment.
+        caching: The rules of its prompt cache, for each family of models. The first that fits is used.
+        tpm_counts_output_limit: A request counts for at least its `max_tokens` against a limit of tokens.
+        tpm_counts_cache_reads: Tokens that are read from the cache count against that limit.
     """
 
     output_limit_field: str = "max_tokens"
@@ -29,3 +34,6 @@ class Quirks:
     calls_need_reasoning: bool = False
     base64_embeddings: bool = False
     gets_openai_account: bool = False
+    caching: tuple[CacheRules, ...] = (AUTOMATIC,)
+    tpm_counts_output_limit: bool = False
+    tpm_counts_cache_reads: bool = True

@@ -11,6 +11,7 @@ from espy._values.parts import Image
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
+from espy.providers.wires.marking import marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import OPENAI
 from espy.providers.wires.strict import openai_fields
@@ -43,10 +44,22 @@ class Responses(Wire):
         if request.output:
             fields["text"] = {"format": self.schema_once(request.output, "output", _format)}
         tools = [self.schema_once(tool, "tool", _tool) for tool in request.tools]
-        history = self.encode_once(pair_calls(request.messages, _ID), self._items)
+        messages = pair_calls(request.messages, _ID)
+        history = self.encode_once(messages, self._items)
+        marker = marker_for(self, request, params)
+        if marker is not None:
+            for end in marker.ends(request, messages, lambda start: pair_calls(start, _ID)):
+                marker.mark_input(history, end, "input_text")
+            params = marker.with_ending(params)
         if not all(history):
             history = list(filter(None, history))
-        body = self.body(fields, params, tools, history or [self._items(GO_ON)])
+        history = history or [self._items(GO_ON)]
+        if marker is not None and request.system and "instructions" not in params["extra_body"]:
+            # `instructions` can take no mark, and some models never cache it.
+            system = fields.pop("instructions")
+            content = marker.on_content(system, "input_text") if marker.marks_system else system
+            history.insert(0, dump({"role": "developer", "content": content}))
+        body = self.body(fields, params, tools, history)
         return body, ResponsesDecoder(self, fields.get("max_output_tokens"), request.output is not None)
 
     def _items(self, message: Message) -> bytes:
