@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from espy._actions.completions import form_of, function_completion
 from espy._values.messages import Message
+from espy._warnings import warn
 from espy.errors import StepLimitError
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
+
+# The start of a reply that is a tool call, bare or in the marks that chat templates put round one.
+_CALL_AS_TEXT = re.compile(
+    r"""
+    (?:\s|```\w*+|<\|?(?:tool_call|python_tag)\|?>|\[TOOL_CALLS\]|\[)*+
+    (?:
+        \{\s*(?:"type"\s*:\s*"function"\s*,\s*)?(?:"function"\s*:\s*\{\s*)?
+        "name"\s*:\s*"(?P<in_json>[\w-]+)"\s*,\s*"(?:arguments|parameters)"
+        | <function=(?P<in_tag>[\w-]+)>
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 async def react(agent: Agent, *, max_steps: int = 25) -> str:
@@ -22,7 +37,14 @@ async def react(agent: Agent, *, max_steps: int = 25) -> str:
         StepLimitError: The model was called `max_steps` times and gave no answer.
         Paused: A call awaits approval.
     """
-    return await loop(agent, lambda: agent.complete(tools=agent.tools), "react", max_steps)
+    answer = await loop(agent, lambda: agent.complete(tools=agent.tools), "react", max_steps)
+    written = _CALL_AS_TEXT.match(answer)
+    if written and agent.tools.get(written["in_json"] or written["in_tag"]):
+        warn(
+            f"{agent.model.name} wrote a tool call as its answer, so no tool ran. Its server may not read "
+            "tool calls. Use do_action(react_text), which works with any model."
+        )
+    return answer
 
 
 async def react_to_value(agent: Agent, target: Any) -> Any:

@@ -52,8 +52,22 @@ def _allows_null(schema: dict[str, Any]) -> bool:
     return not types or "null" in types or bool(schema.get("nullable"))
 
 
+def _unpacked(text: str, options: list[dict[str, Any]]) -> Any:
+    """The JSON inside `text`, if the schema wants a list or an object there and does not allow text."""
+    from pydantic_core import from_json
+
+    types = [option.get("type") or "string" for option in options]  # A schema with no type allows text.
+    wanted = "array" if text.lstrip().startswith("[") else "object"
+    if any("string" in each for each in types) or not any(wanted in each for each in types):
+        return text
+    try:
+        return from_json(text.encode(errors="replace"), allow_inf_nan=False)
+    except ValueError:
+        return text
+
+
 def drop_nulls(value: Any, root: dict[str, Any], schemas: list[Any] | None = None, depth: int = 0) -> Any:
-    """Remove each null that stands for "not given".
+    """Remove each null that stands for "not given", and unpack each list or object that came as text.
 
     A strict schema makes a model send every key, so it sends null for an optional key that it would omit.
 
@@ -61,6 +75,8 @@ def drop_nulls(value: Any, root: dict[str, Any], schemas: list[Any] | None = Non
         root: The schema of the whole value.
         schemas: In a recursive call, the schemas that this part of the value may follow.
     """
+    if isinstance(value, str) and schemas and value.lstrip().startswith(("[", "{")):
+        value = _unpacked(value, _branches(schemas, root))
     if not isinstance(value, dict | list):
         return value
     if depth > MAX_DEPTH:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,8 @@ import attrs
 from espy._values.usage import Pricing, Usage, is_below_price_tiers
 
 _is_rate: Any = attrs.validators.optional(attrs.validators.ge(0))
+# Amazon Bedrock sells other providers' models at its own prices, under ids such as us.anthropic.claude-...
+_BEDROCK_ID = re.compile(r"\b(anthropic|openai)\.")
 
 
 @attrs.frozen
@@ -60,7 +63,25 @@ class _Rates:
     per_request: float
 
 
-def _look_up(price: ListPrice, usage: Usage) -> float:
+def with_extras(usage: Usage, price: Price | ListPrice, *, hour_writes: int = 0, searches: int = 0) -> Usage:
+    """`usage`, whose cost is `price`, with what its counts do not show added to that cost.
+
+    Args:
+        hour_writes: How many of its `cache_write_tokens` are kept for an hour.
+        searches: How many web searches the provider ran. A `Price` has no rate for them.
+    """
+    hour_writes = min(hour_writes, usage.cache_write_tokens)
+    if not (hour_writes or searches) or usage.cost is None:
+        return usage
+    if isinstance(price, ListPrice):
+        cost = _look_up(price, usage, cache_write_1h_tokens=hour_writes, web_searches=searches)
+    else:
+        write_rate = price.input if price.cache_write is None else price.cache_write
+        cost = usage.cost + hour_writes * max(2 * price.input - write_rate, 0) / 1e6
+    return attrs.evolve(usage, cost=cost)
+
+
+def _look_up(price: ListPrice, usage: Usage, **extras: int) -> float:
     import genai_prices
 
     counts = genai_prices.Usage(
@@ -69,8 +90,15 @@ def _look_up(price: ListPrice, usage: Usage) -> float:
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cached_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        **extras,
     )
-    return float(genai_prices.calc_price(counts, price.model, provider_id=price.provider).total_price)
+    try:
+        found = genai_prices.calc_price(counts, price.model, provider_id=price.provider)
+    except LookupError:
+        if not _BEDROCK_ID.search(price.model):
+            raise
+        found = genai_prices.calc_price(counts, price.model, provider_id="aws")
+    return float(found.total_price)
 
 
 @lru_cache(maxsize=256)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import math
+import os
 import re
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from espy._values.usage import REFUSED
+from espy._values.usage import REFUSED, Usage
 from espy.errors import AuthError, ProviderError
 from espy.providers.catalog import Provider
 
@@ -20,6 +22,8 @@ DEFAULT_TIMEOUT = 600.0
 _CONNECT_TIMEOUT = 30.0
 _NO_KEY = "no-key"  # The SDKs require a key, even for a server that takes none.
 _LONGEST_ERROR_TEXT = 600
+_SHORTEST_SECRET = 6  # A shorter value in a header or a query is a setting, such as "1" or "true".
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _client_lock = threading.Lock()
 
 
@@ -34,8 +38,26 @@ def _origin(url: str) -> str:
     raise ValueError("base_url must be an http:// or https:// address, such as http://localhost:8000/v1.")
 
 
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """A copy of the user's headers. No error here quotes a value, or a name that may be a misplaced value."""
+    if not isinstance(headers, Mapping):
+        raise TypeError(f"headers must be a dict, not {type(headers).__name__}.")
+    checked = {}
+    for name, value in headers.items():
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            raise ValueError("headers has an illegal name. A name has no spaces or colons, as in X-Team.")
+        if name.lower() in ("content-length", "transfer-encoding"):
+            raise ValueError(f"headers cannot set {name}, which espy writes itself.")
+        if not isinstance(value, str):
+            raise TypeError(f"The header {name} must be a string, not {type(value).__name__}.")
+        checked[name] = value.strip()
+        if not (checked[name].isascii() and checked[name].isprintable()):
+            raise ValueError(f"The header {name} has a line break, or an invisible or non-ASCII character.")
+    return checked
+
+
 class Endpoint:
-    """Sends requests to one server, and keeps its key out of errors and pickles.
+    """Sends requests to one server, and keeps its key and headers out of errors and pickles.
 
     The SDK is imported and the key is required only at the first request.
 
@@ -44,6 +66,14 @@ class Endpoint:
         borrowed: Whether the client is the user's own, from `client=`.
     """
 
+    # An older pickle has none of these.
+    _headers: Mapping[str, str] = {}
+    _lost_headers = False
+    _given_for_any_key = False
+    """Whether the user chose this address for the key in the environment."""
+    _used_in: int | None = None
+    """The process in which a borrowed client has opened connections."""
+
     def __init__(
         self,
         provider: Provider,
@@ -51,19 +81,21 @@ class Endpoint:
         api_key: str | None,
         client: Any,
         timeout: float | None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         if api_key is not None and not isinstance(api_key, str):
             raise TypeError(f"api_key must be a string, not {type(api_key).__name__}.")
-        if provider.run_by_espy and (base_url or api_key or client is not None):
+        if provider.run_by_espy and (base_url or api_key or headers or client is not None):
             raise TypeError(
-                f'"{provider.name}" runs its own server, so it takes no base_url, api_key or client. '
-                'To reach another server, use "openai-chat:NAME".'
+                f'"{provider.name}" runs its own server, so it takes no base_url, api_key, headers or '
+                'client. To reach another server, use "openai-chat:NAME".'
             )
         self.provider = provider
         self.timeout = timeout or DEFAULT_TIMEOUT
         self._key = (api_key or "").strip() or None
+        self._headers = {} if headers is None else _checked_headers(headers)
         self._client: Any = None
         self._transport: httpx2.AsyncBaseTransport | None = None
         self.borrowed = client is not None
@@ -73,6 +105,7 @@ class Endpoint:
             self._borrow(client, timeout)
         else:
             self._url = base_url or provider.url_from_environment()
+            self._given_for_any_key = bool(base_url)
             self._key = self._key or provider.key_from_environment()
         self.origin = _origin(self._url) if self._url else ""
 
@@ -92,6 +125,11 @@ class Endpoint:
         self._request_options: dict[str, Any] = {"max_retries": 0}
         if timeout:
             self._request_options["timeout"] = timeout
+        else:
+            own = getattr(client.timeout, "read", client.timeout)
+            self.timeout = own if isinstance(own, int | float) else math.inf
+        if self._headers:
+            self._request_options["headers"] = self._headers
         self._url = str(client.base_url)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +137,17 @@ class Endpoint:
             raise TypeError("A model with client= cannot be pickled, because the client holds credentials.")
         # The URL's user name, password and query may be secret too.
         url = self.origin + urlsplit(self._url).path
-        return {**vars(self), "_url": url, "_key": None, "_client": None, "_transport": None}
+        has_own_key = self._key not in (None, self.provider.key_from_environment()) or url != self._url
+        return {
+            **vars(self),
+            "_url": url,
+            "_key": None,
+            "_headers": {},
+            "_lost_headers": self._lost_headers or bool(self._headers),
+            "_given_for_any_key": self._given_for_any_key and not has_own_key,
+            "_client": None,
+            "_transport": None,
+        }
 
     def __deepcopy__(self, memo: object) -> Self:
         # Without this, a deep copy would go through __getstate__ and lose the key.
@@ -112,10 +160,10 @@ class Endpoint:
 
     @property
     def is_standard(self) -> bool:
-        """Whether this is the provider's own server, and not an address or client that the user gave."""
+        """Whether this is the provider's own server, with no address, client or headers from the user."""
         if self.provider.run_by_espy:
             return True
-        return self._url == self.provider.url and not self.borrowed
+        return self._url == self.provider.url and not (self.borrowed or self._headers or self._lost_headers)
 
     def point_at(self, url: str, key: str) -> None:
         """Use the server that espy has started for a local model. A restarted one has a new URL and key."""
@@ -131,15 +179,38 @@ class Endpoint:
         if self._client is None:
             with _client_lock:
                 self._client = self._client or self._make_client()
+        elif self._used_in is not None and self._used_in != os.getpid():
+            raise AuthError(
+                "This process was forked from one that had used the model's client=, so the two would "
+                "share connections. Make the client and the model in this process.",
+                code="forked_client",
+                usage=Usage(),
+            )
+
+    def _may_get_environments_key(self) -> bool:
+        """Whether the key in the environment is meant for this address. In a loaded pickle it may not be."""
+        provider = self.provider
+        if self._given_for_any_key or provider.run_by_espy:
+            return True
+        return self.origin == _origin(provider.url) or self._url == provider.url_from_environment()
 
     def _needs_key(self) -> bool:
         provider = self.provider
         if provider.key_optional_elsewhere and self.origin != _origin(provider.url):
             return False
-        return bool(provider.key_variables)
+        is_in_headers = "authorization" in map(str.lower, self._headers)
+        return bool(provider.key_variables) and not is_in_headers
 
     def _find_key(self) -> str:
         provider = self.provider
+        if self._lost_headers:
+            raise AuthError(
+                "This model came from a pickle, which never holds headers=. Make it in this process.",
+                code="missing_headers",
+                usage=Usage(),
+            )
+        if self._key is None and not self._may_get_environments_key():
+            return _NO_KEY
         # The variable may have been set after the model was made.
         self._key = self._key or provider.key_from_environment()
         if self._key is None:
@@ -185,11 +256,14 @@ class Endpoint:
             # Azure, Bedrock and Vertex clients choose the URL from the body's fields, so they need it parsed.
             target = path
             payload = {"body": from_json(body), "options": self._request_options}
+            self._used_in = os.getpid()
         else:
             # Given a whole URL, the SDK skips its own slower joining of the base URL and the path.
             base, question_mark, query = self._url.partition("?")
             target = f"{base.rstrip('/')}{path}{question_mark}{query}"
             payload = {"content": body}
+            if self._headers:
+                payload["options"] = {"headers": self._headers}
         result = await self._client.post(target, cast_to=httpx2.Response, stream=True, **payload)
         # Older versions of the SDKs wrap the response in a stream of their own.
         response: httpx2.Response = result if isinstance(result, httpx2.Response) else result.response
@@ -197,7 +271,11 @@ class Endpoint:
 
     def redact(self, text: str, sent_headers: Mapping[str, str] | None = None) -> str:
         """`text` with `[key]` in place of each credential of this endpoint or of `sent_headers`."""
-        secrets = [self._key, urlsplit(self._url).password]
+        address = urlsplit(self._url)
+        secrets = [self._key, address.password, unquote(address.password or "")]
+        for value in (*self._headers.values(), *dict(parse_qsl(address.query)).values()):
+            last_word = value.rpartition(" ")[2]  # A server may quote "Bearer TOKEN" without "Bearer".
+            secrets += [each for each in (value, last_word) if len(each) >= _SHORTEST_SECRET]
         for attribute in ("api_key", "auth_token"):
             secrets.append(getattr(self._client, attribute, None))
         for header in ("authorization", "api-key"):
@@ -223,6 +301,8 @@ class Endpoint:
         if isinstance(error, AuthError) and self.provider.key_variables and not self.borrowed:
             source = "it comes from" if self._key else "none was sent; set"
             advice = [f"Check the API key ({source} api_key= or {self.provider.key_variables[0]})."]
+            if self._key is None and not self._may_get_environments_key():
+                advice = ["No key was sent: a pickle never holds one. Make the model in this process."]
         error.args = (" ".join([f"{model}: {reason}", *advice]).strip(),)
         error.model = model
         if error.code:
@@ -246,3 +326,13 @@ def _as_short_sentence(text: str) -> str:
     if text and not text.endswith((".", "!", "?")):
         return f"{text}."
     return text
+
+
+def _renew_lock() -> None:
+    """Another thread may have held the lock when the process forked."""
+    global _client_lock
+    _client_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

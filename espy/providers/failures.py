@@ -19,7 +19,7 @@ import attrs
 import httpx2
 from pydantic_core import from_json
 
-from espy._values.usage import REFUSED
+from espy._values.usage import REFUSED, Usage
 from espy.errors import (
     AuthError,
     ContextOverflowError,
@@ -33,12 +33,30 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 """The exceptions that a decoder raises when the JSON does not have the shape that it expects."""
 
 _QUOTA = re.compile(r"insufficient_quota|exceeded_current_quota|billing_|spend_limit")
+# "You exceeded your current quota" is not here, because Google says that of a limit for each minute too.
+_NO_CREDIT = re.compile(
+    r"credit balance is too low|reached your specified.{0,40} usage limits?"
+    r"|insufficient (account )?(balance|credits?|funds)|(out of|used all available) credits"
+    r"|reached (its|your) monthly spend(ing)? limit",
+    re.IGNORECASE,
+)
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|request_too_large|prompt is too long|input is too long"
-    r"|maximum context length|exceeds? (the |model )?(available )?(context|token limit)",
+    r"|maximum context length|exceeds? (the |model )?(available )?(context|token limit)"
+    r"|longer than the (model's )?(maximum )?(context|model length)|exceeded (the )?model token limit"
+    r"|input token count|maximum (input|prompt) length|reduce the length|too many (input )?tokens"
+    r"|exceed the configured limit|context (window|length|size) (is |has been |was )?exceeded"
+    r"|exceeds? the (model's )?maximum (context|number of tokens)|too large for model"
+    # OpenAI also says "is too long" of one field, which it then names after a dash.
+    r"|(?<!name )(?<!description )(?<!\bid )is too long(?! - ')",
     re.IGNORECASE,
 )
 _REFUSAL = re.compile(r"content_filter|policy_violation|bio_policy|invalid_prompt")
+# The model wrote something that the server could not parse. The next sample may well be fine.
+_BAD_SAMPLE = re.compile(
+    r"tool_use_failed|output_parse_failed|json_validate_failed|failed to (parse|call a) (tool call|function)",
+    re.IGNORECASE,
+)
 # An error inside a stream has no HTTP status, so its name stands for one.
 _STATUS_OF = {
     "authentication_error": 401,
@@ -62,13 +80,33 @@ def reported(body: Any, status: int | None = None) -> ProviderError:
     param = fields.get("param")
     if isinstance(param, str) and param not in reason:
         reason += f" (param: {param})"
-    names = [name for name in (fields.get("code"), fields.get("type")) if isinstance(name, str) and name]
+    upstream = _inner(fields, "metadata", "raw")
+    if upstream:
+        reason += f": {_upstream_reason(upstream)}"
+    given = (_inner(fields, "details", "error_code"), fields.get("code"), fields.get("type"))
+    names = [name for name in given if isinstance(name, str) and name]
     kind = _classify(status or _implied_status(names, fields.get("code")), " ".join(names), reason)
     heading = f"HTTP {status}" if status else "The server reported an error"
     code = names[0] if names else None
+    if kind is _OUT_OF_CREDIT and (status not in (402, 429) or _NO_CREDIT.search(reason[:2000])):
+        code = "insufficient_quota"  # Nothing else would tell a program that this is no ordinary error.
     error = kind.error_class(f"{heading}: {reason}", status=status, code=code, retryable=kind.retryable)
     error.args += (kind.advice,)
     return error
+
+
+def _inner(fields: dict[str, Any], outer: str, name: str) -> Any:
+    value = fields.get(outer)
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _upstream_reason(raw: Any) -> str:
+    """The words of the server behind a gateway, which passes its body on as text or as JSON."""
+    with suppress(ValueError, TypeError):
+        raw = from_json(raw)
+    with suppress(*MALFORMED):
+        return str(raw.get("error", raw)["message"])
+    return str(raw)
 
 
 def _implied_status(names: list[str], code: object) -> int:
@@ -90,16 +128,22 @@ class _Kind:
     retryable: bool = False
 
 
+_OUT_OF_CREDIT = _Kind(ProviderError, "The account is out of credit or quota, so waiting will not help.")
+
+
 def _classify(status: int, names: str, reason: str) -> _Kind:
-    if _QUOTA.search(names) or status == 402:
-        return _Kind(ProviderError, "The account is out of credit or quota, so waiting will not help.")
+    words = f"{names} {reason[:2000]}"
+    if _QUOTA.search(names) or _NO_CREDIT.search(words) or status == 402:
+        return _OUT_OF_CREDIT
     if status in (401, 403):
         return _Kind(AuthError, "Check the API key and its permissions.")
     if status == 429:
         return _Kind(
             RateLimitError, "Send fewer requests at once, with Budget(concurrency=).", retryable=True
         )
-    if status == 413 or _OVERFLOW.search(f"{names} {reason[:2000]}"):
+    if _BAD_SAMPLE.search(words):
+        return _Kind(ProviderError, retryable=True)
+    if status == 413 or _OVERFLOW.search(words):
         return _Kind(
             ContextOverflowError, "Shorten the conversation, with espy.memory's Window or Summarize."
         )
@@ -168,7 +212,7 @@ def broken(error: Exception, server: str, *, reading: bool) -> ProviderError:
     messages = filter(None, map(str, kinds.values()))
     reason = next(messages, type(error).__name__)  # The deepest cause says the most.
     if "PoolTimeout" in kinds:
-        return ProviderError(f"No connection to {server} came free: {kinds['PoolTimeout']}", usage=REFUSED)
+        return ProviderError(f"No connection to {server} came free: {kinds['PoolTimeout']}", usage=Usage())
     if kinds.keys() & {"ConnectError", "ConnectTimeout", "ProxyError"}:
         return ProviderError(
             f"Could not connect to {server} ({reason}). Check base_url, and that the server is running.",

@@ -20,6 +20,8 @@ _MAX_TOKENS = 512
 _BATCH = 16  # A call can be cancelled after each batch of this many texts.
 _encoders: dict[str, _Encoder] = {}
 _loading = threading.Lock()
+# In a forked process, these are kept because freeing one would wait for threads that are gone.
+_parents_encoders: list[_Encoder] = []
 
 
 async def embed(name: str, texts: Sequence[str]) -> tuple[list[list[float]], int]:
@@ -100,3 +102,15 @@ class _Encoder:
         if states.ndim == 2:  # There is a row for each token, unless the model has pooled them itself.
             states = states[0] if self.first_token_only else states.mean(axis=0)
         return (states / np.linalg.norm(states)).tolist(), ids.size
+
+
+def _start_afresh() -> None:
+    """A forked process loads its own models, because ONNX Runtime's threads stay with the parent."""
+    global _loading
+    _loading = threading.Lock()
+    _parents_encoders.extend(_encoders.values())
+    _encoders.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
