@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-import hashlib
+import codecs
+import functools
+import itertools
 import os
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
+import attrs
+from anyio.from_thread import check_cancelled
 from anyio.to_thread import run_sync
 
-from espy import EmbeddingModel
-from espy.rag.chunking import chunks_of
-from espy.rag.folder import MAX_BYTES, files_in, read
+from espy import EmbeddingModel, MissingExtraError
+from espy.documents import DocumentError
+from espy.rag import folder as files
+from espy.rag.chunking import Chunk, chunks_of, in_context
+from espy.rag.database import MEMORY
+from espy.rag.folder import MAX_BYTES, TEXT_SUFFIXES, Content, storable
+from espy.rag.metadata import Metadata, stored, tags_of
 from espy.rag.passage import Passage, check_count
-from espy.rag.store import Document, Store
+from espy.rag.reranking import CANDIDATES, Reranker, reranked
+from espy.rag.spool import Spool
+from espy.rag.store import Document, Store, fingerprint
 
 _BATCH = 128  # The number of chunks in one call of the embedder.
 _LONGEST_QUERY = 3000  # In characters. In any script, this many fit into an embedding model's 8,192 tokens.
+_DAMPING = 5  # A passage's score is _DAMPING / (_DAMPING + the number of passages before it).
 
 
 class Embedder(Protocol):
@@ -29,16 +39,27 @@ class Embedder(Protocol):
         """One vector for each text, in order."""
 
 
+@attrs.frozen
+class _Prepared:
+    """A source's number of chunks, and what to write; that is `None` if the file has it all already."""
+
+    chunks: int
+    document: Document | None
+
+
 class Index:
     """Documents, cut into chunks and kept in one SQLite file, which is made if it is missing.
 
-    Tasks, threads and processes may share the file. Its work is done in threads, off the event loop.
+    Tasks, threads and processes may share the file. Its work is done in threads, off the event loop. In a
+    forked child, or after pickling, it opens the same file again.
 
     Args:
         path: The file, or `":memory:"` for an index that is never saved.
         embedder: An `EmbeddingModel`, its spec, or an `Embedder`. Without one, search is by keyword only.
-        chunk_size: The most characters in a chunk.
+        chunk_size: The most characters in a chunk, with a table's repeated header.
         overlap: The most characters that a chunk repeats from the one before; by default 15% of its size.
+        reranker: A function of `(query, texts)`, sync or async, that gives a score for each text. A search
+            orders its best candidates by that, highest first.
 
     Raises:
         StorageError: The file is not an index, is of a newer format, or was made with another embedder.
@@ -51,6 +72,7 @@ class Index:
         *,
         chunk_size: int = 1000,
         overlap: int | None = None,
+        reranker: Reranker | None = None,
     ) -> None:
         self.chunk_size = check_count("chunk_size", chunk_size)
         self.overlap = chunk_size * 15 // 100 if overlap is None else check_count("overlap", overlap, least=0)
@@ -59,105 +81,148 @@ class Index:
         path = os.path.expanduser(path)
         if not path:
             raise ValueError('An Index needs the path of its file, or ":memory:".')
+        if not (reranker is None or callable(reranker)):
+            raise TypeError(f"A reranker is a function of (query, texts), not {reranker!r:.60}.")
+        self._reranker = reranker
         self._embedder = EmbeddingModel(embedder) if isinstance(embedder, str) else embedder
-        name = matrix = None
-        if self._embedder is not None:
-            name = _name_of(self._embedder)
-            from espy.rag.vectors import Matrix
+        self._store = Store(path, _name_of(self._embedder), create=True)
+        self._store.database.open()
 
-            matrix = Matrix()
-        self._store = Store(path, name, matrix)
-
-    async def add(self, text: str, source: str | None = None) -> int:
+    async def add(self, text: str, source: str | None = None, *, metadata: Metadata | None = None) -> int:
         """Store a document in place of any other from `source`, all at once or not at all.
 
-        Returns its number of chunks. If the source already has this text, nothing is embedded or written.
+        Returns its number of chunks. If the source already has this text, nothing is embedded.
 
         Args:
-            source: Its name, for the model to cite; by default one made from the text.
+            text: Plain text or Markdown.
+            source: Its name, for the model to cite; by default one made from the text and the metadata.
+            metadata: What `where` selects it by. A value is text, a number, a bool, `None` or a list of those.
         """
         if not isinstance(text, str):
-            raise TypeError(f"add takes a document's text, not {type(text).__name__}. See also add_folder.")
+            raise TypeError(
+                f"add takes a document's text, not {type(text).__name__}. See also add_file and add_folder."
+            )
         if len(text) > MAX_BYTES:
             raise ValueError(f"The text has {len(text):,} characters; the limit is {MAX_BYTES:,}. Split it.")
-        document, held = await run_sync(self._prepare, text, source)
-        await self._write([] if held else [document])
-        return len(document.chunks)
+        labels = stored(metadata)
+        content = await run_sync(files.content_of_text, text)
+        if source is None:
+            # Two tenants may add the same text, and neither must replace the other's.
+            mark = fingerprint(content.digest + labels).hex() if metadata else content.digest
+            source = f"text-{mark[:12]}"
+        return await self._add(content, _source(source), labels)
+
+    async def add_file(
+        self,
+        path: str | os.PathLike[str],
+        source: str | None = None,
+        *,
+        metadata: Metadata | None = None,
+        encoding: str | None = None,
+    ) -> int:
+        """`add` for a text file, or with the `docs` extra for a PDF, Word, PowerPoint, Excel or HTML file.
+
+        Args:
+            source: Its name; by default the path as it is given.
+            encoding: A text file's encoding; by default UTF-8, UTF-16 or UTF-32.
+
+        Raises:
+            DocumentError: The file cannot be read. The error says why, and the index is as it was.
+        """
+        name = _source(Path(path).as_posix() if source is None else source)
+        labels = stored(metadata)
+        _check_encoding(encoding)
+        file = Path(os.path.expanduser(path))
+        await run_sync(file.stat)  # A missing file raises the usual error.
+        return await self._add(await run_sync(files.content_of_file, file, encoding), name, labels)
 
     async def add_folder(
         self,
         folder: str | os.PathLike[str],
         *,
-        suffixes: Iterable[str] = (".md", ".markdown", ".txt", ".rst"),
+        suffixes: Iterable[str] = TEXT_SUFFIXES,
         prefix: str | None = None,
+        metadata: Metadata | None = None,
         encoding: str | None = None,
         prune: bool = False,
         progress: Callable[[int, int, str], object] | None = None,
     ) -> list[str]:
         """Add the new and changed files of a folder and its subfolders, and return their sources.
 
-        Hidden files are left out. One that cannot be read is skipped with a warning, and its source stays
-        as it was. After an interruption, calling it again goes on from where it stopped.
+        Hidden files and Office's lock files are left out. One that cannot be read is skipped with a warning,
+        and its source stays as it was. After an interruption, calling it again goes on from where it stopped.
 
         Args:
-            suffixes: The endings of the files to read.
+            suffixes: The endings of the files to read. `espy.documents.SUFFIXES` has those of documents.
             prefix: What comes before a file's relative path in its source; by default `"FOLDER/"`.
-            encoding: The files' encoding; by default UTF-8, UTF-16 or UTF-32.
+            metadata: The metadata of each file, as for `add`.
+            encoding: The text files' encoding; by default UTF-8, UTF-16 or UTF-32.
             prune: Also remove each source that has this prefix and one of these suffixes, but no file now.
             progress: Called as `progress(done, total, source)` once each file is dealt with.
         """
         root = Path(os.path.abspath(os.path.expanduser(folder)))
-        prefix = _storable(f"{root.name}/" if prefix is None else prefix)
+        prefix = storable(f"{root.name}/" if prefix is None else prefix)
         suffixes = tuple(each.lower() for each in ([suffixes] if isinstance(suffixes, str) else suffixes))
-        files = await run_sync(files_in, root, suffixes)
-        if not files:
+        labels = stored(metadata)
+        _check_encoding(encoding)
+        paths = await run_sync(files.files_in, root, suffixes)
+        if not paths:
             warnings.warn(f"{root} has no {' or '.join(suffixes)} file; see suffixes=.", stacklevel=2)
-        sources = [prefix + _storable(file.relative_to(root).as_posix()) for file in files]
+        sources = [prefix + storable(file.relative_to(root).as_posix()) for file in paths]
         added: list[str] = []
         batch: list[Document] = []
         reported = 0
-        for done, (file, source) in enumerate(zip(files, sources, strict=True), 1):
+        for done, (file, source) in enumerate(zip(paths, sources, strict=True), 1):
             try:
-                text = await run_sync(read, file, root, encoding)
-            except (OSError, ValueError) as error:
-                warnings.warn(f"Skipped {source}: {error}.", stacklevel=2)
+                prepared = await self._prepare_file(file, root, encoding, source, labels)
+            except (OSError, DocumentError, MissingExtraError) as error:
+                reason = error.reason if isinstance(error, DocumentError) else str(error).rstrip(".")
+                warnings.warn(f"Skipped {source}: {reason}.", stacklevel=2)
             else:
-                document, held = await run_sync(self._prepare, text, source)
-                batch += [] if held else [document]
+                batch += [prepared.document] if prepared.document else []
             # Small files share a request and a transaction.
-            if not batch or done == len(files) or sum(len(each.chunks) or 1 for each in batch) >= _BATCH:
+            if not batch or done == len(paths) or sum(len(each.chunks or ()) or 1 for each in batch) >= _BATCH:
                 await self._write(batch)
                 added += [each.source for each in batch]
                 for number in range(reported, done):
                     if progress is not None:
-                        progress(number + 1, len(files), sources[number])
+                        progress(number + 1, len(paths), sources[number])
                 batch = []
                 reported = done
         if prune:
             ours = {s for s in await self.sources() if s.startswith(prefix) and s.lower().endswith(suffixes)}
-            await run_sync(self._store.remove, sorted(ours - set(sources)))
+            await self._store.remove(sorted(ours - set(sources)))
         return added
 
     async def remove(self, source: str) -> bool:
         """Remove a document, and say whether there was one."""
-        return bool(await run_sync(self._store.remove, [_source(source)]))
+        return bool(await self._store.remove([_source(source)]))
 
     async def sources(self) -> list[str]:
         """The names of its documents, sorted."""
-        return await run_sync(self._store.sources)
+        return await self._store.sources()
 
-    async def search(self, query: str, k: int = 4) -> list[Passage]:
-        """The `k` chunks that best match `query`, best first. A query is plain text, with no operators."""
+    async def search(self, query: str, k: int = 4, *, where: Metadata | None = None) -> list[Passage]:
+        """The `k` chunks that best match `query`, best first. A query is plain text, with no operators.
+
+        Args:
+            where: Search only the documents that have, for every key, this value or one of this list.
+        """
         if not isinstance(query, str):
             raise TypeError(f"A query is text, not {type(query).__name__}.")
         check_count("k", k)
+        wanted = tags_of({} if where is None else where, "where")
         if len(query) > _LONGEST_QUERY:
             query = f"{query[: _LONGEST_QUERY // 2]}\n{query[-_LONGEST_QUERY // 2 :]}"
-        query = _storable(query).strip()
+        query = storable(query).strip()
         if not query:
             return []
         vectors = await self._embed([query])
-        return await run_sync(self._store.search, query, vectors[0] if vectors else None, k)
+        count = k if self._reranker is None else max(k, CANDIDATES)
+        passages = await self._store.search(query, vectors[0] if vectors else None, count, wanted)
+        if self._reranker is not None and passages:
+            passages = await reranked(self._reranker, query, passages)
+        return [attrs.evolve(each, score=_DAMPING / (_DAMPING + n)) for n, each in enumerate(passages[:k])]
 
     def close(self) -> None:
         """Close the file and free the vectors now. This is optional: every change is already saved."""
@@ -172,38 +237,81 @@ class Index:
     def __repr__(self) -> str:
         return f"Index({self._store.path!r}, {self._embedder!r})"
 
-    def _prepare(self, text: str, source: str | None) -> tuple[Document, bool]:
-        """The document, and whether the file has it already."""
-        if self._embedder is None and self._store.embedder is not None:
-            raise self._store.mismatch(None)
-        lines = unicodedata.normalize("NFC", _storable(text)).lstrip("\ufeff").splitlines()
-        text = "\n".join(line.rstrip() for line in lines).strip()
-        digest = hashlib.sha256(text.encode()).hexdigest()
-        document = Document(
-            f"text-{digest[:12]}" if source is None else _source(source),
-            f"{digest} {self.chunk_size} {self.overlap}",
-            list(chunks_of(text, self.chunk_size, self.overlap)),
-        )
-        return document, self._store.holds(document)
+    def __getstate__(self) -> dict[str, Any]:
+        if self._store.path == MEMORY:
+            raise TypeError(
+                'An Index in ":memory:" cannot be pickled, as no other process can open it. Give it a file.'
+            )
+        return {**vars(self), "_store": self._store.database.absolute_path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The file is opened at its first use. An error while unpickling would hang a process pool.
+        self._store = Store(state["_store"], _name_of(self._embedder), create=False)
+
+    async def _add(self, content: Content, source: str, metadata: str) -> int:
+        prepared = await self._prepare(content, source, metadata)
+        await self._write([prepared.document] if prepared.document else [])
+        return prepared.chunks
+
+    async def _prepare_file(
+        self, file: Path, root: Path, encoding: str | None, source: str, metadata: str
+    ) -> _Prepared:
+        content = await run_sync(files.content_of_file, file, encoding, root)
+        try:
+            return await self._prepare(content, source, metadata)
+        except MissingExtraError:
+            if file.suffix.lower() not in (".html", ".htm"):
+                raise
+        # Without the extra, HTML is still text.
+        return await self._prepare(await run_sync(files.content_of_plain_file, file, encoding), source, metadata)
+
+    async def _prepare(self, content: Content, source: str, metadata: str) -> _Prepared:
+        """Read and cut the whole document, if it has changed. So nothing is paid for one that is damaged."""
+        digest = f"{content.digest} {self.chunk_size} {self.overlap}"
+        held = await self._store.held(source)
+        document = functools.partial(Document, source, digest, metadata, replaces=held is not None)
+        if held is not None and held.digest == digest:
+            return _Prepared(held.chunks, None if held.metadata == metadata else document(None))
+        chunks = await run_sync(self._cut, content, abandon_on_cancel=True)
+        return _Prepared(len(chunks), document(chunks))
+
+    def _cut(self, content: Content) -> Spool[Chunk]:
+        chunks: Spool[Chunk] = Spool()
+        for chunk in chunks_of(content.pages, self.chunk_size, self.overlap, markdown=content.markdown):
+            check_cancelled()
+            chunks.append(chunk)
+        return chunks
 
     async def _write(self, documents: list[Document]) -> None:
         if documents:
-            vectors = await self._embed([chunk for document in documents for chunk in document.chunks])
-            await run_sync(self._store.replace, documents, vectors)
+            await self._store.replace(documents, [] if self._embedder is None else await self._vectors(documents))
+
+    async def _vectors(self, documents: list[Document]) -> Spool[bytes]:
+        """A vector for each chunk. One that an edit has left as it was keeps the vector that it has."""
+        edited = [each.source for each in documents if each.replaces and each.chunks]
+        earlier = await self._store.embedded(edited) if edited else {}
+        texts = (in_context(chunk.text, chunk.heading) for each in documents for chunk in each.chunks or ())
+        vectors: Spool[bytes] = Spool()
+        while batch := list(itertools.islice(texts, _BATCH)):
+            ids = [earlier.get(fingerprint(text)) for text in batch]
+            kept = await self._store.vectors(ids) if any(ids) else [None] * len(batch)
+            fresh = iter(await self._embed([text for text, old in zip(batch, kept, strict=True) if not old]))
+            for old in kept:
+                vectors.append(old or next(fresh))
+        return vectors
 
     async def _embed(self, texts: list[str]) -> list[bytes]:
-        if self._embedder is None:
+        if self._embedder is None or not texts:
             return []
         from espy.rag.vectors import packed
 
-        vectors: list[bytes] = []
-        for start in range(0, len(texts), _BATCH):
-            batch = texts[start : start + _BATCH]
-            vectors += packed(await self._embedder.embed(batch), len(batch))
-        return vectors
+        return packed(await self._embedder.embed(texts), len(texts))
 
 
-def _name_of(embedder: Embedder) -> str:
+def _name_of(embedder: Embedder | None) -> str | None:
+    if embedder is None:
+        return None
     if not callable(getattr(embedder, "embed", None)):
         raise TypeError(
             f"An embedder has an async embed(texts), as EmbeddingModel does; {embedder!r:.60} hasn't."
@@ -216,15 +324,12 @@ def _name_of(embedder: Embedder) -> str:
 def _source(source: str) -> str:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"A source is a name, such as a path or a URL; not {source!r:.60}.")
-    name = _storable(os.fspath(source))
+    name = storable(os.fspath(source))
     if not name:
         raise ValueError("A source cannot be empty. Give the document a name.")
     return name
 
 
-def _storable(text: str) -> str:
-    """Clean text of what cannot be stored.
-
-    SQLite and embedders refuse a lone surrogate, as in a file name that isn't UTF-8. SQLite also refuses NUL.
-    """
-    return text.encode(errors="backslashreplace").decode().replace("\0", " ")
+def _check_encoding(encoding: str | None) -> None:
+    if encoding:
+        codecs.lookup(encoding)  # A misspelt name must not make every file look damaged.

@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import attrs
 
 
-@attrs.frozen
+def _heading(titles: Iterable[str]) -> tuple[str, ...]:
+    return (titles,) if isinstance(titles, str) else tuple(map(str, titles))
+
+
+def _metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(metadata)
+
+
+@attrs.frozen(getstate_setstate=False)
 class Passage:
     """A piece of a document.
 
     Attributes:
         source: The document's name, for the model to cite.
-        score: Higher is better. From an `Index` it is a fused rank, at most 1, and not a similarity.
+        score: Higher is better. From an `Index` it is 1 for the first place, and not a similarity.
+        metadata: What the document was added with. `Retrieve` never shows it to a model.
+        heading: The headings above it, outermost first.
+        page: Its page of a PDF or its slide, from 1.
     """
 
     text: str = attrs.field(validator=attrs.validators.instance_of(str))
     source: str = attrs.field(default="", converter=str)
     score: float = attrs.field(default=0.0, converter=float)
+    metadata: dict[str, Any] = attrs.field(factory=dict, converter=_metadata, hash=False, kw_only=True)
+    heading: tuple[str, ...] = attrs.field(default=(), converter=_heading, kw_only=True)
+    page: int | None = attrs.field(default=None, converter=attrs.converters.optional(int), kw_only=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from espy 0.1 has only the first three fields.
+        defaults = {"metadata": {}, "heading": (), "page": None}
+        for name, value in (defaults | state).items():
+            object.__setattr__(self, name, value)
 
 
 def check_count(name: str, value: int, *, least: int = 1) -> int:

@@ -1,151 +1,205 @@
-"""The index's SQLite file. Every method blocks, is one transaction, and may be called from any thread."""
+"""What is read from an index's file and written to it. Each method is one transaction, in a thread."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import json
 import os
 import sqlite3
-import threading
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 
 from espy import StorageError
-from espy.rag.keywords import TOKENIZER, match_expression, searchable
+from espy.rag import schema
+from espy.rag.chunking import Chunk, in_context
+from espy.rag.database import Database
+from espy.rag.keywords import match_expression, searchable
+from espy.rag.metadata import Filter, tags_of
 from espy.rag.passage import Passage
+from espy.rag.schema import one
+from espy.rag.scope import NOTHING, Scope, Scopes
+from espy.rag.spool import Spool
 from espy.storage import check_format
 
 if TYPE_CHECKING:
     from espy.rag.vectors import Matrix
 
-VERSION = 1
-APPLICATION_ID = int.from_bytes(b"espy")
-BUSY_SECONDS = 30
-_CANDIDATES = 50  # How far down each ranking is read.
-# A place in a ranking is worth 1 / (_DAMPING + place). With the customary 60, any chunk that both rankings
-# list would beat the one chunk that holds a rare name, which vectors often miss.
-_DAMPING = 5
-_SCHEMA = (
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
-    "CREATE TABLE embedder (name TEXT, dimensions INTEGER)",
-    "CREATE TABLE sources (name TEXT PRIMARY KEY, digest TEXT NOT NULL)",
-    "CREATE TABLE chunks (id INTEGER PRIMARY KEY AUTOINCREMENT, source TEXT NOT NULL, text TEXT NOT NULL)",
-    "CREATE INDEX chunks_by_source ON chunks (source)",
-    "CREATE TABLE vectors (id INTEGER PRIMARY KEY, vector BLOB NOT NULL)",
-    f'CREATE VIRTUAL TABLE words USING fts5 (text, tokenize = "{TOKENIZER}")',
-)
+_WORD_MATCHES = 500  # How many of the best matches by words are fused with the vectors.
 
 
 @attrs.frozen
 class Document:
-    """A source, ready to be stored. Its `digest` changes whenever its chunks would."""
+    """A source, ready to be stored.
+
+    Attributes:
+        digest: It changes whenever the chunks would.
+        metadata: As JSON.
+        chunks: It is `None` if the file has these chunks already, and only the metadata is new.
+        replaces: Whether the file has an earlier text from this source.
+    """
 
     source: str
     digest: str
-    chunks: list[str]
+    metadata: str
+    chunks: Spool[Chunk] | None
+    replaces: bool
+
+
+@attrs.frozen
+class Held:
+    """What the file has from a source."""
+
+    digest: str
+    metadata: str
+    chunks: int
+
+
+def fingerprint(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
 class Store:
-    """An open index file.
+    """An index's file, opened with the embedder of this name, or with none."""
 
-    Attributes:
-        embedder: The name of the embedder that the file was made with, if any.
-    """
-
-    def __init__(self, path: str, embedder: str | None, matrix: Matrix | None) -> None:
+    def __init__(self, path: str, embedder: str | None, *, create: bool) -> None:
         self.path = path
-        self._matrix = matrix
-        self._lock = threading.Lock()
+        self._embedder = embedder
+        self._matrix: Matrix | None = None
+        if embedder is not None:
+            from espy.rag import vectors
+
+            self._matrix = vectors.Matrix()
+        self._scopes = Scopes()
         # SQLite would treat a file of one byte as empty, and overwrite it.
         if os.path.isfile(path) and os.path.getsize(path) == 1:
-            check_format(None, "index", VERSION, path, path=path)
-        with self._explained():
-            self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-        self._close = weakref.finalize(self, self._db.close)
-        self._close.atexit = False  # Do not close it at exit, when a daemon thread may still be using it.
-        try:
-            with self._transaction() as db:
-                blank = _is_blank(db)
-            with self._transaction(write=blank) as db:
-                if _is_blank(db):  # Check again, as another process may have just created the tables.
-                    for statement in _SCHEMA:
-                        db.execute(statement)
-                    db.execute("INSERT INTO embedder VALUES (?, NULL)", (embedder,))
-                ours = _one(db, "PRAGMA application_id") == APPLICATION_ID
-                header = {"format": "espy-index", "version": _one(db, "PRAGMA user_version")}
-                check_format(header if ours else None, "index", VERSION, path, path=path)
-                self.embedder = _one(db, "SELECT name FROM embedder")
-            if embedder not in (None, self.embedder):
-                raise self.mismatch(embedder)
-        except BaseException:
-            self.close()
-            raise
-
-    def mismatch(self, embedder: object) -> StorageError:
-        return StorageError(
-            f"{self.path} was made with {self.embedder or 'no embedder'} but opened with "
-            f"{embedder or 'none'}. It was left unchanged. Open it as it was made, or start a new file.",
-            path=self.path,
-        )
+            check_format(None, "index", schema.VERSION, path, path=path)
+        # The check is no method, since that cycle would keep the vectors in memory after the index has gone.
+        self.database = Database(path, functools.partial(_check_file, path, embedder), create=create)
 
     def close(self) -> None:
-        with self._lock:
-            self._close()
-            self._matrix = None
+        self.database.close()
+        self._matrix = None
 
-    def sources(self) -> list[str]:
-        with self._transaction() as db:
-            return [name for (name,) in db.execute("SELECT name FROM sources ORDER BY name")]
+    async def sources(self) -> list[str]:
+        sql = "SELECT name FROM sources ORDER BY name"
+        return await self.database.read(lambda db: [name for (name,) in db.execute(sql)])
 
-    def holds(self, document: Document) -> bool:
-        with self._transaction() as db:
-            return _one(db, "SELECT digest FROM sources WHERE name = ?", document.source) == document.digest
+    async def held(self, source: str) -> Held | None:
+        """Look a source up before it is added. That is refused if the file's embedder is missing."""
 
-    def replace(self, documents: Sequence[Document], vectors: Sequence[bytes]) -> None:
+        def look_up(db: sqlite3.Connection) -> Held | None:
+            _check_embedder(db, self.path, self._embedder)
+            metadata = "metadata" if schema.version_of(db, self.path) > 1 else "'{}'"
+            count = "SELECT count(*) FROM chunks WHERE source = name"
+            row = db.execute(f"SELECT digest, {metadata}, ({count}) FROM sources WHERE name = ?", (source,))
+            return next((Held(*fields) for fields in row.fetchall()), None)
+
+        return await self.database.read(look_up)
+
+    async def embedded(self, sources: Sequence[str]) -> dict[bytes, int]:
+        """The ids of these sources' chunks, by the fingerprint of the text that was embedded."""
+
+        def look_up(db: sqlite3.Connection) -> dict[bytes, int]:
+            heading = "heading" if schema.version_of(db, self.path) > 1 else "'[]'"
+            sql = f"SELECT id, text, {heading} FROM chunks WHERE source = ?"
+            return {
+                fingerprint(in_context(text, tuple(json.loads(titles)))): id
+                for source in sources
+                for id, text, titles in db.execute(sql, (source,))
+            }
+
+        return await self.database.read(look_up)
+
+    async def vectors(self, ids: Sequence[int | None]) -> list[bytes | None]:
+        sql = "SELECT vector FROM vectors WHERE id = ?"
+        return await self.database.read(lambda db: [one(db, sql, id) for id in ids])
+
+    async def replace(self, documents: Sequence[Document], vectors: Iterable[bytes]) -> None:
         """Store documents in place of their sources. `vectors` has one for each chunk, or is empty."""
-        with self._transaction(write=True) as db:
-            for size in set(map(len, vectors)):
-                db.execute("UPDATE embedder SET dimensions = ? WHERE dimensions IS NULL", (size // 4,))
-                self._check_size(db, size)
-            ids = []
-            for document in documents:
-                _delete(db, document.source)
-                db.execute("INSERT INTO sources VALUES (?, ?)", (document.source, document.digest))
-                for text in document.chunks:
-                    row = db.execute("INSERT INTO chunks VALUES (NULL, ?, ?)", (document.source, text))
-                    ids.append(row.lastrowid)
-                    db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (ids[-1], searchable(text)))
-            db.executemany("INSERT INTO vectors VALUES (?, ?)", zip(ids, vectors, strict=bool(vectors)))
+        await self.database.write(lambda db: self._replace(db, documents, vectors))
 
-    def remove(self, sources: Sequence[str]) -> int:
-        with self._transaction(write=True) as db:
-            return sum(_delete(db, source) for source in sources)
+    async def remove(self, sources: Sequence[str]) -> int:
+        def remove(db: sqlite3.Connection) -> int:
+            present = [each for each in sources if one(db, "SELECT 1 FROM sources WHERE name = ?", each)]
+            if present:
+                schema.migrate(db, self.path)
+            return sum(_delete(db, source) for source in present)
 
-    def search(self, query: str, vector: bytes | None, k: int) -> list[Passage]:
-        """The best `k` chunks, by reciprocal rank fusion of the keyword and vector rankings."""
-        expression = match_expression(query)
-        depth = min(max(k, _CANDIDATES), 2**31)
-        with self._transaction() as db:
-            sql = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words), rowid LIMIT ?"
-            rankings = [[id for (id,) in db.execute(sql, (expression, depth))] if expression else []]
-            if vector is not None and self._matrix is not None:
-                self._check_size(db, len(vector))
-                rankings.append(self._matrix.nearest(db, vector, depth))
-            scores: dict[int, float] = {}
-            for ranking in rankings:
-                for place, id in enumerate(ranking):
-                    scores[id] = scores.get(id, 0) + _DAMPING / (_DAMPING + place) / len(rankings)
-            return [
-                Passage(text, source, scores[id])
-                for id in sorted(scores, key=scores.__getitem__, reverse=True)[:k]
-                for text, source in db.execute("SELECT text, source FROM chunks WHERE id = ?", (id,))
-            ]
+        return await self.database.write(remove) if sources else 0
+
+    async def search(self, query: str, vector: bytes | None, count: int, where: Filter) -> list[Passage]:
+        """The best `count` of the chunks that `where` lets through. They have no scores yet."""
+        return await self.database.read(lambda db: self._search(db, query, vector, min(count, 2**31), where))
+
+    def _replace(self, db: sqlite3.Connection, documents: Sequence[Document], vectors: Iterable[bytes]) -> None:
+        schema.migrate(db, self.path)
+        unused = iter(vectors)
+        checked_size = None
+        for document in documents:
+            if document.chunks is None:
+                self._check_unchanged(db, document)
+                _label(db, document)
+                continue
+            _delete(db, document.source)
+            db.execute("INSERT INTO sources (name, digest) VALUES (?, ?)", (document.source, document.digest))
+            for chunk in document.chunks:
+                fields = (document.source, chunk.text, json.dumps(chunk.heading), chunk.page)
+                id = db.execute("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?)", fields).lastrowid
+                words = searchable(in_context(chunk.text, chunk.heading))
+                db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (id, words))
+                if self._embedder is None:
+                    continue
+                vector = next(unused)
+                if len(vector) != checked_size:
+                    checked_size = len(vector)
+                    sql = "UPDATE embedder SET dimensions = ? WHERE dimensions IS NULL"
+                    db.execute(sql, (checked_size // 4,))
+                    self._check_size(db, checked_size)
+                db.execute("INSERT INTO vectors VALUES (?, ?)", (id, vector))
+            _label(db, document)
+
+    def _check_unchanged(self, db: sqlite3.Connection, document: Document) -> None:
+        """One text's metadata must not be put on another text, which might be another tenant's."""
+        if one(db, "SELECT digest FROM sources WHERE name = ?", document.source) != document.digest:
+            raise StorageError(
+                f"{self.path} was left unchanged, because another writer changed {document.source} in the "
+                "meantime. Add it again.",
+                path=self.path,
+            )
+
+    def _search(
+        self, db: sqlite3.Connection, query: str, vector: bytes | None, count: int, where: Filter
+    ) -> list[Passage]:
+        is_old = schema.version_of(db, self.path) == 1
+        version = (db, one(db, "PRAGMA data_version"), db.total_changes)
+        scope = None
+        if where:
+            scope = NOTHING if is_old else self._scopes.of(db, version, where)
+        if scope is NOTHING:
+            return []
+        matrix = self._matrix
+        if vector is None or matrix is None:
+            ids = [id for id, _ in _by_words(db, query, scope, count)]
+        else:
+            from espy.rag.fusion import fused
+
+            self._check_size(db, len(vector))
+            similarities = matrix.compare(db, version, vector, scope)
+            words = _by_words(db, query, scope, max(count, _WORD_MATCHES))
+            ids = fused(words, similarities, len(matrix), count)
+        context = "'{}', '[]', NULL" if is_old else "metadata, heading, page"
+        sql = f"SELECT text, source, {context} FROM chunks JOIN sources ON name = source WHERE id = ?"
+        return [
+            Passage(text, source, metadata=json.loads(metadata), heading=json.loads(heading), page=page)
+            for id in ids
+            for text, source, metadata, heading, page in db.execute(sql, (id,))
+        ]
 
     def _check_size(self, db: sqlite3.Connection, size: int) -> None:
-        stored = _one(db, "SELECT dimensions FROM embedder")
+        stored = one(db, "SELECT dimensions FROM embedder")
         if stored not in (None, size // 4):
             raise StorageError(
                 f"{self.path} holds vectors of {stored} numbers, but the embedder gave one of {size // 4}. "
@@ -153,47 +207,51 @@ class Store:
                 path=self.path,
             )
 
-    @contextmanager
-    def _transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._explained():
-            if not self._close.alive:
-                raise ValueError(f"The index {self.path} is closed. Open it again with Index(...).")
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield self._db
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            advice = {
-                sqlite3.SQLITE_NOTADB: "It is not an espy index; name another file.",
-                sqlite3.SQLITE_BUSY: "Another process is using it; try again when that is done.",
-                sqlite3.SQLITE_CANTOPEN: "Name a file in a folder that exists and that you may write to.",
-                sqlite3.SQLITE_READONLY: "Check that you may write to it and to its folder.",
-                sqlite3.SQLITE_FULL: "Free some space and try again.",
-                sqlite3.SQLITE_IOERR: "Check the disk and its free space.",
-            }.get(
-                getattr(error, "sqlite_errorcode", 0) & 0xFF,
-                "It seems damaged; add the documents to a new file.",
-            )
-            raise StorageError(
-                f"{self.path} was left unchanged: {error}. {advice}", path=self.path
-            ) from error
+def _check_file(path: str, embedder: str | None, db: sqlite3.Connection) -> None:
+    schema.create_if_blank(db, embedder)
+    schema.version_of(db, path)
+    if embedder is not None:
+        _check_embedder(db, path, embedder)
 
 
-def _one(db: sqlite3.Connection, sql: str, *values: object) -> object:
-    row = db.execute(sql, values).fetchone()
-    return row[0] if row else None
+def _check_embedder(db: sqlite3.Connection, path: str, embedder: str | None) -> None:
+    stored = one(db, "SELECT name FROM embedder")
+    if stored != embedder:
+        raise StorageError(
+            f"{path} was made with {stored or 'no embedder'} but opened with {embedder or 'none'}. "
+            "It was left unchanged. Open it as it was made, or start a new file.",
+            path=path,
+        )
 
 
-def _is_blank(db: sqlite3.Connection) -> bool:
-    return not (_one(db, "SELECT count(*) FROM sqlite_master") or _one(db, "PRAGMA application_id"))
+def _by_words(db: sqlite3.Connection, query: str, scope: Scope | None, count: int) -> list[tuple[int, float]]:
+    """The ids and BM25 scores of the best matches, best first."""
+    values = {"words": match_expression(query), "count": count}
+    if not values["words"]:
+        return []
+    sql = "SELECT rowid, -bm25(words) AS score FROM words WHERE words MATCH :words"
+    if scope is not None:
+        # FTS5 skips what is outside the range, and the mask is far cheaper to test than a score is to work out.
+        sql += " AND rowid BETWEEN :first AND :last AND substr(:mask, rowid - :first + 2, 1) = x'01'"
+        values |= scope._asdict()
+    return db.execute(f"{sql} ORDER BY score DESC, rowid LIMIT :count", values).fetchall()
+
+
+def _label(db: sqlite3.Connection, document: Document) -> None:
+    db.execute("UPDATE sources SET metadata = ? WHERE name = ?", (document.metadata, document.source))
+    span = db.execute("SELECT min(id), max(id) FROM chunks WHERE source = ?", (document.source,)).fetchone()
+    if span[0] is None:
+        return
+    db.execute("DELETE FROM tags WHERE first = ?", span[:1])
+    tags = tags_of(json.loads(document.metadata), "metadata")
+    rows = sorted((key, value, *span) for key, values in tags for value in values)
+    db.executemany("INSERT INTO tags VALUES (?, ?, ?, ?)", rows)
 
 
 def _delete(db: sqlite3.Connection, source: str) -> int:
-    ids = db.execute("SELECT id FROM chunks WHERE source = ?", (source,)).fetchall()
+    ids = db.execute("SELECT id FROM chunks WHERE source = ? ORDER BY id", (source,)).fetchall()
+    db.executemany("DELETE FROM tags WHERE first = ?", ids[:1])
     for table in ("words", "vectors", "chunks"):
         db.executemany(f"DELETE FROM {table} WHERE rowid = ?", ids)
     return db.execute("DELETE FROM sources WHERE name = ?", (source,)).rowcount

@@ -1,4 +1,4 @@
-"""Vectors: as they are stored, and in memory for exact search. The only module that needs NumPy."""
+"""Vectors: as they are stored, and in memory for exact search. It needs NumPy."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from espy.errors import needs_extra
+from espy.rag.scope import Scope
 
 with needs_extra("rag", "An Index with an embedder"):
     import numpy as np
     from numpy.typing import NDArray
 
 _BLOCK = 4096
+_COST_OF_A_COPY = 4  # Picking a row out costs about this many times as much as comparing it in place.
 _FLOAT = np.dtype("<f4")
 
 
@@ -31,6 +33,13 @@ def packed(vectors: Sequence[Sequence[float]], count: int) -> list[bytes]:
     return [row.tobytes() for row in (rows / np.where(lengths, lengths, 1)).astype(_FLOAT)]
 
 
+class Scores(NamedTuple):
+    """Chunks' ids, in rising order, and a number for each."""
+
+    ids: NDArray[np.int64]
+    values: NDArray[Any]
+
+
 class _Block(NamedTuple):
     ids: NDArray[np.int64]
     rows: NDArray[Any]
@@ -44,20 +53,32 @@ class Matrix:
         self._ids = np.empty(0, np.int64)
         self._version: object = None
 
-    def nearest(self, db: sqlite3.Connection, vector: bytes, count: int) -> list[int]:
-        """The ids of the chunks most like `vector`, best first. Call it inside a transaction."""
-        version = (db.execute("PRAGMA data_version").fetchone(), db.total_changes)
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def compare(self, db: sqlite3.Connection, version: object, vector: bytes, scope: Scope | None) -> Scores:
+        """How like `vector` each chunk in the scope is. `version` differs whenever the file has changed."""
         if version != self._version:
             self._refresh(db, len(vector))
             self._version = version
-        if not self._blocks:
-            return []
         query = np.frombuffer(vector, _FLOAT)
-        distances = -np.concatenate([block.rows @ query for block in self._blocks.values()])
-        last = min(count, len(distances)) - 1
-        best = np.flatnonzero(distances <= np.partition(distances, last)[last])
-        ids: list[int] = self._ids[best[np.argsort(distances[best], kind="stable")[:count]]].tolist()
-        return ids
+        ids = [self._ids[:0]]
+        values = [query[:0]]
+        for block in self._blocks.values():
+            if scope is None:
+                ids.append(block.ids)
+                values.append(block.rows @ query)
+                continue
+            if block.ids[-1] < scope.first or block.ids[0] > scope.last:
+                continue
+            # The mask has a zero at each end, and "clip" gives that to the ids outside it.
+            wanted = np.frombuffer(scope.mask, np.bool_).take(block.ids - (scope.first - 1), mode="clip")
+            ids.append(block.ids[wanted])
+            if len(ids[-1]) * _COST_OF_A_COPY < len(block.ids):
+                values.append(block.rows[wanted] @ query)
+            else:
+                values.append((block.rows @ query)[wanted])
+        return Scores(np.concatenate(ids), np.concatenate(values))
 
     def _refresh(self, db: sqlite3.Connection, size: int) -> None:
         # Ids are never used twice, so a block with the same count and last id has the same rows.
