@@ -60,8 +60,8 @@ def chunks_of(pages: Iterable[Page], size: int, overlap: int, *, markdown: bool)
 
 def shows_heading(text: str, heading: tuple[str, ...]) -> bool:
     """Whether a chunk's own text has every heading above it, as the start of a document does."""
-    own = {_title_of(found) for found in _HEADING.finditer(text) if not found["fence"]}
-    return own.issuperset(heading)
+    own = (_title_of(found) for found in _HEADING.finditer(text) if not found["fence"])
+    return not heading or set(own).issuperset(heading)
 
 
 def in_context(text: str, heading: tuple[str, ...]) -> str:

@@ -7,15 +7,19 @@ import inspect
 import json
 import re
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeAlias
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import anyio
 import attrs
 
-from espy import ActionEnd, ActionStart, Agent, AgentListener, Event, Message, ModelStart, ToolEnd, ToolStart
+from espy import ActionEnd, ActionStart, Agent, AgentListener, Event, Message, ModelEnd, ModelStart, ToolEnd, ToolStart
+from espy.rag.chunking import shows_heading
+from espy.rag.citing import citations_in
 from espy.rag.index import Index
+from espy.rag.metadata import Filter, Metadata, tags_of
 from espy.rag.passage import Passage, check_count
+from espy.rag.rewriting import whole_question
 
 _INSTRUCTIONS = (
     "These passages were found for the next message. Use those that help, and cite their source. "
@@ -31,29 +35,37 @@ class _Search:
     prompt: weakref.ref[Message]
     lock: anyio.Lock = attrs.field(factory=anyio.Lock)
     context: list[Message] | None = None
+    passages: list[Passage] = attrs.field(factory=list)
 
 
-Searches: TypeAlias = dict[int, _Search]  # By the id of the prompt.
+# By the id of the prompt, and the filter: forks with the same prompt may belong to different tenants.
+Searches: TypeAlias = dict[tuple[int, Filter], _Search]
 
 
 class Retrieve(AgentListener):
     """Searches for the current prompt, and sends what it finds, with the sources, just before that prompt.
 
     Within an action each prompt is searched once, however many steps or forks answer it. The passages are
-    never put in the buffer; a `Note` named `"retrieved"` gives the `query` and the `passages`.
+    never put in the buffer; a `Note` named `"retrieved"` gives the `query` and the `passages`. Those that
+    the reply names are added to its `citations`.
 
     Args:
         index: An `Index`, or any async function of `(query, k)` that returns `Passage`s or strings.
         k: The most passages to send.
+        where: A filter, as for `Index.search`, or a function of the agent that gives one. It is an error for
+            that function to give no filter. A search function of your own gets the filter as `where=`.
+        rewrite: Have the agent's model turn a follow-up into a whole question, and search for that.
         instructions: What the model is told about them.
         trigger: The trigger that switches it on; without one it is always on.
     """
 
     def __init__(
         self,
-        index: Index | Callable[[str, int], Awaitable[Iterable[Passage | str]]],
+        index: Index | Callable[..., Awaitable[Iterable[Passage | str]]],
         k: int = 4,
         *,
+        where: Metadata | Callable[[Agent], Metadata | Awaitable[Metadata]] | None = None,
+        rewrite: bool = False,
         instructions: str = _INSTRUCTIONS,
         trigger: str | int | None = None,
     ) -> None:
@@ -63,51 +75,103 @@ class Retrieve(AgentListener):
         search = index.search if isinstance(index, Index) else index
         if not callable(search):
             raise TypeError(f"Retrieve takes an Index or an async function of (query, k), not {index!r:.60}.")
+        if not (where is None or callable(where)):
+            tags_of(where, "where")
         self.k = check_count("k", k)
+        self.where = where
+        self.rewrite = rewrite
         self.instructions = instructions
         self._search = search
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._runs: dict[str | None, Searches] = {}  # The runs inside one outermost action share theirs.
         self._outside: Searches = {}  # For the calls that are in no action.
         self._served: weakref.WeakSet[ModelStart] = weakref.WeakSet()
+        self._shown: dict[str, list[Passage]] = {}  # By the id of a model call that has not ended.
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = ("_runs", "_outside", "_served", "_shown")
+        return {name: value for name, value in vars(self).items() if name not in running}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"where": None, "rewrite": False, **state})  # A pickle from espy 0.1 has neither.
+        self._start_afresh()
 
     async def async_method(self, subject: Agent | Event, /) -> None:
         if isinstance(subject, ModelStart):
             await self._serve(self._runs.get(subject.parent_id, self._outside), subject)
+        elif isinstance(subject, ModelEnd):
+            self._cite(subject)
         elif isinstance(subject, ActionStart | ToolStart):
             self._runs[subject.run_id] = self._runs.get(subject.parent_id, {})
         elif isinstance(subject, ActionEnd | ToolEnd):
             self._runs.pop(subject.run_id, None)
         elif isinstance(subject, Agent):
             subject.on(ModelStart, functools.partial(self._serve, {}), transient=True)
+            subject.on(ModelEnd, self._cite, transient=True)
 
     async def _serve(self, searches: Searches, event: ModelStart) -> None:
         prompt, place = _find_prompt(event)
         if prompt is None or event in self._served:  # A nested action may give the trigger again.
             return
         self._served.add(event)
-        key = id(prompt)
+        where = await self._filter_for(event.agent)
+        key = (id(prompt), tags_of(where or {}, "where"))
         search = searches.get(key)
         if search is None:
             search = searches[key] = _Search(weakref.ref(prompt, lambda _: searches.pop(key, None)))
         if search.context is None:
             async with search.lock:
                 if search.context is None:
-                    search.context = await self._context(event.agent, prompt.text)
+                    search.passages = await self._find(event, prompt, place, where)
+                    search.context = self._context(search.passages)
         # Send the same message in the same place at every step. Otherwise the provider's prompt cache misses,
         # and the model's signed thinking becomes invalid.
         event.messages[place:place] = search.context
+        self._shown[event.run_id] = search.passages
 
-    async def _context(self, agent: Agent, query: str) -> list[Message]:
+    async def _filter_for(self, agent: Agent) -> Metadata | None:
+        if not callable(self.where):
+            return self.where
+        where = self.where(agent)
+        if inspect.isawaitable(where):
+            where = await where
+        if not (isinstance(where, Mapping) and where):
+            raise ValueError(
+                f"Retrieve's where function gave {where!r:.60}, which is no filter, so nothing was searched. "
+                'It must give one such as {"tenant": "acme"}. For no passages, give {"tenant": []}.'
+            )
+        return where
+
+    async def _find(self, event: ModelStart, prompt: Message, place: int, where: Metadata | None) -> list[Passage]:
+        agent = event.agent
+        query = prompt.text
         if not query.strip():
             return []
-        found = self._search(query, self.k)
+        if self.rewrite and agent.messages[0] is not prompt:
+            # Read the request, so that what an earlier listener has masked does not reach the model this way.
+            query = await whole_question(agent.model, event.messages[:place], event.messages[place].text)
+        found = self._search(query, self.k, **({} if where is None else {"where": where}))
         if not inspect.isawaitable(found):
             raise TypeError("Retrieve's search function must be async. Write `async def`.")
         passages = _as_passages(await found)[: self.k]
-        await agent.note("retrieved", query=query, passages=[attrs.asdict(each) for each in passages])
+        await agent.note("retrieved", query=query, passages=list(map(_noted, passages)))
+        return passages
+
+    def _context(self, passages: list[Passage]) -> list[Message]:
         if not passages:
             return []
         return [Message("user", "\n\n".join([self.instructions, *map(_quoted, passages)]))]
+
+    def _cite(self, event: ModelEnd) -> None:
+        passages = self._shown.pop(event.run_id, None)
+        reply = event.message
+        if not passages or reply is None:
+            return
+        cited = [each for each in citations_in(reply.text, passages) if each not in reply.citations]
+        if cited:
+            event.message = attrs.evolve(reply, citations=[*reply.citations, *cited])
 
 
 def _find_prompt(event: ModelStart) -> tuple[Message | None, int]:
@@ -138,11 +202,27 @@ def _as_passages(found: object) -> list[Passage]:
     return [Passage(item) if isinstance(item, str) else item for item in items]
 
 
+def _noted(passage: Passage) -> dict[str, Any]:
+    """A passage as JSON values. Its metadata, heading and page are there only if it has them."""
+    optional = {"metadata": passage.metadata, "heading": list(passage.heading), "page": passage.page}
+    present = {name: value for name, value in optional.items() if value}
+    return {"text": passage.text, "source": passage.source, "score": passage.score, **present}
+
+
 def _quoted(passage: Passage) -> str:
     """Wrap a passage in its tag.
 
-    Its text and source are escaped only so far that they cannot close that tag or open another.
+    Its text and attributes are escaped only so far that they cannot close that tag or open another.
     """
-    source = json.dumps(passage.source, ensure_ascii=False).replace("<", "&lt;").replace(">", "&gt;")
-    opening = f"<passage source={source}>" if passage.source else "<passage>"
-    return f"{opening}\n{_TAG.sub('&lt;', passage.text)}\n</passage>"
+    opening = "<passage"
+    if passage.source:
+        opening += f" source={_attribute(passage.source)}"
+    if passage.page:
+        opening += f' page="{passage.page}"'
+    if not shows_heading(passage.text, passage.heading):
+        opening += f" heading={_attribute(' / '.join(passage.heading))}"
+    return f"{opening}>\n{_TAG.sub('&lt;', passage.text)}\n</passage>"
+
+
+def _attribute(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("<", "&lt;").replace(">", "&gt;")
