@@ -21,7 +21,9 @@ _WORD = re.compile(r"\w+")
 
 _pdfium = threading.Lock()  # PDFium is not thread-safe, even across files.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pdfium.acquire, after_in_parent=_pdfium.release, after_in_child=_pdfium.release)
+    os.register_at_fork(
+        before=_pdfium.acquire, after_in_parent=_pdfium.release, after_in_child=_pdfium.release
+    )
 
 
 def read(file: BinaryIO) -> Iterator[Page]:

@@ -93,7 +93,7 @@ def _check_package(file: BinaryIO) -> None:
     """Refuse an Office file that is encrypted, or that would unpack to too much."""
     if file.read(len(_OLE)) == _OLE:
         raise UnreadableError(
-            "it needs a password, or is in an old Office format. Save a copy in today's format, with no password"
+            "it needs a password, or is in an old Office format. Save it in the new format, without one"
         )
     with zipfile.ZipFile(file) as package:
         parts = package.infolist()

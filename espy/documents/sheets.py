@@ -1,4 +1,4 @@
-"""Reading an Excel file, with openpyxl. Each sheet is a table under its name, with its cells as they were typed."""
+"""Reading an Excel file, with openpyxl. A sheet is a table under its name, with cells as they were typed."""
 
 from __future__ import annotations
 

@@ -94,7 +94,7 @@ def _title_of(found: re.Match[str]) -> str:
 
 
 def _pieces(text: str, size: int, overlap: int) -> Iterator[str]:
-    """Each piece starts up to `overlap` before the last one's end. In a table it repeats the header instead."""
+    """A piece starts up to `overlap` before the last one's end. In a table it repeats the header instead."""
     tables = [_Table(found.start(), found.end("header"), found.end()) for found in _TABLE.finditer(text)]
     start = 0
     while True:
@@ -133,7 +133,7 @@ def _header_for(start: int, text: str, tables: list[_Table], size: int) -> str:
 
 
 def _end_of_row(text: str, table: _Table | None, start: int, limit: int) -> int | None:
-    """Where to end a piece whose limit falls in `table`: after its last whole row, or else before the table."""
+    """Where to end a piece whose limit falls in `table`: after its last whole row, or else before it."""
     if table is None:
         return None
     newline = text.rfind("\n", max(start, table.body), limit + 1)

@@ -91,7 +91,9 @@ class Database:
         deadline = time.monotonic() + BUSY_SECONDS
         transact = functools.partial(self._transact, work, write, deadline, stop_if_cancelled)
         try:
-            return await anyio.to_thread.run_sync(transact, abandon_on_cancel=not write, limiter=self._queue())
+            return await anyio.to_thread.run_sync(
+                transact, abandon_on_cancel=not write, limiter=self._queue()
+            )
         finally:
             left.set()
 

@@ -55,7 +55,9 @@ def content_of_file(file: Path, encoding: str | None, folder: Path | None = None
     if not file.is_file():
         raise DocumentError(str(file), "it is not a regular file")
     if folder is not None and not file.resolve().is_relative_to(folder.resolve()):
-        raise DocumentError(str(file), "it is a link to a file outside the folder. Copy that in, or use add_file")
+        raise DocumentError(
+            str(file), "it is a link to a file outside the folder. Copy that in, or use add_file"
+        )
     if file.suffix.lower() not in SUFFIXES:
         return content_of_plain_file(file, encoding)
     digest = ""
@@ -69,7 +71,9 @@ def content_of_file(file: Path, encoding: str | None, folder: Path | None = None
 def content_of_plain_file(file: Path, encoding: str | None) -> Content:
     size = file.stat().st_size
     if size > MAX_BYTES:
-        raise DocumentError(str(file), f"it is {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB. Split it")
+        raise DocumentError(
+            str(file), f"it is {size:,} bytes, over the limit of {MAX_BYTES >> 20} MiB. Split it"
+        )
     data = file.read_bytes()
     try:
         text = data.decode(encoding or json.detect_encoding(data))

@@ -96,7 +96,7 @@ class Index:
         Args:
             text: Plain text or Markdown.
             source: Its name, for the model to cite; by default one made from the text and the metadata.
-            metadata: What `where` selects it by. A value is text, a number, a bool, `None` or a list of those.
+            metadata: What `where` selects it by. Values are text, numbers, bools, `None` or lists of those.
         """
         if not isinstance(text, str):
             raise TypeError(
@@ -181,7 +181,11 @@ class Index:
             else:
                 batch += [prepared.document] if prepared.document else []
             # Small files share a request and a transaction.
-            if not batch or done == len(paths) or sum(len(each.chunks or ()) or 1 for each in batch) >= _BATCH:
+            if (
+                not batch
+                or done == len(paths)
+                or sum(len(each.chunks or ()) or 1 for each in batch) >= _BATCH
+            ):
                 await self._write(batch)
                 added += [each.source for each in batch]
                 for number in range(reported, done):
@@ -264,7 +268,9 @@ class Index:
             if file.suffix.lower() not in (".html", ".htm"):
                 raise
         # Without the extra, HTML is still text.
-        return await self._prepare(await run_sync(files.content_of_plain_file, file, encoding), source, metadata)
+        return await self._prepare(
+            await run_sync(files.content_of_plain_file, file, encoding), source, metadata
+        )
 
     async def _prepare(self, content: Content, source: str, metadata: str) -> _Prepared:
         """Read and cut the whole document, if it has changed. So nothing is paid for one that is damaged."""
@@ -285,7 +291,9 @@ class Index:
 
     async def _write(self, documents: list[Document]) -> None:
         if documents:
-            await self._store.replace(documents, [] if self._embedder is None else await self._vectors(documents))
+            await self._store.replace(
+                documents, [] if self._embedder is None else await self._vectors(documents)
+            )
 
     async def _vectors(self, documents: list[Document]) -> Spool[bytes]:
         """A vector for each chunk. One that an edit has left as it was keeps the vector that it has."""

@@ -35,6 +35,7 @@ async def reranked(reranker: Reranker, query: str, passages: list[Passage]) -> l
         scores = []
     if len(scores) != len(passages) or any(map(math.isnan, scores)):
         raise ValueError(
-            f"The reranker must give one number for each text. For {len(passages)} texts it gave {answer!r:.80}."
+            f"The reranker must give one number for each text. "
+            f"For {len(passages)} texts it gave {answer!r:.80}."
         )
     return [passages[place] for place in sorted(range(len(scores)), key=lambda place: -scores[place])]

@@ -13,7 +13,18 @@ from typing import Any, TypeAlias
 import anyio
 import attrs
 
-from espy import ActionEnd, ActionStart, Agent, AgentListener, Event, Message, ModelEnd, ModelStart, ToolEnd, ToolStart
+from espy import (
+    ActionEnd,
+    ActionStart,
+    Agent,
+    AgentListener,
+    Event,
+    Message,
+    ModelEnd,
+    ModelStart,
+    ToolEnd,
+    ToolStart,
+)
 from espy.rag.chunking import shows_heading
 from espy.rag.citing import citations_in
 from espy.rag.index import Index
@@ -144,12 +155,14 @@ class Retrieve(AgentListener):
             )
         return where
 
-    async def _find(self, event: ModelStart, prompt: Message, place: int, where: Metadata | None) -> list[Passage]:
+    async def _find(
+        self, event: ModelStart, prompt: Message, place: int, where: Metadata | None
+    ) -> list[Passage]:
         agent = event.agent
         query = prompt.text
         if not query.strip():
             return []
-        if self.rewrite and agent.messages[0] is not prompt:
+        if self.rewrite and place and agent.messages[0] is not prompt:
             # Read the request, so that what an earlier listener has masked does not reach the model this way.
             query = await whole_question(agent.model, event.messages[:place], event.messages[place].text)
         found = self._search(query, self.k, **({} if where is None else {"where": where}))

@@ -16,7 +16,7 @@ _LONGEST_MESSAGE = 1000
 
 
 async def whole_question(model: Model, earlier: Sequence[Message], prompt: str) -> str:
-    """The prompt, made whole from the messages before it. With none, or no usable reply, it is left as it is."""
+    """The prompt, made whole from the messages before it. With none, or no usable reply, it stays."""
     said = [message for message in earlier if message.role in ("user", "assistant") and message.text.strip()]
     if not said:
         return prompt

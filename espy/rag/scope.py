@@ -11,7 +11,10 @@ _REMEMBERED = 32
 
 
 class Scope(NamedTuple):
-    """Chunk ids from `first` to `last`. `mask` has a byte for each, 1 if it is let through, between two zeros."""
+    """Chunk ids from `first` to `last`.
+
+    `mask` has a byte for each, which is 1 if it is let through. It also has a zero at each end.
+    """
 
     first: int
     last: int

@@ -134,7 +134,9 @@ class Store:
         """The best `count` of the chunks that `where` lets through. They have no scores yet."""
         return await self.database.read(lambda db: self._search(db, query, vector, min(count, 2**31), where))
 
-    def _replace(self, db: sqlite3.Connection, documents: Sequence[Document], vectors: Iterable[bytes]) -> None:
+    def _replace(
+        self, db: sqlite3.Connection, documents: Sequence[Document], vectors: Iterable[bytes]
+    ) -> None:
         schema.migrate(db, self.path)
         unused = iter(vectors)
         checked_size = None
@@ -232,7 +234,7 @@ def _by_words(db: sqlite3.Connection, query: str, scope: Scope | None, count: in
         return []
     sql = "SELECT rowid, -bm25(words) AS score FROM words WHERE words MATCH :words"
     if scope is not None:
-        # FTS5 skips what is outside the range, and the mask is far cheaper to test than a score is to work out.
+        # FTS5 skips what is outside the range, and testing the mask is far cheaper than scoring a chunk.
         sql += " AND rowid BETWEEN :first AND :last AND substr(:mask, rowid - :first + 2, 1) = x'01'"
         values |= scope._asdict()
     return db.execute(f"{sql} ORDER BY score DESC, rowid LIMIT :count", values).fetchall()
