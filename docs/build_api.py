@@ -9,7 +9,18 @@ from typing import Any
 import attrs
 import docstring_parser
 
-BATTERIES = ["flows", "memory", "rag", "toolkits", "observe", "testing", "batch", "temporal", "storage"]
+BATTERIES = [
+    "flows",
+    "memory",
+    "rag",
+    "toolkits",
+    "observe",
+    "testing",
+    "batch",
+    "temporal",
+    "documents",
+    "storage",
+]
 GIVEN = {
     "EventStream",
     "Function",

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import bs4
-import lxml  # noqa: F401  Beautiful Soup loads it by name, so a missing one would look like a damaged file.
+
+# Beautiful Soup loads this by name, so a missing one would look like a damaged file.
+import lxml  # type: ignore[import-untyped]  # noqa: F401
 import markdownify
 
 from espy.documents import markdown

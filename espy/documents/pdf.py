@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, BinaryIO
 
-import pypdfium2
+import pypdfium2  # type: ignore[import-untyped]
 
 from espy.documents import markdown
 from espy.documents.page import Page, UnreadableError

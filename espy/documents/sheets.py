@@ -9,7 +9,7 @@ from contextlib import closing
 from decimal import Decimal
 from typing import Any, BinaryIO
 
-import openpyxl
+import openpyxl  # type: ignore[import-untyped]
 
 from espy.documents import markdown
 from espy.documents.page import Page

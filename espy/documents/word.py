@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import BinaryIO
 
-import mammoth
+import mammoth  # type: ignore[import-untyped]
 
 from espy.documents.html import as_markdown
 from espy.documents.page import Page

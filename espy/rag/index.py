@@ -6,7 +6,6 @@ import codecs
 import functools
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -16,6 +15,7 @@ from anyio.from_thread import check_cancelled
 from anyio.to_thread import run_sync
 
 from espy import EmbeddingModel, MissingExtraError
+from espy._warnings import warn
 from espy.documents import DocumentError
 from espy.rag import folder as files
 from espy.rag.chunking import Chunk, chunks_of, in_context
@@ -167,7 +167,7 @@ class Index:
         _check_encoding(encoding)
         paths = await run_sync(files.files_in, root, suffixes)
         if not paths:
-            warnings.warn(f"{root} has no {' or '.join(suffixes)} file; see suffixes=.", stacklevel=2)
+            warn(f"{root} has no {' or '.join(suffixes)} file; see suffixes=.")
         sources = [prefix + storable(file.relative_to(root).as_posix()) for file in paths]
         added: list[str] = []
         batch: list[Document] = []
@@ -177,7 +177,7 @@ class Index:
                 prepared = await self._prepare_file(file, root, encoding, source, labels)
             except (OSError, DocumentError, MissingExtraError) as error:
                 reason = error.reason if isinstance(error, DocumentError) else str(error).rstrip(".")
-                warnings.warn(f"Skipped {source}: {reason}.", stacklevel=2)
+                warn(f"Skipped {source}: {reason}.")
             else:
                 batch += [prepared.document] if prepared.document else []
             # Small files share a request and a transaction.

@@ -13,7 +13,7 @@ Metadata: TypeAlias = Mapping[str, Any]
 Filter: TypeAlias = frozenset[tuple[str, frozenset[str]]]
 """Keys, each with the values that it may have. Both are spelled as JSON, as they are in the file."""
 
-_SEVERAL = list | tuple | set | frozenset
+_SEVERAL = (list, tuple, set, frozenset)
 
 
 def stored(metadata: Metadata | None) -> str:

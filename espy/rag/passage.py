@@ -40,7 +40,7 @@ class Passage:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle from espy 0.1 has only the first three fields.
-        defaults = {"metadata": {}, "heading": (), "page": None}
+        defaults: dict[str, Any] = {"metadata": {}, "heading": (), "page": None}
         for name, value in (defaults | state).items():
             object.__setattr__(self, name, value)
 

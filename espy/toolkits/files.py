@@ -1,9 +1,10 @@
-"""Tools for the text files under one folder."""
+"""Tools for the text files and documents under one folder."""
 
 from __future__ import annotations
 
 import codecs
 import fnmatch
+import functools
 import os
 import re
 import stat
@@ -14,18 +15,22 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from espy import Tool, ToolError, tool
+from espy import MissingExtraError, Tool, ToolError, tool
+from espy.documents import SUFFIXES, DocumentError, read_document
 from espy.storage import write_atomically
 from espy.toolkits.limits import MAX_CHARS, TIMEOUT, Limits, shorten
 
 MAX_FILE_BYTES = 32 * 2**20
 _NOT_SEARCHED = {".git", ".venv", "__pycache__", "node_modules"}
+# HTML is read as its source, which is what a model that edits it needs.
+_DOCUMENTS = frozenset(SUFFIXES) - {".html", ".htm"}
 
 
 class Files:
     """`list_directory`, `read_file` and `search_files` for the text files under `root`.
 
-    No path leads outside `root`, through `..` or a link. A binary file or one over 32 MiB is refused.
+    With the `docs` extra they read PDF, Word, PowerPoint and Excel files too. No path leads outside `root`,
+    through `..` or a link. Any other binary file, or text over 32 MiB, is refused.
 
     Args:
         root: The folder.
@@ -122,7 +127,7 @@ class Files:
                     notes.append(f"[Stopped after {self._limits.timeout:g} s. Search a smaller folder.]")
                     break
                 name = _printable(file.relative_to(self._root).as_posix())
-                if not _fits(name, glob) or file.is_dir():
+                if not _fits(name, glob) or file.is_dir() or _is_lock_file(file):
                     continue
                 try:
                     for hit in _matching_lines(name, _read_text(file), pattern) if text else [name]:
@@ -151,6 +156,10 @@ class Files:
             exists = file.exists()
             if exists and not (file.is_file() and os.access(file, os.W_OK)):
                 raise ToolError(f"{path} is a folder or is read-only. Choose another path.")
+            if exists and file.suffix.lower() in _DOCUMENTS:
+                raise ToolError(
+                    f"{path} is a document, and plain text would destroy it. Choose another path."
+                )
             file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, data)
         return f"{'Replaced' if exists else 'Created'} {path} ({len(data):,} bytes)."
@@ -210,6 +219,8 @@ def _read_text(file: Path) -> str:
         raise ToolError(f"{file.name} is a folder. Use list_directory.")
     if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
         raise ToolError(f"{file.name} is not a regular file.")
+    if file.suffix.lower() in _DOCUMENTS:
+        return _text_of_document(file, status.st_mtime_ns, status.st_size)
     if status.st_size > MAX_FILE_BYTES:
         raise ToolError(
             f"{file.name} is {status.st_size:,} bytes, over the limit of {MAX_FILE_BYTES >> 20} MiB."
@@ -226,6 +237,24 @@ def _read_text(file: Path) -> str:
     raise ToolError(
         f"{file.name} is binary, or text in an old encoding. Only UTF-8 and UTF-16 text can be read."
     )
+
+
+@functools.lru_cache(maxsize=1)  # A model reads a long document in many calls.
+def _text_of_document(file: Path, modified: int, size: int) -> str:
+    """`modified` and `size` are only there to tell the cache that the file has changed."""
+    try:
+        return "\n\n".join(
+            f"[Page {page.number}]\n{page.text}" if page.number else page.text for page in read_document(file)
+        )
+    except DocumentError as error:
+        raise ToolError(f"Cannot read {file.name}: {error.reason}.") from None
+    except MissingExtraError as error:
+        raise ToolError(f"Cannot read {file.name}. {error}") from None
+
+
+def _is_lock_file(file: Path) -> bool:
+    """Whether it is the file that Office keeps beside a document that is open."""
+    return file.name.startswith("~$") and file.suffix.lower() in _DOCUMENTS
 
 
 def _matching_lines(name: str, text: str, pattern: re.Pattern[str]) -> Iterator[str]:

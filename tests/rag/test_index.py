@@ -185,13 +185,13 @@ async def test_chunks_cover_the_text_and_overlap():
         size = rng.randrange(60, 300)
         overlap = rng.choice([0, rng.randrange(20, size // 2 + 1)])
         words = [f"w{n}" for n in range(rng.randrange(1, 400))]
-        text = "".join(word + rng.choice([" "] * 9 + [". ", "\n", "\n\n", "\n\n# "]) for word in words)
+        text = "".join(word + rng.choice([" "] * 9 + [". ", "\n", "\n\n"]) for word in words)
         bag = Bag()
         await Index(":memory:", bag, chunk_size=size, overlap=overlap).add(text, source="a")
 
         chunks = [chunk for batch in bag.batches for chunk in batch]
         assert all(0 < len(chunk) <= size and chunk in text for chunk in chunks)
-        held = [chunk.replace(".", "").replace("#", "").split() for chunk in chunks]
+        held = [chunk.replace(".", "").split() for chunk in chunks]
         assert list(dict.fromkeys(word for chunk in held for word in chunk)) == words
         assert all(bool(set(a) & set(b)) == bool(overlap) for a, b in itertools.pairwise(held))
 

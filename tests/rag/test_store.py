@@ -40,7 +40,7 @@ async def test_a_version_1_index_opens_and_is_not_changed_by_a_search(path):
     ("spoil", "embedder", "words"),
     [
         (lambda path: None, Bag("other"), "made with bag but opened with other"),
-        (lambda path: run_sql(path, "PRAGMA user_version = 2"), Bag(), "version 2 index, from a newer espy"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 3"), Bag(), "version 3 index, from a newer espy"),
         (lambda path: run_sql(path, "PRAGMA application_id = 0"), Bag(), "not an espy index"),
         (lambda path: path.write_text("My notes.\n" * 50), None, "not an espy index"),
         (lambda path: path.write_text("x"), None, "not an espy index"),
