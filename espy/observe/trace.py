@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import os
 import threading
 import weakref
@@ -18,6 +19,7 @@ KIND = "trace"
 VERSION = 1
 # The seconds for which records are collected before a write. Writing each one alone costs more CPU.
 DELAY = 0.5
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _lock = threading.RLock()
 _files: dict[tuple[int, str], _File] = {}
@@ -33,6 +35,7 @@ class Trace(Observer):
 
     Raises:
         StorageError: Another process is writing the file; or it is damaged, of another kind or newer.
+        OSError: The file cannot be opened. A full disk is no error: records are lost until it has room.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -84,14 +87,29 @@ class _File:
     """An open trace, which all the process's `Trace`s on that path write through."""
 
     def __init__(self, pid: int, path: str) -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
         self.key = (pid, path)
-        self.log = RecordLog(path, KIND, VERSION)
+        self.log: RecordLog | None = None
         self.recorder = Recorder()
         self.users = 0
         self.inherited = False
         self.timer: threading.Timer | None = None
         self._reported: set[type] = set()
+        try:
+            self._open()
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            self._report(error)
+
+    def _open(self) -> RecordLog:
+        if self.log is None:
+            path = self.key[1]
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self.log = RecordLog(path, KIND, VERSION)
+        return self.log
+
+    def _report(self, error: Exception) -> None:
+        report(f"Trace({self.key[1]!r})", error, self._reported)
 
     def attend_to(self, event: Event) -> None:
         with _lock:
@@ -122,16 +140,17 @@ class _File:
                 data = "\n".join(self.recorder.lines)
                 self.recorder.lines.clear()
                 if data:
-                    self.log.append(data.encode())
+                    self._open().append(data.encode())
             except Exception as error:
                 self.recorder.forget()
-                report("Trace", error, self._reported)
+                self._report(error)
 
     def close(self) -> None:
         if not self.inherited and _files.get(self.key) is self:
             del _files[self.key]
             self.flush()
-            self.log.close()
+            if self.log is not None:
+                self.log.close()
 
 
 def _release(file: _File, *, wait: bool) -> None:

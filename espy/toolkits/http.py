@@ -112,6 +112,7 @@ class Site:
         limits: The bounds of one exchange, redirects included.
         guard: Checks each connection, except those to the host of `url`.
         confined: Refuse a redirect to another origin.
+        user_agent: What every origin is told of who is asking.
     """
 
     def __init__(
@@ -122,7 +123,9 @@ class Site:
         headers: Mapping[str, str] | None = None,
         guard: AddressGuard | None = None,
         confined: bool = False,
+        user_agent: str | None = None,
     ) -> None:
+        self._identity = checked_headers({"user-agent": user_agent or USER_AGENT})
         self.headers = checked_headers(headers)
         self.query = url.params if url else httpx.QueryParams()
         if url and url.userinfo:
@@ -174,7 +177,7 @@ class Site:
 
     async def _connect(self, request: httpx.Request, trusted: bool) -> Reply:
         url = request.url.copy_with(userinfo=b"")
-        headers = httpx.Headers({"user-agent": USER_AGENT, "accept": "*/*"})
+        headers = httpx.Headers({**self._identity, "accept": "*/*"})
         headers.update(request.headers)
         if trusted:
             headers.update(self.headers)

@@ -13,7 +13,7 @@ from urllib.parse import quote, quote_plus
 
 _SECRET_NAME = re.compile(r"(?i)auth|key|token|secret|passw|passphrase|cookie|session|credential|signature")
 _PLAIN_NAME = re.compile(r"(?i)^(accept|content-|user-agent|cache-control)|version")
-_LOGGERS = ("httpcore.http11", "httpcore2.http11", "httpx2", "mcp.client.streamable_http")
+_LOGGERS = ("httpcore.http11", "httpcore2.http11", "httpx2", "mcp.client.streamable_http", "mcp.client.sse")
 _in_use: ContextVar[Secrets | None] = ContextVar("espy_secrets", default=None)
 
 
@@ -29,14 +29,23 @@ class Secrets:
     """
 
     def __init__(self, settings: Iterable[tuple[str, str]] = ()) -> None:
-        keys = set()
+        self._keys: set[str] = set()
+        self._pattern = re.compile("(?!)")
+        self.add(settings)
+
+    def add(self, settings: Iterable[tuple[str, str]]) -> None:
+        """Blank the values of these settings too."""
+        keys = set(self._keys)
         for name, value in settings:
             if is_secret_name(name):
                 keys |= {part for part in _parts(name, value) if len(part) >= 4} - {"true", "false"}
             elif len(value) >= 8 and not _PLAIN_NAME.search(name):
                 keys.add(value)
+        if keys == self._keys:
+            return
+        self._keys = keys
         forms = {form for key in keys for form in _spellings(key)}
-        self._pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))) or "(?!)")
+        self._pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
 
     def blank(self, text: str) -> str:
         """`text` with `[hidden]` in place of each key."""

@@ -28,6 +28,7 @@ class WebPage:
 
     Args:
         allow_private: `True` for every address, or the host names, addresses and networks to allow.
+        user_agent: Your program's name and a contact, for sites that limit requests without one.
         timeout: The seconds that reading one page may take.
         max_chars: The length at which a result is cut. The model can ask for the rest.
 
@@ -39,6 +40,7 @@ class WebPage:
         self,
         *,
         allow_private: bool | Iterable[str] = False,
+        user_agent: str | None = None,
         timeout: float = TIMEOUT,
         max_chars: int = MAX_CHARS,
     ) -> None:
@@ -48,7 +50,8 @@ class WebPage:
         self._extract = trafilatura.extract
         allowed = [allow_private] if isinstance(allow_private, str) else allow_private or ()
         guard = None if allowed is True else AddressGuard(allowed)
-        self._site = Site(None, Limits(timeout, max_chars, MAX_PAGE_BYTES), guard=guard)
+        limits = Limits(timeout, max_chars, MAX_PAGE_BYTES)
+        self._site = Site(None, limits, guard=guard, user_agent=user_agent)
         self.tools: list[Tool[..., Any]] = [tool(self._read, name="read_webpage", repeatable=True)]
 
     async def _read(self, url: str, offset: int = 0) -> str:

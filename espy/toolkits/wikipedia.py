@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from typing import Any
 
@@ -29,6 +30,8 @@ class Wikipedia:
     Args:
         language: The edition's code, such as `"de"`.
         base_url: Another MediaWiki: its origin, or the URL of its `api.php`.
+        user_agent: Your program's name and a contact, as in `"my-bot/1.0 (me@example.com)"`. Wikipedia
+            allows 200 requests a minute with a contact, and 10 without.
         timeout: The seconds that one search may take.
         max_chars: The length at which a result is cut.
 
@@ -41,6 +44,7 @@ class Wikipedia:
         language: str = "en",
         *,
         base_url: str | None = None,
+        user_agent: str | None = None,
         timeout: float = TIMEOUT,
         max_chars: int = 6000,
     ) -> None:
@@ -50,7 +54,8 @@ class Wikipedia:
         if not url.path.endswith(".php"):
             url = url.copy_with(path=url.path.rstrip("/").removesuffix("/w") + "/w/api.php")
         self._url = url
-        self._site = Site(url, Limits(timeout, max_chars), confined=True)
+        self._site = Site(url, Limits(timeout, max_chars), confined=True, user_agent=user_agent)
+        self._is_anonymous = not user_agent
         self.tools: list[Tool[..., Any]] = [tool(self._search, name="wikipedia", repeatable=True)]
 
     async def _search(self, query: str) -> str:
@@ -62,6 +67,12 @@ class Wikipedia:
         if not query.strip():
             raise ToolError("The query is empty. Give a title or a few keywords.")
         reply = await self._site.send(httpx.Request("GET", self._url, params={**_SEARCH, "gsrsearch": query}))
+        if reply.status in (403, 429) and self._is_anonymous:
+            # A tool's error goes to the model, and only the user can act on this.
+            logging.getLogger("espy").warning(
+                "Wikipedia limits requests that give no contact. Pass "
+                'Wikipedia(user_agent="my-bot/1.0 (me@example.com)").'
+            )
         if not reply.ok:
             raise self._site.failure(reply)
         answer = reply.json_object()

@@ -24,8 +24,9 @@ HEADERS = {"Authorization": "Bearer test-key"}
 
 
 @contextmanager
-def serving(**options):
-    app = mcp_server.make_server().streamable_http_app(**options)
+def serving(sse=False, **options):
+    tools = mcp_server.make_server()
+    app = tools.sse_app(sse_path="/mcp") if sse else tools.streamable_http_app(**options)
 
     async def guarded(scope, receive, send):
         if scope["type"] != "http" or (b"authorization", b"Bearer test-key") in scope["headers"]:

@@ -36,6 +36,18 @@ async def test_wikipedia_says_when_it_finds_nothing_fails_or_cuts(web):
             await search("rust")
 
 
+async def test_wikipedia_sends_your_contact_and_asks_for_one_when_it_is_limited(web, caplog):
+    web.on("/w/api.php", "", 429)
+    for user_agent in ("my-bot/1.0 (me@example.com)", None):
+        assert not caplog.messages
+        with pytest.raises(ToolError, match="429"):
+            await Wikipedia(base_url=web.url, user_agent=user_agent).tools[0]("rust")
+        assert web.last.headers["user-agent"].startswith(user_agent or "espy-agents/")
+    assert "user_agent=" in caplog.text
+    with pytest.raises(ValueError, match="one line"):
+        Wikipedia(user_agent="my-bot\r\nCookie: a")
+
+
 async def test_the_language_picks_the_edition(network):
     await Wikipedia(language="de").tools[0]("Rost")
     assert str(network.requests[0].url).startswith("https://de.wikipedia.org/w/api.php?")
