@@ -75,10 +75,12 @@ def with_extras(usage: Usage, price: Price | ListPrice, *, hour_writes: int = 0,
         return usage
     if isinstance(price, ListPrice):
         cost = _look_up(price, usage, cache_write_1h_tokens=hour_writes, web_searches=searches)
+        premium = cost - _look_up(price, usage, web_searches=searches)
     else:
         write_rate = price.input if price.cache_write is None else price.cache_write
-        cost = usage.cost + hour_writes * max(2 * price.input - write_rate, 0) / 1e6
-    return attrs.evolve(usage, cost=cost)
+        premium = hour_writes * max(2 * price.input - write_rate, 0) / 1e6
+        cost = usage.cost + premium
+    return attrs.evolve(usage, cost=cost, cache_savings=(usage.cache_savings or 0.0) - premium)
 
 
 def _look_up(price: ListPrice, usage: Usage, **extras: int) -> float:

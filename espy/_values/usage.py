@@ -34,7 +34,7 @@ def is_below_price_tiers(usage: Usage) -> bool:
     return usage.input_tokens < _LOWEST_TIER * max(usage.requests, 1)
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, getstate_setstate=False)
 class Usage:
     """What calls have used. Usages add up with `+`.
 
@@ -50,6 +50,7 @@ class Usage:
     cache_write_tokens: int = 0
     # This holds a price until the cost is read, because loading the price list would double a cold start.
     _cost: float | Pricing | None = attrs.field(default=None, alias="cost")
+    _savings: float | None = attrs.field(default=None, alias="cache_savings")
 
     @property
     def total_tokens(self) -> int:
@@ -61,14 +62,26 @@ class Usage:
         """Dollars, or `None` if any of the calls had no known price."""
         cost = self._cost
         if isinstance(cost, Pricing):
+            object.__setattr__(self, "_savings", _savings_at(cost, self))
             cost = cost.cost(self)
             object.__setattr__(self, "_cost", cost)
         is_empty = not (self.requests or self.total_tokens)
         return 0.0 if cost is None and is_empty else cost
 
+    @property
+    def cache_savings(self) -> float | None:
+        """The dollars that providers' prompt caches took off `cost`, or `None` if that is not known.
+
+        It is negative while more has been paid for writes to a cache than reads have saved.
+        """
+        if not (self.cached_tokens or self.cache_write_tokens) or self.cost == 0:
+            return 0.0
+        return None if self.cost is None else self._savings
+
     def __add__(self, other: Usage) -> Usage:
         if not isinstance(other, Usage):
             return NotImplemented
+        cost = self._cost_with(other)
         return Usage(
             requests=self.requests + other.requests,
             input_tokens=self.input_tokens + other.input_tokens,
@@ -76,8 +89,14 @@ class Usage:
             cached_tokens=self.cached_tokens + other.cached_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
-            cost=self._cost_with(other),
+            cost=cost,
+            cache_savings=self._savings_with(other) if isinstance(cost, int | float) else None,
         )
+
+    def _savings_with(self, other: Usage) -> float | None:
+        if self.cache_savings is None or other.cache_savings is None:
+            return None
+        return self.cache_savings + other.cache_savings
 
     def _cost_with(self, other: Usage) -> float | Pricing | None:
         """The cost of the sum. It stays a price for as long as that one price gives the right total."""
@@ -96,7 +115,17 @@ class Usage:
         return not (self.total_tokens or self._cost or has_unknown_cost)
 
     def __eq__(self, other: object) -> bool:
-        return self.to_dict() == other.to_dict() if isinstance(other, Usage) else NotImplemented
+        return self._as_billed() == other._as_billed() if isinstance(other, Usage) else NotImplemented
+
+    def _as_billed(self) -> dict[str, Any]:
+        return {**{name: getattr(self, name) for name in _COUNTS}, "cost": self.cost}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in attrs.fields(Usage)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for field in attrs.fields(Usage):  # An older pickle lacks the newer fields.
+            object.__setattr__(self, field.name, state.get(field.name, field.default))
 
     def __hash__(self) -> int:
         return hash((self.requests, self.input_tokens, self.output_tokens))
@@ -105,15 +134,31 @@ class Usage:
         return f"Usage({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The counts and the cost, as JSON values."""
-        return {**{name: getattr(self, name) for name in _COUNTS}, "cost": self.cost}
+        """The counts, the cost and any `cache_savings`, as JSON values."""
+        data = self._as_billed()
+        if self.cost and (self.cached_tokens or self.cache_write_tokens) and self.cache_savings is not None:
+            data["cache_savings"] = self.cache_savings
+        return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Usage:
         """The inverse of `to_dict`."""
         cost = data.get("cost")
         counts = {name: int(data.get(name, 0)) for name in _COUNTS}
-        return cls(**counts, cost=None if cost is None else float(cost))
+        savings = data.get("cache_savings")
+        return cls(
+            **counts,
+            cost=None if cost is None else float(cost),
+            cache_savings=None if savings is None else float(savings),
+        )
+
+
+def _savings_at(price: Pricing, usage: Usage) -> float | None:
+    if not (usage.cached_tokens or usage.cache_write_tokens):
+        return 0.0
+    cost = price.cost(usage)
+    uncached = price.cost(attrs.evolve(usage, cached_tokens=0, cache_write_tokens=0))
+    return None if cost is None or uncached is None else uncached - cost
 
 
 REFUSED = Usage(requests=1, cost=0.0)

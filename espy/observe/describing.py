@@ -13,13 +13,12 @@ from pydantic_core import to_json
 _SCALARS = frozenset({str, int, bool})
 MAX_DEPTH = 50
 MAX_DIGITS = 600  # The longest int to write. Python can be set to refuse to read one of over 640 digits.
-MAX_REPR = 20_000
 
 
 def safe_repr(value: object) -> str:
     """Describe an object by its `repr`. Its fields are not read, since they may hold secrets."""
     try:
-        return shorten(repr(value), MAX_REPR)
+        return repr(value)
     except Exception:
         return f"<{type(value).__name__}>"
 

@@ -115,6 +115,8 @@ class Site:
         user_agent: What every origin is told of who is asking.
     """
 
+    _user_agent = USER_AGENT  # An older pickle has none of its own.
+
     def __init__(
         self,
         url: httpx.URL | None,
@@ -125,7 +127,8 @@ class Site:
         confined: bool = False,
         user_agent: str | None = None,
     ) -> None:
-        self._identity = checked_headers({"user-agent": user_agent or USER_AGENT})
+        if user_agent:
+            self._user_agent = checked_headers({"user-agent": user_agent})["user-agent"]
         self.headers = checked_headers(headers)
         self.query = url.params if url else httpx.QueryParams()
         if url and url.userinfo:
@@ -136,6 +139,11 @@ class Site:
         self.secrets = Secrets([*self.headers.items(), *self.query.multi_items()])
         self._guard = guard
         self._confined = confined
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether its User-Agent is espy's own, which names no contact."""
+        return self._user_agent == USER_AGENT
 
     async def send(self, request: httpx.Request) -> Reply:
         """The final response, whatever its status. Any failure is a `ToolError` with no key in it."""
@@ -177,7 +185,7 @@ class Site:
 
     async def _connect(self, request: httpx.Request, trusted: bool) -> Reply:
         url = request.url.copy_with(userinfo=b"")
-        headers = httpx.Headers({**self._identity, "accept": "*/*"})
+        headers = httpx.Headers({"user-agent": self._user_agent, "accept": "*/*"})
         headers.update(request.headers)
         if trusted:
             headers.update(self.headers)

@@ -55,7 +55,6 @@ class Wikipedia:
             url = url.copy_with(path=url.path.rstrip("/").removesuffix("/w") + "/w/api.php")
         self._url = url
         self._site = Site(url, Limits(timeout, max_chars), confined=True, user_agent=user_agent)
-        self._is_anonymous = not user_agent
         self.tools: list[Tool[..., Any]] = [tool(self._search, name="wikipedia", repeatable=True)]
 
     async def _search(self, query: str) -> str:
@@ -67,7 +66,7 @@ class Wikipedia:
         if not query.strip():
             raise ToolError("The query is empty. Give a title or a few keywords.")
         reply = await self._site.send(httpx.Request("GET", self._url, params={**_SEARCH, "gsrsearch": query}))
-        if reply.status in (403, 429) and self._is_anonymous:
+        if reply.status in (403, 429) and self._site.is_anonymous:
             # A tool's error goes to the model, and only the user can act on this.
             logging.getLogger("espy").warning(
                 "Wikipedia limits requests that give no contact. Pass "

@@ -6,7 +6,7 @@ import threading
 import anyio
 import pytest
 
-from espy import Agent, Budget, Message, ProviderError, ToolCall, run_together, tool
+from espy import Agent, Budget, Message, Price, ProviderError, ToolCall, Usage, run_together, tool
 from espy._engine import prefixes
 from espy.batch import run_batch
 from espy.flows import SelfConsistency, fan_out
@@ -58,6 +58,19 @@ async def test_a_vote_pays_for_its_prompt_once(server, billing, spec):
     assert_paid_once(billing)
     assert agent.usage.cached_tokens == sum(bill.read for bill in billing.bills)
     assert [request.stream for request in server.requests] == [True, False, False, False]
+
+
+async def test_usage_says_what_the_cache_saved(server, billing):
+    agent = agent_on(server, price=Price(input=4, output=20, cached=0.4, cache_write=5))
+    await agent.ask(LONG)
+    assert agent.usage.cache_savings < 0
+    agent.model = server.model(CLAUDE, price=agent.model.price)
+    await agent.do_action(SelfConsistency(3), prompt="Sure?")
+    saved = agent.usage.input_tokens * (1 - billing.share) * 4 / 1e6
+    assert agent.usage.cache_savings == pytest.approx(saved)
+    stored = Usage.from_dict(agent.usage.to_dict())
+    assert (stored + agent.usage + Usage(requests=1, cost=1.0)).cache_savings == pytest.approx(2 * saved)
+    assert (stored + Usage(requests=1, cached_tokens=5, cost=1.0)).cache_savings is None
 
 
 @pytest.mark.parametrize("spec", MARKED)
