@@ -6,6 +6,7 @@ import functools
 from typing import Any, Generic, Self, TypeVar
 
 from espy._engine.stream import Stream, StreamedResult
+from espy._engine.streamed_action import NextReply
 from espy._tools.json_schema import Mismatch
 from espy._tools.output import NOTHING_YET, Output
 from espy._values.messages import Message
@@ -17,17 +18,20 @@ T = TypeVar("T")
 class PartialStream(StreamedResult, Generic[T]):
     """A typed value as it grows: `async for` gives the JSON so far, as plain dicts, lists and texts.
 
-    It is read and closed as a `Stream` is. What was shown cannot be taken back, so an invalid value
-    is not sent back to the model: the read raises `InvalidOutputError`.
+    It is read and closed as a `Stream` is. From `partial_completion`, an invalid value makes the read raise
+    `InvalidOutputError`. From `ask_stream`, it goes back to the model, and the value grows anew.
 
     Attributes:
         stream: The text underneath.
     """
 
-    def __init__(self, stream: Stream, output: Output) -> None:
-        self._values: list[T] = []
-        # The callback must not refer to the stream, or espy could never tell that the user has dropped it.
-        self.stream = stream.then(functools.partial(self._validate, output, self._values))
+    def __init__(self, stream: Stream, output: Output, values: list[T] | None = None) -> None:
+        """`values` is where an action will put the whole value. Without it, the stream's reply is read."""
+        self.stream = stream
+        self._values = [] if values is None else values
+        if values is None:
+            # The callback must not refer to the stream, or espy could never tell that the user dropped it.
+            stream.then(functools.partial(self._validate, output, self._values))
         self._output = output
         self._last = NOTHING_YET
         self._received: list[str] = []
@@ -54,6 +58,10 @@ class PartialStream(StreamedResult, Generic[T]):
 
     async def __anext__(self) -> Any:
         async for piece in self.stream:
+            if isinstance(piece, NextReply):
+                self._received = []
+                self._size = 0
+                self._parsed = 0
             self._received.append(piece)
             self._size += len(piece)
             # Parsing at every piece of a long value would be quadratic.

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from espy._agent.agent import Agent
 
 
-async def react(agent: Agent, *, max_steps: int = 25) -> str:
+MAX_STEPS = 25
+
+
+async def react(agent: Agent, *, max_steps: int = MAX_STEPS) -> str:
     """Call the model and run its tool calls until it answers, and return that text.
 
     It first goes on with any paused calls. A `return_direct` tool's result is the answer itself.
@@ -25,10 +28,10 @@ async def react(agent: Agent, *, max_steps: int = 25) -> str:
     return await loop(agent, lambda: agent.complete(tools=agent.tools), "react", max_steps)
 
 
-async def react_to_value(agent: Agent, target: Any) -> Any:
+async def react_to_value(agent: Agent, target: Any, *, max_steps: int = MAX_STEPS) -> Any:
     """The tool loop, then a typed value: many servers cannot take tools and a schema at once."""
     form_of(target)  # A type that no model can be asked for should fail before any tool runs.
-    await react(agent)
+    await react(agent, max_steps=max_steps)
     return await function_completion(agent, target)
 
 
@@ -53,7 +56,8 @@ async def loop(agent: Agent, step: Callable[[], Awaitable[Message | None]], name
             return answer
     raise StepLimitError(
         f"{name} took {max_steps} steps without a final answer. To allow more, "
-        f"run functools.partial({name}, max_steps={2 * max_steps}).",
+        f"pass max_steps={2 * max_steps} to ask, "
+        f"or run functools.partial({name}, max_steps={2 * max_steps}).",
         max_steps=max_steps,
     )
 

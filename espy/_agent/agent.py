@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from espy._actions.completions import (
-    FunctionCompletion,
-    PartialCompletion,
-    function_completion,
-    io_completion,
-)
+from espy._actions.completions import FunctionCompletion, PartialCompletion
 from espy._actions.partial_stream import PartialStream
-from espy._actions.react import react, react_to_value
+from espy._actions.react import react
 from espy._agent import pickles, saving, subagent
+from espy._agent.asking import ActionOptions, AskOptions, CallOptions, Prompt, Triggers, answering, ask_stream
 from espy._agent.event_stream import EventStream, watch
 from espy._agent.sync import run_blocking
 from espy._concurrency import Signal
-from espy._engine import listeners, tool_call
+from espy._engine import choices, listeners, tool_call
 from espy._engine.action import ActionRun
 from espy._engine.approval import Approval
 from espy._engine.budget import Budget
@@ -35,10 +31,11 @@ from espy._engine.registry import Registration
 from espy._engine.state import State
 from espy._engine.steps import WRAPPERS
 from espy._engine.stream import Stream
+from espy._engine.streamed_action import StreamedAction
 from espy._engine.toolbox import Toolbox, ToolLike, Tools
 from espy._tools.notation import Function
 from espy._tools.tool import Tool, ToolOptions, legal_name
-from espy._values.messages import Content, Message, ToolCall
+from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request, Schema
 from espy._values.usage import Usage
 from espy.providers.model import as_model, default_model
@@ -48,18 +45,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 A = TypeVar("A")
-Triggers = Trigger | Sequence[Trigger] | None
-Prompt = Content | Message
-
-
-class AskOptions(TypedDict, total=False):
-    timeout: float | None
-    cancel: Signal | None
-    listeners: Iterable[ListenerSpec]
-
-
-class ActionOptions(AskOptions, total=False):
-    prompt: Prompt | None
 
 
 class Agent:
@@ -121,6 +106,7 @@ class Agent:
     @model.setter
     def model(self, model: Model | str) -> None:
         self._model = as_model(model)
+        choices.overrule(self._core)
 
     @property
     def tools(self) -> Toolbox:
@@ -191,6 +177,8 @@ class Agent:
         timeout: float | None = None,
         cancel: Signal | None = None,
         listeners: Iterable[ListenerSpec] = (),
+        model: Model | str | None = None,
+        params: Mapping[str, Any] | None = None,
     ) -> Any:
         """Wait for the turn, push `prompt`, fire the trigger's listeners, and return `await fn(agent, args)`.
 
@@ -204,8 +192,11 @@ class Agent:
             timeout: Seconds for all of it: the wait for the turn, listeners, retries and tools.
             cancel: A `Signal` that stops it.
             listeners: Listeners for this call only, which hear every action nested in it, on any agent.
+            model: The model for this call and its forks. Sub-agents keep their own.
+            params: Model parameters, such as `{"temperature": 0}`, which hold as `model` does.
         """
-        run = ActionRun(self, _core_of, fn, args, trigger, timeout, cancel, listeners)
+        run = ActionRun(self, core_of, fn, args, trigger, timeout, cancel, listeners)
+        choices.choose(run, model, params)
         return await run.perform(prompt)
 
     @overload
@@ -219,13 +210,30 @@ class Agent:
     async def ask(
         self, prompt: Prompt, trigger: Triggers = None, *, output: Any = None, **options: Unpack[AskOptions]
     ) -> Any:
-        """Answer `prompt` with `react` if there are tools, else `io_completion`; as an `output` if given."""
-        if output is None:
-            return await self.do_action(
-                react if self.tools else io_completion, (), trigger, prompt=prompt, **options
-            )
-        action: Any = react_to_value if self.tools else function_completion
-        return await self.do_action(action, output, trigger, prompt=prompt, **options)
+        """Answer `prompt` with `react` if there are tools, else `io_completion`; as an `output` if given.
+
+        `max_steps` is the tool loop's limit on model calls. The other options are those of `do_action`.
+        """
+        action, args = answering(output, options.pop("max_steps", None), with_tools=bool(self.tools))
+        call_options: CallOptions = options
+        return await self.do_action(action, args, trigger, prompt=prompt, **call_options)
+
+    @overload
+    async def ask_stream(
+        self, prompt: Prompt, trigger: Triggers = None, *, output: None = None, **options: Unpack[AskOptions]
+    ) -> Stream: ...
+    @overload
+    async def ask_stream(
+        self, prompt: Prompt, trigger: Triggers = None, *, output: TypeForm[T], **options: Unpack[AskOptions]
+    ) -> PartialStream[T]: ...
+    async def ask_stream(
+        self, prompt: Prompt, trigger: Triggers = None, *, output: Any = None, **options: Unpack[AskOptions]
+    ) -> Any:
+        """`ask`, as a `Stream` of its text, or with `output` as a `PartialStream` of its value.
+
+        Tools run as it is read. Under an `around` listener, such as a vote, it gives only the final answer.
+        """
+        return await ask_stream(self, core_of, prompt, trigger, output, **options)
 
     @overload
     def ask_sync(
@@ -280,7 +288,12 @@ class Agent:
             **params: Model parameters for this call, such as `temperature`.
         """
         call = ModelCall(self, self._core)
+        if call.choices:
+            call.model = choices.chosen_model(call, self._core, call.model)
+            params = choices.chosen_params(call, params)
         request = call.request(tools, tool_choice, output, params)
+        if isinstance(call.parent, StreamedAction):
+            return await call.parent.relay(call, request, rewrite)
         async with aclosing(call.items(request, rewrite)) as items:
             async for item in items:
                 reply = item
@@ -298,6 +311,9 @@ class Agent:
     ) -> Stream:
         """The same call as `complete`, streamed. It pushes nothing; the reply is the stream's `.message`."""
         call = ModelCall(self, self._core)
+        if call.choices:
+            call.model = choices.chosen_model(call, self._core, call.model)
+            params = choices.chosen_params(call, params)
         request = call.request(tools, tool_choice, output, params)
         return Stream(functools.partial(call.items, request, rewrite))
 
@@ -344,7 +360,7 @@ class Agent:
 
     def adopt(self, fork: Agent) -> None:
         """Take a fork's buffer, with its pending calls and side effects, as this agent's own."""
-        self._core.state.adopt(_core_of(fork).state)
+        self._core.state.adopt(core_of(fork).state)
 
     def as_tool(
         self, name: str | None = None, description: str | None = None, **options: Any
@@ -353,7 +369,7 @@ class Agent:
 
         def start() -> subagent.Delegate:
             fork = self.fork()
-            return subagent.Delegate(fork, _core_of(fork).state, fork.ask, lambda: fork.do_action(react))
+            return subagent.Delegate(fork, core_of(fork), fork.ask, lambda: fork.do_action(react))
 
         defaults: ToolOptions = {
             "name": name or legal_name(self.name or "agent"),
@@ -442,7 +458,7 @@ class Agent:
     def _from_saved(cls, saved: saving.Saved, model: Model | str | None, options: dict[str, Any]) -> Self:
         system = options.pop("system", saved.system)
         agent = cls(system, saved.model() if model is None else model, **{"name": saved.name, **options})
-        core = _core_of(agent)
+        core = core_of(agent)
         if "messages" not in options:
             core.state.restore(saved.conversation)
         core.meter.total = saved.usage
@@ -452,12 +468,13 @@ class Agent:
         vars(self).update(pickles.upgraded(state))
 
 
-_core_of: Callable[[Agent], Core] = attrgetter("_core")
+core_of: Callable[[Agent], Core] = attrgetter("_core")
+"""An agent's private half, for the engine."""
 
 
 def listeners_of(agent: Agent) -> tuple[Registration, ...]:
     """The listeners that the agent has now."""
-    return _core_of(agent).registry.entries
+    return core_of(agent).registry.entries
 
 
 def _observers(verbose: bool) -> list[ListenerSpec]:

@@ -8,8 +8,9 @@ from typing import Any
 import attrs
 
 from espy._engine.approval import effects_in
+from espy._engine.choices import leave_behind
 from espy._engine.context import AgentView, current
-from espy._engine.state import State
+from espy._engine.core import Core
 from espy._engine.tool_call import Suspended, ToolRun
 from espy._tools.tool import Tool, mark_resumable
 from espy.errors import Paused
@@ -25,7 +26,7 @@ class Delegate:
     """
 
     agent: AgentView
-    state: State
+    core: Core
     ask: Callable[[str], Awaitable[str]]
     resume: Callable[[], Awaitable[str]]
 
@@ -40,22 +41,25 @@ def as_tool(start: Callable[[], Delegate], **options: Any) -> Tool[[str], Any]:
             prompt: The whole task. The agent sees nothing else of this conversation.
         """
         delegate = start()
+        state = delegate.core.state
         run = current()
+        if run is not None:
+            leave_behind(run, delegate.core)
         # If a user's tool calls this function, there is no call of its own to go on with later.
         call = run if isinstance(run, ToolRun) and run.tool and run.tool.__wrapped__ is ask else None
         resumed = call.resumed.inner if call and call.resumed else None
         try:
             if resumed is None:
                 return await delegate.ask(prompt)
-            delegate.state.restore(resumed)
+            state.restore(resumed)
             return await delegate.resume()
         except Paused as pause:
             if call is None or pause.agent is not delegate.agent:
                 raise
-            raise Suspended(delegate.state.snapshot()) from None
+            raise Suspended(state.snapshot()) from None
         except Exception as error:
-            if delegate.state.committed is not None:
-                error.add_note(effects_in(delegate.state.messages).strip())
+            if state.committed is not None:
+                error.add_note(effects_in(state.messages).strip())
             elif resumed is not None:  # The approved call has not run, and must not be lost.
                 raise Suspended(resumed, error) from None
             raise

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from espy._concurrency import LOCK
 from espy._engine.budget import Budget
@@ -53,9 +53,11 @@ class Host:
         ancestors: The meters of the agents that this one was forked from, which its usage adds to.
         speculative: Whether this is a fork that may be thrown away.
         labels: What each kind of wrapper noted about this fork when it was made.
+        exempt: The ids of the actions whose choices it ignores, since it is a sub-agent inside them.
+        overruled: The ids of the actions whose chosen model it ignores, since it was given one inside them.
     """
 
-    __slots__ = ("ancestors", "labels", "meter", "registry", "speculative")
+    __slots__ = ("ancestors", "exempt", "labels", "meter", "overruled", "registry", "speculative")
 
     def __init__(self) -> None:
         self.registry = Registry()
@@ -63,6 +65,8 @@ class Host:
         self.ancestors: tuple[weakref.ref[Meter], ...] = ()
         self.speculative = False
         self.labels: Mapping[type, Any] = {}
+        self.exempt: tuple[str, ...] = ()
+        self.overruled: tuple[str, ...] = ()
 
     def is_fork_of(self, other: Host) -> bool:
         return any(ancestor() is other.meter for ancestor in self.ancestors)
@@ -73,6 +77,15 @@ class Host:
         return [self.meter, *filter(None, ancestors)]
 
 
+class Choice(NamedTuple):
+    """What the action `run_id` chose for the agent `host` and its forks, in place of their own settings."""
+
+    run_id: str
+    host: Host
+    model: Model | None
+    params: Mapping[str, Any]
+
+
 class Run:
     """One action, model call, tool call or listener call, with what it inherits from the runs around it.
 
@@ -80,6 +93,7 @@ class Run:
         number: A later run has a higher number.
         action: The innermost action.
         budgets, meters: Everything that a model call made here is charged to.
+        choices: What the actions around it chose, outermost first.
         holds: The reservations of the model calls whose listeners this run is inside.
         listeners: The per-call listeners, and those that follow an agent into other agents.
         listener_error: What one of those listeners raised in here. A tool must not make it its result.
@@ -95,6 +109,7 @@ class Run:
     action: ActionScope | None = None
     budgets: tuple[Budget, ...] = ()
     meters: tuple[Meter, ...] = ()
+    choices: tuple[Choice, ...] = ()
     holds: tuple[Hold, ...] = ()
     listeners: tuple[Registration, ...] = ()
     listener_error: Exception | None = None
@@ -117,6 +132,7 @@ class Run:
             self.action = parent.action
             self.budgets = parent.budgets
             self.meters = parent.meters
+            self.choices = parent.choices
             self.holds = parent.holds
             self.listeners = parent.listeners
             self.muted = parent.muted
