@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import attrs
 
 from espy import Agent, Stream
-from espy.flows.checks import refuse_action, takes_input
+from espy.flows._inputs import flow_of, takes_input
+from espy.flows.checks import refuse_action
 from espy.flows.search import Search
-from espy.flows.self_consistency import SelfConsistency
 
 Step: TypeAlias = str | Callable[..., Awaitable[Any]]
 
@@ -41,12 +41,14 @@ class Chain:
         if args is None and isinstance(self.steps[0], str) and "{input}" in self.steps[0]:
             raise ValueError("The chain's first prompt has an {input}. Give it: do_action(chain, input).")
         result = args
-        for step in self.steps:
+        for number, step in enumerate(self.steps):
             result = await _as_input(result)
             if isinstance(step, str):
                 result = await agent.ask(step.replace("{input}", str(result)))
             else:
-                result = await agent.do_action(step, result if _takes_input(step) else ())
+                # A later step finds its input in the buffer. The chain's own input is not there yet.
+                is_prompt = number == 0 and isinstance(result, str) and flow_of(step) is not None
+                result = await agent.do_action(step, result if is_prompt or takes_input(step) else ())
         return result
 
 
@@ -54,10 +56,3 @@ async def _as_input(result: Any) -> Any:
     if isinstance(result, Stream):
         return "".join([piece async for piece in result])
     return result.best.state if isinstance(result, Search) else result
-
-
-def _takes_input(action: Callable[..., Any]) -> bool:
-    """Whether the action takes an input. For a vote or its `vote` method, look at the sampled action."""
-    while isinstance(vote := getattr(action, "__self__", action), SelfConsistency):
-        action = vote.action
-    return takes_input(action)

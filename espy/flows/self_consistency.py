@@ -3,45 +3,43 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
-from typing import Any, Generic, Literal, NamedTuple
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Generic, Literal
 
 import attrs
 from typing_extensions import TypeVar
 
-from espy import Agent, BudgetError, InvalidOutputError, PartialStream, Paused, Stream, io_completion
-from espy.flows.branches import is_survivable, run_all, warn_of
-from espy.flows.checks import is_count, is_function, takes_input
-from espy.flows.keys import Counts, Key, plain
+from espy import Agent, io_completion
+from espy.flows._inputs import Action, RunsAction, with_args
+from espy.flows._pickles import GainsFields
+from espy.flows._samples import Sample, budget_error, failures, judge, survivors, take, usable
+from espy.flows.branches import is_survivable
+from espy.flows.checks import as_number, is_count, is_function, result_of
+from espy.flows.keys import Counts, Key, default_key, plain
 
 T = TypeVar("T", default=str)
 
 
-@attrs.frozen
-class Vote(Generic[T]):
+@attrs.frozen(getstate_setstate=False)
+class Vote(GainsFields, Generic[T]):
     """How a vote went.
 
     Attributes:
-        answer: The first result that had the commonest key.
-        counts: The votes for each key, commonest first, and the earlier of two that tie.
+        answer: The first result that had the winning key; with `weight`, the heaviest such result.
+        counts: The votes for each key, commonest first, and the earlier of two that tie. With `weight`,
+            each is a sum of weights.
         samples: The results that were counted, in the order of their forks.
         errors: What the samples that failed raised.
         stopped: Why it ended before all its samples were in, if it did.
+        abstained: The results that were not counted, because `key` gave `None` for them.
     """
 
     answer: T
-    counts: Mapping[Any, int]
+    counts: Mapping[Any, float]
     samples: tuple[T, ...]
     errors: tuple[Exception, ...]
     stopped: Literal["confidence", "budget"] | None
-
-
-class _Ballot(NamedTuple):
-    fork: Agent
-    result: Any
-    key: Key
+    abstained: tuple[T, ...] = ()
 
 
 def _is_chance(flow: object, field: object, value: Any) -> None:
@@ -51,8 +49,8 @@ def _is_chance(flow: object, field: object, value: Any) -> None:
         raise ValueError(f"confidence must lie between 0 and 1, such as 0.95, not {value}.")
 
 
-@attrs.frozen
-class SelfConsistency(Generic[T]):
+@attrs.frozen(getstate_setstate=False)
+class SelfConsistency(RunsAction, GainsFields, Generic[T]):
     """An action, or an `around` listener, that samples on forks and adopts the commonest answer.
 
     A sample that fails with a `ProviderError` or `InvalidOutputError` is left out, with a warning. If the
@@ -60,16 +58,23 @@ class SelfConsistency(Generic[T]):
 
     Args:
         samples: The most samples to take.
-        action: What each fork runs, with this action's `args`. As a listener it runs what it wraps.
+        action: What each fork runs, with this action's `args`. If it takes none, they are the prompt.
+            As a listener, the flow runs what it wraps.
         key: Makes equal what should count as one answer. By default, text is compared without its case or
-            the space and punctuation around it. Raising `InvalidOutputError` leaves the sample out.
+            the space and punctuation around it, and a number by its value. If `key` gives `None`, the
+            sample abstains, unless all do. Raising `InvalidOutputError` leaves the sample out.
         confidence: Sample in waves, and stop once the leader is this likely to stay ahead.
+        weight: `weight(fork, result)` gives how many votes a sample counts for, from 0 up. It may ask the
+            fork's model, and that exchange is not kept.
     """
 
     samples: int = attrs.field(validator=is_count)
     action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)  # type: ignore[assignment]
     key: Callable[[T], Any] | None = attrs.field(default=None, kw_only=True, validator=is_function)
     confidence: float | None = attrs.field(default=None, kw_only=True, validator=_is_chance)
+    weight: Callable[[Agent, T], Awaitable[float] | float] | None = attrs.field(
+        default=None, kw_only=True, validator=is_function
+    )
 
     async def __call__(self, agent: Agent, args: Any = ()) -> T:
         """Vote, and return the answer."""
@@ -81,81 +86,109 @@ class SelfConsistency(Generic[T]):
 
     async def vote(self, agent: Agent, args: Any = ()) -> Vote[T]:
         """Vote, adopt the winner's buffer and return the whole count. This is an action too."""
-        if not takes_input(self.action) and args not in ((), None):
-            raise TypeError(
-                f"The vote's action takes no args, but got {args!r:.80}. "
-                "Give a question as do_action(vote, prompt=...)."
-            )
-        return await self._vote(agent, lambda fork: fork.do_action(self.action, args))
+        return await with_args(self, self._vote, agent, args)
 
-    async def _vote(self, agent: Agent, action: Callable[[Agent], Awaitable[Any]]) -> Vote[T]:
-        ballots: list[_Ballot] = []
-        errors: list[Exception] = []
-        tally: Counter[Key] = Counter()
-        budget_error: Exception | None = None
-        left = self.samples
+    async def _vote(self, agent: Agent, action: Action) -> Vote[T]:
+        samples: list[Sample] = []
+        keys: dict[Sample, Key] = {}  # A sample that abstains has none.
         # A wave is counted only when all of it is in, so no outcome depends on which reply came first.
-        while not budget_error and (size := self._next_wave(tally, left)):
-            left -= size
-            wave, failed, budget_error = await self._sample(agent, action, size)
-            ballots += wave
-            errors += failed
-            tally.update(ballot.key for ballot in wave)
-        if not ballots:
-            raise budget_error or errors[0]
+        while not budget_error(samples):
+            size = self._next_wave(_sides(keys), self.samples - len(samples))
+            if not size:
+                break
+            wave = await take(agent, action, size)
+            samples += wave
+            keys |= await self._keys(wave)
+            if self.weight is not None:
+                await judge([sample for sample in wave if sample in keys], self._weight, "weight")
 
-        ranked = tally.most_common()
-        winner = next(ballot for ballot in ballots if ballot.key == ranked[0][0])
-        results = tuple(ballot.result for ballot in ballots)
-        stopped: Any = "budget" if budget_error else "confidence" if left else None
+        answered = survivors(samples, "the vote's samples")
+        sides = _sides(keys) or {Key(None): answered}
+        winner = max(next(iter(sides.values())), key=_votes_of)
+        counted = {sample: key for key, side in sides.items() for sample in side}
+        vote = Vote(
+            answer=winner.result,
+            counts=Counts((key, _total(side)) for key, side in sides.items()),
+            samples=tuple(sample.result for sample in answered if sample in counted),
+            errors=tuple(failures(samples)),
+            stopped="budget"
+            if budget_error(samples)
+            else "confidence"
+            if len(samples) < self.samples
+            else None,
+            abstained=tuple(sample.result for sample in answered if sample not in counted),
+        )
         await agent.note(
             "vote",
-            answer=str(winner.result),
-            counts=[[str(key.value), count] for key, count in ranked],
-            samples=len(ballots),
-            errors=len(errors),
-            stopped=stopped,
+            answer=str(vote.answer),
+            counts=[[str(key.value), _total(side)] for key, side in sides.items()],
+            samples=len(vote.samples),
+            errors=len(vote.errors),
+            stopped=vote.stopped,
+            ballots=[_ballot(sample, counted.get(sample)) for sample in samples],
+            adopted=samples.index(winner),
         )
-        warn_of(errors, "the vote's samples")
         agent.adopt(winner.fork)
-        return Vote(winner.result, Counts(ranked), results, tuple(errors), stopped)
+        return vote
 
-    async def _sample(
-        self, agent: Agent, action: Callable[[Agent], Awaitable[Any]], size: int
-    ) -> tuple[list[_Ballot], list[Exception], BudgetError | None]:
-        """Run one wave of samples. Return its ballots, its failures and the `BudgetError`, if any."""
-        forks = [agent.fork(speculative=True) for _ in range(size)]
-        try:
-            outcomes = await run_all([partial(action, fork) for fork in forks], keep=is_survivable)
-        except Paused as pause:
-            if pause.agent in forks:  # Whoever approves calls looks for them in `agent.pending`.
-                agent.adopt(pause.agent)
-                pause.agent = agent
-            raise
-        budget_error = next((error for _, error in outcomes if isinstance(error, BudgetError)), None)
-        ballots = []
-        errors = []
-        for fork, (result, error) in zip(forks, outcomes, strict=True):
-            if isinstance(result, Stream | PartialStream):
-                raise TypeError("A vote cannot compare streams. Use io_completion or function_completion.")
-            if isinstance(error, BudgetError) or (budget_error and error is None and _is_cut_off(fork)):
-                continue
-            if error is not None:
-                errors.append(error)
-                continue
+    async def _keys(self, samples: Sequence[Sample]) -> dict[Sample, Key]:
+        if self.key is None:
+            return {sample: default_key(plain(sample.result)) for sample in usable(samples)}
+        keys = {}
+        for sample in usable(samples):
             try:
-                ballots.append(_Ballot(fork, result, Key((self.key or plain)(result))))
-            except InvalidOutputError as rejection:
-                errors.append(rejection)
-        return ballots, errors, budget_error
+                key = await result_of(self.key(sample.result))
+            except Exception as error:
+                if not is_survivable(error):
+                    raise
+                sample.error = error
+            else:
+                if key is not None:
+                    keys[sample] = Key(key)
+        return keys
 
-    def _next_wave(self, tally: Counter[Key], left: int) -> int:
-        """The fewest further samples that could end the vote: none, if it is decided."""
+    async def _weight(self, fork: Agent, result: T) -> float:
+        assert self.weight is not None
+        weight = await as_number(self.weight(fork, result), "weight", result)
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"weight must be finite and at least 0, but for {result!r:.80} it is {weight}.")
+        return weight
+
+    def _next_wave(self, sides: Mapping[Key, list[Sample]], left: int) -> int:
+        """The fewest further samples that could end the vote: none, if it is decided.
+
+        Weights choose the leader, but the rule counts samples: one heavy sample is little evidence.
+        """
         if self.confidence is None:
             return left
-        first, second, *_ = (*(count for _, count in tally.most_common(2)), 0, 0)
-        sizes = range(0 if tally else 1, left)
+        first, *others = [len(side) for side in sides.values()] or [0]
+        second = max(others, default=0)
+        sizes = range(0 if sides else 1, left)
         return next((n for n in sizes if _chance_of_lead(first + n, second) >= self.confidence), left)
+
+
+def _sides(keys: Mapping[Sample, Key]) -> dict[Key, list[Sample]]:
+    """The samples for each key, most votes first. A tie goes to more samples, and then to the earliest."""
+    sides: dict[Key, list[Sample]] = {}
+    for sample, key in keys.items():
+        if sample.error is None:
+            sides.setdefault(key, []).append(sample)
+    return dict(sorted(sides.items(), key=lambda pair: (-_total(pair[1]), -len(pair[1]))))
+
+
+def _total(side: Sequence[Sample]) -> float:
+    return sum(map(_votes_of, side))
+
+
+def _votes_of(sample: Sample) -> float:
+    return 1 if sample.verdict is None else float(sample.verdict)
+
+
+def _ballot(sample: Sample, key: Key | None) -> dict[str, Any]:
+    """How a sample voted, for the note."""
+    if key is None:
+        return sample.to_note(key=None, weight=None, abstained=sample.error is None)
+    return sample.to_note(key=str(key.value), weight=_votes_of(sample), abstained=False)
 
 
 def _chance_of_lead(first: int, second: int) -> float:
@@ -165,8 +198,3 @@ def _chance_of_lead(first: int, second: int) -> float:
     """
     n = first + second + 1
     return 1 - sum(math.comb(n, k) for k in range(second + 1)) / (1 << n)
-
-
-def _is_cut_off(fork: Agent) -> bool:
-    """Whether the reply was cut off, as happens when a budget has few tokens left for its last call."""
-    return bool(fork.messages) and fork.messages[-1].finish_reason == "length"

@@ -5,7 +5,7 @@ import zlib
 
 import anyio
 
-from espy import Note
+from espy import Agent, Note
 from espy.testing import ScriptedModel
 
 
@@ -50,3 +50,11 @@ class Gate:
             self.open.set()
         with anyio.fail_after(10):
             await self.open.wait()
+
+
+def saying(*replies, **options):
+    return Agent(None, ScriptedModel(replies), **options)
+
+
+def texts(messages):
+    return [message.text for message in messages]

@@ -5,8 +5,8 @@ import warnings
 import anyio
 import pytest
 
-from espy import Agent, Budget, ModelEnd, ProviderError, journal
-from espy.flows import Chain, SelfConsistency, TreeOfThought, fan_out
+from espy import Agent, Budget, BudgetError, ModelEnd, ProviderError, journal
+from espy.flows import BestOfN, Cascade, Chain, Refine, SelfConsistency, TreeOfThought, fan_out
 from espy.testing import ScriptedModel
 from tests.flows.helpers import pick, shuffled_model
 
@@ -37,6 +37,21 @@ async def spread(agent):
     return [str(result) for result in results]
 
 
+async def objection(fork, text):
+    return None if await fork.ask(f"check {text}") == "d" else f"not {text}"
+
+
+async def nested(agent):
+    async def sample(fork, item):
+        weighted = SelfConsistency(3, weight=lambda fork, text: len(text))
+        cascade = Cascade([fork.model] * 2, lambda fork, text: len(text) > 2, weighted)
+        best = BestOfN(7, lambda fork, text: len(text), enough=4)
+        flows = [cascade, best, Refine(objection, 3, best)]
+        return await fork.do_action(flows[item], f"item {item}")
+
+    return [await agent.do_action(sample, item) for item in range(3)]
+
+
 def searching(strategy, evaluate=evaluate):
     async def search(agent):
         flow = TreeOfThought(propose, evaluate, breadth=2, depth=3, key=sorted, strategy=strategy, rollouts=6)
@@ -48,6 +63,7 @@ def searching(strategy, evaluate=evaluate):
 
 FLOWS = {name: searching(name) for name in ("beam", "dfs", "mcts")}
 FLOWS |= {"vote": vote, "fan_out": spread, "votes in a search": searching("beam", evaluate_by_vote)}
+FLOWS["nested"] = nested
 every_flow = pytest.mark.parametrize("flow", FLOWS.values(), ids=FLOWS)
 
 
@@ -64,7 +80,7 @@ async def outcome(flow, model, budget=None):
     with warnings.catch_warnings(record=True, action="always") as warned:
         try:
             result = await agent.do_action(flow)
-        except ProviderError as error:
+        except (BudgetError, ProviderError) as error:
             result = str(error)
     said = [str(each.message) for each in warned if each.category is UserWarning]
     return result, said, [message.text for message in agent.messages], agent.usage.requests

@@ -1,4 +1,7 @@
 import json
+import math
+import pickle
+import random
 
 import attrs
 import pytest
@@ -21,11 +24,8 @@ from espy import (
 )
 from espy.flows import SelfConsistency, TreeOfThought
 from espy.testing import ScriptedModel
-from tests.flows.helpers import Gate, notes_of
-
-
-def saying(*replies, **options):
-    return Agent(None, ScriptedModel(replies), **options)
+from tests.flows.helpers import Gate, notes_of, saying
+from tests.pickled import load
 
 
 async def vote_on(*replies, **options):
@@ -272,10 +272,23 @@ async def test_a_vote_leaves_a_note_for_traces():
     notes = notes_of(agent)
     with pytest.warns(UserWarning, match="1 of"):
         await agent.do_action(SelfConsistency(5, key=lambda text: [int(text)]), prompt="?")
+    [(name, note)] = notes
+    ballots = note.pop("ballots")
     counts = [["[2]", 2], ["[1]", 1]]
-    assert notes == [
-        ("vote", {"answer": "2", "counts": counts, "samples": 3, "errors": 1, "stopped": "budget"})
+    assert name == "vote"
+    assert note == {
+        "answer": "2",
+        "counts": counts,
+        "samples": 3,
+        "errors": 1,
+        "stopped": "budget",
+        "adopted": 2,
+    }
+    assert ballots[:2] == [
+        {"answer": "1", "key": "[1]", "weight": 1, "abstained": False, "error": None},
+        {"answer": None, "key": None, "weight": None, "abstained": False, "error": "ProviderError: down"},
     ]
+    assert ballots[4]["error"].startswith("BudgetError")
 
 
 @pytest.mark.parametrize(
@@ -290,17 +303,13 @@ async def test_a_vote_leaves_a_note_for_traces():
         ({"confidence": float("nan")}, ValueError),
         ({"confidence": "high"}, TypeError),
         ({"key": "answer"}, TypeError),
+        ({"weight": 2}, TypeError),
         ({"action": None}, TypeError),
     ],
 )
 def test_a_wrong_setting_is_named_where_it_is_written(settings, error):
     with pytest.raises(error, match=next(iter(settings))):
         SelfConsistency(**{"samples": 3, **settings})
-
-
-async def test_a_question_given_as_args_is_pointed_to_prompt():
-    with pytest.raises(TypeError, match=r"'Why\?'.*prompt="):
-        await saying().do_action(SelfConsistency(3), "Why?")
 
 
 async def test_searches_vote_by_their_best_state():
@@ -318,3 +327,119 @@ async def test_a_vote_given_as_a_pair_goes_around_the_action():
 
 async def test_a_grades_minus_is_no_punctuation():
     assert (await vote_on("A-", "A", "a-.", "A -")).counts == {"a-": 2, "a": 2}
+
+
+async def test_one_number_is_one_answer_and_its_key_stays_text():
+    vote = await vote_on("990", "990", "1,000", "1000", "1000.00")
+    assert (vote.answer, list(vote.counts.items())) == ("1,000", [("1,000", 3), ("990", 2)])
+    for counts in (vote.counts, pickle.loads(pickle.dumps(vote)).counts):
+        assert counts == {"1000": 3, "990": 2}
+        assert (counts["1000.0"], 1000 in counts) == (3, False)
+    assert "1000" not in (await vote_on("1,000", key=str)).counts
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["1000", "**1,000**.", "+1000", "1e3", "1\u202f000", "1000.0", "\uff11\uff10\uff10\uff10"],
+        [".5", "0.5", "0.50", "1/2", "5E-1"],
+        ["-5", "\u22125", "\u20135", "-5.0"],
+        ["0", "-0", "0.0"],
+        ["100000", "1,00,000"],
+        ["$1,000.50", "$1000.5"],
+        ["12.50%", "12.5%"],
+        ["2.50 kg", "2.5 kg"],
+        ["It is 1,000 or 7.0.", "It is 1000 or 7"],
+        ["It costs $2.50", "It costs $2.5"],
+    ],
+    ids=lambda spellings: spellings[0],
+)
+async def test_the_default_key_joins_the_spellings_of_a_number(spellings):
+    assert len((await vote_on(*spellings)).counts) == 1
+
+
+async def test_the_default_key_keeps_apart_what_only_looks_like_one_number():
+    answers = ["007", "7", "$7", "1,2", "12", "1.2", "1.2.0", "Python 3.10", "Python 3.1", "1,2,345", "12345"]
+    answers += ["0,123", "123", "9007199254740993", "9007199254740992", "1/0", "1e9999", "9" * 5000, "nan"]
+    answers += ["v1.0", "v1", "1, 000", "1000", "1.000,5", "1,5", "2,100,200", "2, 100, 200"]
+    assert len((await vote_on(*answers)).counts) == len(answers)
+
+
+async def test_numbers_are_counted_by_value_however_they_are_written():
+    rng = random.Random(0)
+    values = [rng.choice([-1, 1]) * rng.randrange(1, 8) ** 7 / 4 for _ in range(80)]
+    texts = [format(value, rng.choice([",.2f", ".3f", "+.2f", ".12e", ",", ""])) for value in values]
+    counts = (await vote_on(*texts)).counts
+    assert {float(text.replace(",", "")): n for text, n in counts.items()} == {
+        v: values.count(v) for v in values
+    }
+
+
+def digits_or_none(text):
+    return int(text) if text.isdigit() else None
+
+
+async def test_a_sample_whose_key_is_none_abstains():
+    agent = saying("eh", "7", "um", "eh", "7")
+    notes = notes_of(agent)
+    vote = await agent.do_action(SelfConsistency(5, key=digits_or_none).vote, prompt="?")
+    assert (vote.answer, vote.counts, vote.samples) == ("7", {7: 2}, ("7", "7"))
+    assert (vote.abstained, vote.errors) == (("eh", "um", "eh"), ())
+    assert [ballot["abstained"] for ballot in notes[0][1]["ballots"]] == [True, False, True, True, False]
+    assert notes[0][1]["adopted"] == 1
+
+
+async def test_if_all_abstain_the_first_stands():
+    vote = await vote_on("eh", "um", key=digits_or_none)
+    assert (vote.answer, vote.counts, vote.abstained) == ("eh", {None: 2}, ())
+
+
+async def test_abstaining_gives_no_confidence():
+    vote = await vote_on(*"xxxx7777xx", key=digits_or_none, confidence=0.95)
+    assert (vote.counts, len(vote.abstained), vote.stopped) == ({7: 4}, 4, "confidence")
+
+
+async def test_a_typed_none_is_an_answer_under_the_default_key():
+    agent = saying('{"value": 7}', '{"value": null}', '{"value": null}')
+    assert await agent.do_action(SelfConsistency(3, function_completion), int | None, prompt="?") is None
+
+
+async def test_key_may_be_async():
+    async def first(text):
+        return text[0]
+
+    assert (await vote_on("b", "ax", "ay", key=first)).counts == {"a": 2, "b": 1}
+
+
+async def test_a_sample_counts_for_its_weight_and_the_heaviest_of_the_winners_is_adopted():
+    weights = {"a": 0.5, "b": 1, "B": 2}
+    agent = saying("a", "a", "b", "a", "B")
+    flow = SelfConsistency(5, weight=lambda fork, text: weights[text])
+    vote = await agent.do_action(flow.vote, prompt="?")
+    assert (vote.answer, list(vote.counts.items())) == ("B", [("b", 3), ("a", 1.5)])
+    assert agent.messages[-1].text == "B"
+
+
+async def test_equal_weights_leave_it_to_the_number_of_samples():
+    assert (await vote_on("a", "b", "b", weight=lambda fork, text: 0)).answer == "b"
+
+
+async def test_one_heavy_sample_gives_no_confidence():
+    vote = await vote_on(*"baaaaaaa", weight=lambda fork, text: 100 if text == "b" else 1, confidence=0.95)
+    assert (vote.answer, len(vote.samples), vote.stopped) == ("b", 8, None)
+
+
+async def test_a_sample_that_abstains_is_not_weighed():
+    vote = await vote_on("eh", "7", key=digits_or_none, weight=lambda fork, text: int(text))
+    assert vote.counts == {7: 7}
+
+
+@pytest.mark.parametrize("weight", [-1, math.inf, math.nan, "1", None])
+async def test_a_wrong_weight_is_named(weight):
+    with pytest.raises((TypeError, ValueError), match=r"weight.*'a'"):
+        await vote_on("a", weight=lambda fork, text: weight)
+
+
+async def test_released_pickles_have_the_new_fields():
+    assert load("SelfConsistency") == SelfConsistency(3) == pickle.loads(pickle.dumps(SelfConsistency(3)))
+    assert (load("Vote").abstained, load("Vote").counts["4"]) == ((), 2)

@@ -1,0 +1,106 @@
+"""Running an action on speculative forks and judging the results, for the flows that adopt one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import attrs
+
+from espy import Agent, BudgetError, PartialStream, Paused, Stream
+from espy.flows._inputs import Action
+from espy.flows.branches import describe, is_survivable, run_all, warn_of
+from espy.flows.checks import result_of
+
+
+@attrs.define(eq=False)
+class Sample:
+    """One run of an action.
+
+    Attributes:
+        verdict: What the user's function said of the result.
+        error: Why the flow must go on without it.
+    """
+
+    fork: Agent
+    result: Any = None
+    error: Exception | None = None
+    verdict: Any = None
+
+    def to_note(self, **facts: Any) -> dict[str, Any]:
+        """The sample as JSON values. One that failed before it had a result has no `answer`."""
+        answer = None if self.error and self.result is None else str(self.result)
+        return {"answer": answer, **facts, "error": describe(self.error) if self.error else None}
+
+
+async def take(agent: Agent, action: Action, count: int = 1) -> list[Sample]:
+    """Run the action on `count` speculative forks at once. The samples are in the order of the forks."""
+    forks = [agent.fork(speculative=True) for _ in range(count)]
+    try:
+        outcomes = await run_all([partial(action, fork) for fork in forks], keep=is_survivable)
+    except Paused as pause:
+        if pause.agent in forks:  # Whoever approves calls looks for them in `agent.pending`.
+            agent.adopt(pause.agent)
+            pause.agent = agent
+        raise
+    if any(isinstance(result, Stream | PartialStream) for result, _ in outcomes):
+        raise TypeError("This flow cannot judge streams. Use io_completion or function_completion.")
+    samples = [Sample(fork, result, error) for fork, (result, error) in zip(forks, outcomes, strict=True)]
+    drop_cut_off(samples)
+    return samples
+
+
+async def judge(samples: Sequence[Sample], function: Callable[[Agent, Any], Any], name: str) -> None:
+    """Set the `verdict` of each usable sample to `function(fork, result)`, for all at once.
+
+    Each call is an action called `name`. What it says to the fork's model is not kept.
+    """
+
+    async def verdict_on(fork: Agent, sample: Sample) -> Any:
+        conversation = fork.messages.copy()
+        try:
+            verdict = await result_of(function(fork, sample.result))
+        except Exception as error:
+            error.add_note(f"The flow's `{name}` raised this, for the result {sample.result!r:.80}")
+            raise
+        fork.messages = conversation
+        return verdict
+
+    verdict_on.__name__ = name
+    waiting = usable(samples)
+    jobs = [partial(each.fork.do_action, partial(verdict_on, sample=each)) for each in waiting]
+    for sample, (verdict, error) in zip(waiting, await run_all(jobs, keep=is_survivable), strict=True):
+        sample.verdict = verdict
+        sample.error = error
+
+
+def usable(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.error is None]
+
+
+def budget_error(samples: Sequence[Sample]) -> BudgetError | None:
+    """The error of the first sample that a budget stopped, if one did."""
+    return next((sample.error for sample in samples if isinstance(sample.error, BudgetError)), None)
+
+
+def failures(samples: Sequence[Sample]) -> list[Exception]:
+    """The samples' errors. A budget that runs out is no failure."""
+    return [each.error for each in samples if each.error and not isinstance(each.error, BudgetError)]
+
+
+def drop_cut_off(samples: Sequence[Sample]) -> None:
+    """If the budget ran out, leave out the replies that were cut off, since it had few tokens for them."""
+    error = budget_error(samples)
+    for sample in usable(samples) if error else ():
+        if sample.fork.messages and sample.fork.messages[-1].finish_reason == "length":
+            sample.error = error
+
+
+def survivors(samples: Sequence[Sample], what: str) -> list[Sample]:
+    """The usable samples, with one warning for those that failed. If there are none, raise the reason."""
+    left = usable(samples)
+    if not left:
+        raise budget_error(samples) or failures(samples)[0]
+    warn_of(failures(samples), what)
+    return left
