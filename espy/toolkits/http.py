@@ -112,7 +112,10 @@ class Site:
         limits: The bounds of one exchange, redirects included.
         guard: Checks each connection, except those to the host of `url`.
         confined: Refuse a redirect to another origin.
+        user_agent: What every origin is told of who is asking.
     """
+
+    _user_agent = USER_AGENT  # An older pickle has none of its own.
 
     def __init__(
         self,
@@ -122,7 +125,10 @@ class Site:
         headers: Mapping[str, str] | None = None,
         guard: AddressGuard | None = None,
         confined: bool = False,
+        user_agent: str | None = None,
     ) -> None:
+        if user_agent:
+            self._user_agent = checked_headers({"user-agent": user_agent})["user-agent"]
         self.headers = checked_headers(headers)
         self.query = url.params if url else httpx.QueryParams()
         if url and url.userinfo:
@@ -133,6 +139,11 @@ class Site:
         self.secrets = Secrets([*self.headers.items(), *self.query.multi_items()])
         self._guard = guard
         self._confined = confined
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether its User-Agent is espy's own, which names no contact."""
+        return self._user_agent == USER_AGENT
 
     async def send(self, request: httpx.Request) -> Reply:
         """The final response, whatever its status. Any failure is a `ToolError` with no key in it."""
@@ -174,7 +185,7 @@ class Site:
 
     async def _connect(self, request: httpx.Request, trusted: bool) -> Reply:
         url = request.url.copy_with(userinfo=b"")
-        headers = httpx.Headers({"user-agent": USER_AGENT, "accept": "*/*"})
+        headers = httpx.Headers({"user-agent": self._user_agent, "accept": "*/*"})
         headers.update(request.headers)
         if trusted:
             headers.update(self.headers)
