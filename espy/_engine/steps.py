@@ -10,7 +10,7 @@ import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
@@ -23,8 +23,14 @@ from espy._values.messages import Content, Message, ToolCall
 from espy._values.request import Model, Request
 from espy._values.usage import Usage
 
+W = TypeVar("W", bound="Wrapper")
+
 Reply: TypeAlias = AsyncGenerator[str | Message, None]
 """The pieces of a reply's text, if it streams, and then the whole message."""
+
+
+StepKind: TypeAlias = Literal["embedding", "value"]
+"""A request for embeddings, or a value that `espy.recorded` makes."""
 
 
 class ModelStep(Run):
@@ -33,10 +39,12 @@ class ModelStep(Run):
     Attributes:
         streamed: Whether the caller wants the text in pieces.
         replayed: A wrapper sets this if it gives the reply itself.
+        reused: The usage of such a reply, if it counts toward the agent's usage and toward no budget.
     """
 
     model: Model
     streamed = False
+    reused = Usage()
     replayed = False
 
     def used(self) -> Usage:
@@ -94,9 +102,11 @@ class Wrapper:
     an outcome of its own and never call it.
 
     Attributes:
+        depth: A wrapper with a greater depth stands inside this one, nearer to the step itself.
         needs_version_1_requests: Whether it holds records in the first format; see `version_1_requests`.
     """
 
+    depth = 0
     needs_version_1_requests = False
 
     def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
@@ -106,7 +116,7 @@ class Wrapper:
         """`inner` leaves the outcome on `run`. To give another, call `run.finish`."""
         await inner()
 
-    async def other_step(self, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
+    async def other_step(self, kind: StepKind, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
         """`request` is JSON values that say what the step asks for."""
         return await inner()
 
@@ -116,6 +126,9 @@ class Wrapper:
     def run_began(self, run: Run) -> None:
         """An action, a model call or a tool call is beginning. The wrapper may give it a place."""
 
+    def request_made(self, call: ModelStep, request: Request) -> None:
+        """A model call has its final request. This is called even if an outer wrapper will answer it."""
+
     def will_replay(self, run: ToolStep) -> bool:
         """Whether `tool_call` will give this call's outcome without running the tool."""
         return False
@@ -123,6 +136,10 @@ class Wrapper:
     def tool_shown(self, run: ToolStep, content: Content) -> Content:
         """What to show the model of a result that `ToolEnd` listeners have made into `content`."""
         return content
+
+    def in_forked_child(self) -> bool:
+        """Called in a new process that `fork` has made. Returns whether to stay attached there."""
+        return False
 
     def is_fatal(self, error: BaseException) -> bool:
         """Whether this error, raised inside a tool, must stop the run and not become the tool's result."""
@@ -137,11 +154,16 @@ WRAPPERS: ContextVar[tuple[Wrapper, ...]] = ContextVar("espy.wrappers", default=
 def attached(wrapper: Wrapper) -> Iterator[None]:
     """Wrap the steps inside the block. It takes the place of an outer wrapper of the same class."""
     others = [each for each in WRAPPERS.get() if type(each) is not type(wrapper)]
-    token = WRAPPERS.set((*others, wrapper))
+    token = WRAPPERS.set(tuple(sorted([*others, wrapper], key=lambda each: each.depth)))
     try:
         yield
     finally:
         WRAPPERS.reset(token)
+
+
+def find(kind: type[W]) -> W | None:
+    """The wrapper of this class that is attached here, if there is one."""
+    return next((wrapper for wrapper in WRAPPERS.get() if isinstance(wrapper, kind)), None)
 
 
 def version_1_requests() -> bool:
@@ -165,6 +187,7 @@ def model_call(
     wrappers: tuple[Wrapper, ...], call: ModelStep, request: Request, send: Callable[[], Reply]
 ) -> Reply:
     for wrapper in reversed(wrappers):
+        wrapper.request_made(call, request)
         send = functools.partial(wrapper.model_call, call, request, send)
     return send()
 
@@ -177,7 +200,7 @@ async def tool_call(
     await invoke()
 
 
-async def other_step(request: Any, perform: Callable[[], Awaitable[Paid]]) -> Paid:
+async def other_step(kind: StepKind, request: Any, perform: Callable[[], Awaitable[Paid]]) -> Paid:
     for wrapper in reversed(WRAPPERS.get()):
-        perform = functools.partial(wrapper.other_step, request, perform)
+        perform = functools.partial(wrapper.other_step, kind, request, perform)
     return await perform()

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from espy._agent.saving import DAMAGE, describe_damage
+from espy._replay.effects import UnmetEffects
 from espy._replay.records import Entry, decode
 from espy.errors import ReplayError, StorageError
+from espy.storage import check_format
 
-VERSION = 1
+VERSION = 2
 
 
 class JournalStore(Protocol):
@@ -27,48 +29,81 @@ class JournalStore(Protocol):
         """Return once all records would survive a crash. Awaited before a tool that isn't repeatable."""
 
 
+class Section(NamedTuple):
+    """A named part of a journal, which keeps a copy of the records of one batch item."""
+
+    book: Book
+    name: str
+
+
 class Book:
     """The records of one journal.
 
     Attributes:
         path: Its file, if it is kept in one.
         source: The journal's name in errors.
+        version: The format's version. A journal goes on in the version that it began with.
         live: Whether it has a store to write to.
         closed: Whether its block has ended. A stream or a task that outlives that goes on, unrecorded.
         broken: Whether a write has failed.
         retried: The keys of failed calls that their run made again, with success.
         built_on: The keys of failed calls that a later side effect may have depended on.
-        unmet: The tool calls of earlier runs that this run has not reached: each key, with its tool's name.
+        sections: The records of each `Section`, not yet decoded.
     """
 
     def __init__(
-        self, records: Iterable[Mapping[str, Any]], store: JournalStore | None, path: str | None
+        self,
+        records: Iterable[Mapping[str, Any]],
+        store: JournalStore | None,
+        path: str | None,
+        *,
+        version: int = VERSION,
+        copy_to: Section | None = None,
     ) -> None:
         self.path = path
         self.source = path or "The journal"
+        self.version = version
         self.live = store is not None
         self.closed = False
         self.broken = False
         self.retried: set[str] = set()
         self.built_on: set[str] = set()
-        self.unmet: dict[str, str] = {}
+        self.unmet = UnmetEffects()
+        self.sections: dict[str, list[Mapping[str, Any]]] = {}
         self._store = store
+        self._copy_to = copy_to
         self._entries: dict[tuple[str, str], Entry] = {}
+        self._order: dict[tuple[str, str], int] = {}
         self._counts: Counter[str] = Counter()
         for number, record in enumerate(records, 1):
             try:
                 self._load(record)
+            except StorageError:
+                raise
             except DAMAGE as error:
                 problem = f"{self.source} is damaged at record {number}: {describe_damage(error)}."
                 raise StorageError(f"{problem} It was left unchanged.", path=path) from error
         self.was_empty = not self._entries
 
     def _load(self, record: Mapping[str, Any]) -> None:
-        self._entries[record["kind"], record["key"]] = decode(record)
+        version = record.get("v", 1)  # A store has no header, so each record says its version.
+        check_format({"format": "espy-journal", "version": version}, "journal", VERSION, self.source, path=self.path)
+        entry = decode(record)
+        if "section" in record:
+            own = {name: value for name, value in record.items() if name != "section"}
+            self.sections.setdefault(record["section"], []).append(own)
+            return
+        self.version = min(self.version, version)
+        self._entries[record["kind"], record["key"]] = entry
+        if record["kind"] != "start":
+            self._order.setdefault((record["kind"], record["key"]), len(self._order) + 1)
         self.retried.update(record.get("after", ()))
         self.built_on.update(record.get("despite", ()))
-        if record["kind"] == "start":
-            self.unmet[record["key"]] = record.get("tool", "")
+        self.unmet.load(record, entry)
+
+    def number_of(self, kind: str, key: str) -> int:
+        """Which of the earlier runs' steps this was to end, counting from 1."""
+        return self._order[kind, key]
 
     def close(self) -> None:
         self.closed = True
@@ -98,14 +133,28 @@ class Book:
         )
 
     def write(self, kind: str, key: str, **fields: Any) -> None:
+        record = {"kind": kind, "key": key, **fields}
+        if self.version > 1:
+            record["v"] = self.version
+        if not self.closed:
+            self._append(record)
+
+    def _append(self, record: Mapping[str, Any]) -> None:
         assert self._store is not None
-        if self.closed:
-            return
         try:
-            self._store.append({"kind": kind, "key": key, **fields})
+            self._store.append(record)
+            if self._copy_to is not None:
+                self._copy_to.book.write_section(self._copy_to.name, record)
         except (OSError, ValueError, TypeError) as error:
-            self.broken = True
-            raise StorageError(f"{self.source} could not be written: {error}.", path=self.path) from error
+            raise self._unwritable(error) from error
+
+    def write_section(self, name: str, record: Mapping[str, Any]) -> None:
+        if not self.closed:
+            self._append({**record, "section": name})
+
+    def _unwritable(self, error: Exception) -> StorageError:
+        self.broken = True
+        return StorageError(f"{self.source} could not be written: {error}.", path=self.path)
 
     def write_if_possible(self, kind: str, key: str, **fields: Any) -> None:
         """Write a record that holds nothing paid for. A failure to write it must not hide another error."""
@@ -114,4 +163,9 @@ class Book:
 
     async def flush(self) -> None:
         assert self._store is not None
-        await self._store.flush()
+        try:
+            await self._store.flush()
+        except OSError as error:
+            raise self._unwritable(error) from error
+        if self._copy_to is not None:
+            await self._copy_to.book.flush()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 import warnings
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import aclosing, contextmanager
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,9 +15,11 @@ import anyio
 
 from espy._engine.approval import INTERRUPTED
 from espy._engine.context import Meter, Run, current, next_number
-from espy._engine.steps import ModelStep, Paid, Reply, ToolStep
+from espy._engine.steps import ModelStep, Paid, Reply, StepKind, ToolStep
 from espy._replay import keys, records
 from espy._replay.book import Book
+from espy._replay.drift import PATIENCE, DriftGuard
+from espy._replay.order import ReplayOrder
 from espy._replay.places import PlacingWrapper
 from espy._replay.records import Entry
 from espy._tools.tool import Tool, is_resumable, takes_context
@@ -23,57 +27,77 @@ from espy._values.messages import Content, Message
 from espy._values.request import Request
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError, ToolError
 
-_QUIET_ROUNDS = 20  # Rounds of the event loop. A replayed step takes two or three.
-_PATIENCE = 2.0  # The seconds, beyond the recorded ones, that a replay waits for a call to be stopped again.
 _CHANGE_IT_ELSEWHERE = "Make the change in a ToolEnd listener, or in a repeatable tool."
+
+# The key of the tool call or recorded value that the running code is inside.
+_WITHIN: ContextVar[str | None] = ContextVar("espy.within", default=None)
 
 
 class Journal(PlacingWrapper):
     """Replays each step that `book` has a record of, and records the others.
 
     A step's key is made of its place, its request, and how many such steps that place has had.
+
+    Args:
+        allow_new: The tools whose new calls may run, even if the run has changed.
+        on_refusal: Is told of each `BudgetError` before that is recorded.
     """
 
-    def __init__(self, book: Book) -> None:
+    def __init__(
+        self,
+        book: Book,
+        allow_new: Collection[str] = (),
+        on_refusal: Callable[[BudgetError], None] | None = None,
+    ) -> None:
         super().__init__()
-        self._book = book
+        self.book = book
+        self.needs_version_1_requests = book.version == 1
+        self._on_refusal = on_refusal
+        self._process = os.getpid()
+        self._order = ReplayOrder()
+        self._guard = DriftGuard(book, self._order, allow_new)
+        self.allow_new = allow_new
         # For each request, the keys of the calls that failed in this run.
         self._unanswered: dict[str, list[str]] = {}
         # For each call that failed in this run: when that was, and the numbers of the runs around it.
         self._failed: dict[str, tuple[int, set[int]]] = {}
         # The record of each tool that ran, in case its listeners change the result.
         self._results: WeakKeyDictionary[ToolStep, dict[str, Any]] = WeakKeyDictionary()
-        # Describes a replayed tool whose change to its agent is missing from this run.
-        self._missing_change = ""
-        self._replays = 0
-        self._replays_when_quiet = 0 if book.was_empty else -1
+
+    def in_forked_child(self) -> bool:
+        # Inside a tool, the tool's own record stands for all that its child processes do.
+        return _WITHIN.get() is None or not self.book.live
+
+    def run_began(self, run: Run) -> None:
+        if self.book.live and not self.book.closed and os.getpid() != self._process:
+            raise StorageError(
+                f"{self.book.source} belongs to the process that this one was forked from, so it cannot "
+                "record this call. Open a journal of its own in each child process.",
+                path=self.book.path,
+            )
+        super().run_began(run)
 
     def is_fatal(self, error: BaseException) -> bool:
-        return isinstance(error, StorageError) and self._book.broken
+        return isinstance(error, StorageError) and self.book.broken
 
-    def _charge(self, run: Run | None, entry: Entry) -> None:
-        """Count a replayed step as it was counted the first time."""
-        self._replays += 1
+    async def _replay(self, run: Run | None, kind: str, key: str) -> None:
+        """Wait for the step's turn, and count it as it was counted the first time."""
+        entry = self.book.get(kind, key)
+        assert entry is not None
+        self.book.unmet.meet_inside(key)
+        with self._guard.busy():
+            await self._order.take_turn(self.book.number_of(kind, key))
         if run is not None:
             run.charge(entry.usage)
             for budget in run.budgets:
                 budget.charge(entry.charged or entry.usage)
-
-    async def _let_replays_finish(self) -> None:
-        """Wait until no fork is replaying."""
-        while self._replays != self._replays_when_quiet:
-            before = self._replays
-            for _ in range(_QUIET_ROUNDS):
-                await anyio.lowlevel.checkpoint()
-            if before == self._replays:
-                self._replays_when_quiet = before
 
     def _note_failure(self, key: str, run: Run) -> None:
         self._failed[key] = (next_number(), {each.number for each in run.lineage()})
 
     def _write_failure(self, key: str, run: Run, began: float, **fields: Any) -> None:
         self._note_failure(key, run)
-        self._book.write_if_possible("failure", key, **fields, seconds=records.seconds_run(run, began))
+        self.book.write_if_possible("failure", key, **fields, seconds=records.seconds_run(run, began))
 
     # Model calls
 
@@ -82,8 +106,7 @@ class Journal(PlacingWrapper):
         key, entry = self._find_call(call, stem)
         if entry is not None:
             call.replayed = True
-            self._charge(call, entry)
-            await anyio.lowlevel.checkpoint()
+            await self._replay(call, "reply" if isinstance(entry.value, Message) else "failure", key)
             for piece in entry.pieces if call.streamed else ():
                 yield piece
             if isinstance(entry.value, Message):
@@ -93,15 +116,17 @@ class Journal(PlacingWrapper):
             if entry.value is not None:
                 self._unanswered.setdefault(stem, []).append(key)
                 raise entry.value
-            await anyio.sleep(entry.seconds + _PATIENCE)  # The call was stopped, and should be again.
-        if not self._book.live:
-            last = request.messages[-1].text if request.messages else ""
-            raise self._book.no_record(f"a reply to the model call that ends with {last[:60]!r}")
-        if call.budgets and not self._book.was_empty:
-            await self._let_replays_finish()  # Or this call could spend what those forks have already spent.
-        async with aclosing(self._record_call(call, stem, key, inner())) as items:
-            async for item in items:
-                yield item
+            await anyio.sleep(entry.seconds + PATIENCE)  # The call was stopped, and should be again.
+        if not self.book.live:
+            raise self.book.no_record(f"a reply to {records.describe_request(request)}")
+        if entry is None:
+            self._guard.note_new_request(call, request)
+        if call.budgets and not self.book.was_empty:
+            await self._order.let_replays_finish()  # Or this call could spend what those forks have spent.
+        with self._guard.busy(call):
+            async with aclosing(self._record_call(call, stem, key, inner())) as items:
+                async for item in items:
+                    yield item
 
     def _find_call(self, call: ModelStep, stem: str) -> tuple[str, Entry | None]:
         """The call's key, and the record to replay, if there is one.
@@ -111,7 +136,7 @@ class Journal(PlacingWrapper):
         - the code tried again by itself, and paid for an answer;
         - the code went on to a side effect. After another history, that would count as a new call.
         """
-        book = self._book
+        book = self.book
         while True:
             key = book.next_key(stem)
             reply = book.get("reply", key)
@@ -138,9 +163,11 @@ class Journal(PlacingWrapper):
                     else:
                         fields = records.describe_reply(call, item, pieces, earlier_tries)
                         answered = True
-                        self._book.write("reply", key, **fields)
+                        self.book.write("reply", key, **fields)
                     yield item
         except BaseException as error:
+            if isinstance(error, BudgetError) and self._on_refusal is not None:
+                self._on_refusal(error)
             failed = isinstance(error, ProviderError | BudgetError)
             stopped = not isinstance(error, Exception)
             if not answered and (failed or stopped):
@@ -151,40 +178,46 @@ class Journal(PlacingWrapper):
 
     # Other steps
 
-    async def other_step(self, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
+    async def other_step(self, kind: StepKind, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
         run = current()
-        key = self._book.next_key(keys.digest(self.place_of(run), request))
-        entry = self._book.get("value", key)
+        request = request if kind == "embedding" else {kind: request}
+        key = self.book.next_key(keys.digest(self.place_of(run), request))
+        entry = self.book.get("value", key)
         if entry is not None:
-            self._charge(run, entry)
+            await self._replay(run, "value", key)
             return Paid(entry.value, entry.usage)
-        if not self._book.live:
-            raise self._book.no_record("this embedding request")
-        paid = await inner()
-        self._book.write("value", key, value=paid.value, usage=paid.usage.to_dict())
+        if not self.book.live:
+            if kind == "value" and self.book.version == 1:  # That version has only the calls inside it.
+                return await inner()
+            raise self.book.no_record("this embedding request" if kind == "embedding" else "this value")
+        with self._guard.busy(), _within(key):
+            paid = await inner()
+        extras = records.without_empty({"within": _WITHIN.get()})
+        self.book.write("value", key, value=paid.value, usage=paid.usage.to_dict(), **extras)
         return paid
 
     # Tool calls
 
     def will_replay(self, run: ToolStep) -> bool:
-        key = self._book.peek_key(keys.of_call(self.place_of(run), run.call))
-        return self._book.get("result", key) is not None or self._is_lost(key, run.tool)
+        key = self.book.peek_key(keys.of_call(self.place_of(run), run.call))
+        key = self._guard.expected_key(run, key)
+        return self.book.get("result", key) is not None or self._is_lost(key, run.tool)
 
     async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
-        key = self._book.next_key(keys.of_call(self.place_of(run), run.call))
+        key = await self._guard.key_for(run, keys.of_call(self.place_of(run), run.call))
         self.move(run, key)
-        self._book.unmet.pop(key, None)
         if not await self._replay_tool(run, key):
-            await self._record_tool(run, key, inner)
+            with _within(key):
+                await self._record_tool(run, key, inner)
 
     def _is_lost(self, key: str, tool: Tool[..., Any] | None) -> bool:
         """Whether the tool started, never finished, and cannot safely be run again."""
-        can_run_again = tool is not None and (is_resumable(tool) or (tool.repeatable and self._book.live))
-        return self._book.is_unfinished(key) and not can_run_again
+        can_run_again = tool is not None and (is_resumable(tool) or (tool.repeatable and self.book.live))
+        return self.book.is_unfinished(key) and not can_run_again
 
     async def _replay_tool(self, run: ToolStep, key: str) -> bool:
         """Give the call its recorded outcome, and return true. If it is to run, write its start instead."""
-        book = self._book
+        book = self.book
         name = run.call.name
         start = book.get("start", key)
         if start is not None and start.value != _approved_args(run):
@@ -197,8 +230,9 @@ class Journal(PlacingWrapper):
         stopped = book.get("failure", key) if result is None else None
         if stopped is not None and key in book.built_on:  # Whatever stopped it must do so again.
             self._note_failure(key, run)
-            await anyio.sleep(stopped.seconds + _PATIENCE)
+            await anyio.sleep(stopped.seconds + PATIENCE)
         if self._is_lost(key, run.tool):
+            book.unmet.meet_inside(key)
             _give(run, INTERRUPTED, failed=True)
             return True
         if result is None:
@@ -210,26 +244,24 @@ class Journal(PlacingWrapper):
         if result.changed:
             if run.tool is not None and run.tool.repeatable:
                 return False
-            self._missing_change = f"{name} changed its agent, which a replay cannot do again"
-            warnings.warn(f"{self._missing_change}. {_CHANGE_IT_ELSEWHERE}", stacklevel=1)
-        self._charge(run, result)
+            problem = f"{name} changed its agent, which a replay cannot do again. {_CHANGE_IT_ELSEWHERE}"
+            self._guard.missing_change = problem
+            warnings.warn(problem, stacklevel=1)
+        await self._replay(run, "result", key)
         _give(run, result.value, failed=result.failed)
         return True
 
     async def _write_start(self, run: ToolStep, key: str) -> None:
-        book = self._book
+        book = self.book
         if book.closed:
             return
-        name = run.call.name
         has_effect = run.tool is not None and not run.tool.repeatable
-        if has_effect and self._missing_change and name in book.unmet.values():
-            raise ReplayError(
-                f"{name} was not run, since {book.source} says that it may have run already. "
-                f"This run went another way because {self._missing_change}. {_CHANGE_IT_ELSEWHERE}",
-                tool=name,
-            )
-        extras = {"approved": _approved_args(run), "despite": has_effect and self._failures_before(run)}
-        book.write("start", key, tool=name, **records.without_empty(extras))
+        extras = {
+            "approved": _approved_args(run),
+            "despite": has_effect and self._failures_before(run),
+            "within": _WITHIN.get(),
+        }
+        book.write("start", key, **self._guard.describe(run), **records.without_empty(extras))
         if has_effect:
             await book.flush()
 
@@ -252,15 +284,15 @@ class Journal(PlacingWrapper):
         try:
             await inner()
         except anyio.get_cancelled_exc_class():
-            if self._book.live:
+            if self.book.live:
                 self._write_failure(key, run, run.began, error=None)
             raise
-        if self._book.live:
+        if self.book.live:
             record = records.describe_result(run, meter.total)
             if setup is not None and run.agent_setup() != setup:
                 record["changed"] = True
             self._results[run] = record
-            self._book.write("result", key, **record)
+            self.book.write("result", key, **record)
 
     def tool_shown(self, run: ToolStep, content: Content) -> Content:
         """Record or replay what listeners made of a result.
@@ -269,13 +301,22 @@ class Journal(PlacingWrapper):
         that, and then every later request would be new.
         """
         key = self.place_of(run)
-        entry = self._book.get("result", key) if run.replayed else None
+        entry = self.book.get("result", key) if run.replayed else None
         if entry is not None and entry.shown is not None:
             return entry.shown
         record = self._results.get(run)
         if record and content != run.content and (run.error or not isinstance(run.result, str)):
-            self._book.write("result", key, **record, shown=records.describe_content(content))
+            self.book.write("result", key, **record, shown=records.describe_content(content))
         return content
+
+
+@contextmanager
+def _within(key: str) -> Iterator[None]:
+    token = _WITHIN.set(key)
+    try:
+        yield
+    finally:
+        _WITHIN.reset(token)
 
 
 def _approved_args(run: ToolStep) -> str | None:

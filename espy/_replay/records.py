@@ -19,6 +19,7 @@ from espy._engine.model_call import CutByBudgetError
 from espy._engine.steps import ModelStep, ToolStep
 from espy._tools.json_schema import as_content
 from espy._values.messages import Content, Message
+from espy._values.request import Request
 from espy._values.usage import Usage
 from espy.errors import BudgetError, ProviderError
 
@@ -102,6 +103,11 @@ def describe_reply(
     return {"message": reply.to_dict(), **describe_usage(call), **extras}
 
 
+def describe_request(request: Request) -> str:
+    last = request.messages[-1].text if request.messages else ""
+    return f"the model call that ends with {last[:60]!r}"
+
+
 def describe_result(run: ToolStep, usage: Usage) -> dict[str, Any]:
     result = run.result
     content = run.content
@@ -120,7 +126,7 @@ def describe_content(content: Content) -> Any:
 
 def describe_usage(call: ModelStep) -> dict[str, Any]:
     """The call's own usage: its listeners' calls have records of their own."""
-    used = call.used().to_dict()
+    used = (call.used() + call.reused).to_dict()
     charged = call.charged().to_dict()
     return {"usage": used} if charged == used else {"usage": used, "charged": charged}
 

@@ -1,0 +1,168 @@
+"""Keeping a recorded side effect from running again when the requests round it have changed.
+
+A call of a tool that is not `repeatable`, with no record under its own key:
+1. replays an unmet record that has the same tool, arguments and prompt;
+2. otherwise stops the run, if any record of that tool is still unmet;
+3. otherwise runs.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import anyio
+
+from espy._engine.context import Run
+from espy._engine.steps import ModelStep, ToolStep
+from espy._replay import keys, records
+from espy._replay.book import Book
+from espy._replay.effects import Effect
+from espy._replay.order import ReplayOrder
+from espy._values.request import Request
+from espy.errors import ReplayError
+
+PATIENCE = 2.0  # The seconds, beyond the recorded ones, that a replay waits for something to happen again.
+_LONGEST_IDLE_WAIT = 60.0
+_POLL = 0.02
+
+
+class DriftGuard:
+    """Finds the key of each tool call.
+
+    Attributes:
+        missing_change: Describes a replayed tool whose change to its agent is missing from this run.
+    """
+
+    def __init__(self, book: Book, order: ReplayOrder, allow_new: Collection[str]) -> None:
+        self.missing_change = ""
+        self._book = book
+        self._order = order
+        self._allow_new = allow_new
+        self._began = time.monotonic()
+        self._last_step_ended = self._began
+        self._busy: dict[object, ModelStep | None] = {}
+        self._first_new_request = ""
+
+    @contextmanager
+    def busy(self, call: ModelStep | None = None) -> Iterator[None]:
+        """A step is under way, after which its branch may meet a recorded call."""
+        step = object()
+        self._busy[step] = call
+        try:
+            yield
+        finally:
+            del self._busy[step]
+            self._last_step_ended = time.monotonic()
+
+    def note_new_request(self, call: ModelStep, request: Request) -> None:
+        if not (self._first_new_request or self._book.was_empty):
+            self._first_new_request = f"{records.describe_request(request)}, to {call.model.name}"
+
+    def describe(self, run: ToolStep) -> dict[str, Any]:
+        """The fields of a start record, by which a changed run can recognise the call."""
+        return {
+            "tool": run.call.name,
+            "call": keys.of_call("", run.call),
+            "intent": _intent_of(run),
+            "at": round(time.monotonic() - self._began, 1),
+        }
+
+    def expected_key(self, run: ToolStep, own_key: str) -> str:
+        """The key that `key_for` would give now, if it did not have to wait."""
+        if self._has_own_record(own_key) or not self._is_guarded(run):
+            return own_key
+        same = self._same_call(run)
+        return own_key if same is None else same.key
+
+    async def key_for(self, run: ToolStep, stem: str) -> str:
+        """The key of the record that this call replays, or else a new one.
+
+        Raises:
+            ReplayError: The call may be a recorded side effect over again.
+        """
+        book = self._book
+        key = book.next_key(stem)
+        if not book.was_empty:
+            book.unmet.note_call(keys.of_call("", run.call))
+        if not self._has_own_record(key) and self._is_guarded(run):
+            same = await self._find_or_refuse(run)
+            if same is not None:
+                book.unmet.meet(same.key)
+                return same.key
+        while book.unmet.is_taken(key):  # Another call with the same intent has replayed this record.
+            key = book.next_key(stem)
+        book.unmet.meet(key)
+        return key
+
+    def _has_own_record(self, key: str) -> bool:
+        return self._book.get("start", key) is not None and not self._book.unmet.is_taken(key)
+
+    def _is_guarded(self, run: ToolStep) -> bool:
+        has_effect = run.tool is not None and not run.tool.repeatable
+        return has_effect and not self._book.closed and bool(self._book.unmet.of_tool(run.call.name))
+
+    def _unmet(self, run: ToolStep) -> list[Effect]:
+        """The recorded calls of this tool that neither the run nor its conversations account for."""
+        unmet = self._book.unmet
+        finished: set[str] = set()
+        for agent in {id(each.agent): each.agent for each in run.lineage()}.values():
+            finished |= unmet.finished_in(agent.messages)
+        return [effect for effect in unmet.of_tool(run.call.name) if effect.key not in finished]
+
+    def _same_call(self, run: ToolStep) -> Effect | None:
+        intent = _intent_of(run)
+        return next((effect for effect in self._unmet(run) if effect.intent == intent), None)
+
+    async def _find_or_refuse(self, run: ToolStep) -> Effect | None:
+        """Other branches may still be on their way to the unmet records, so give them time first."""
+        await self._order.let_replays_finish()
+        waiting_since = time.monotonic()
+        while True:
+            same = self._same_call(run)
+            unmet = self._unmet(run)
+            if same is not None or not unmet or run.call.name in self._allow_new:
+                return same
+            if self._has_waited_enough(run, unmet, waiting_since):
+                raise self._refusal(run, unmet)
+            await anyio.sleep(_POLL)
+
+    def _has_waited_enough(self, run: Run, unmet: list[Effect], since: float) -> bool:
+        if any(_can_end_before(call, run) for call in list(self._busy.values())):
+            return False
+        idle_since = max(since, self._last_step_ended)
+        # The user's own code may take as long to reach those calls as it took the first time.
+        due = self._began + min(effect.seconds for effect in unmet)
+        return time.monotonic() > min(max(due, idle_since), idle_since + _LONGEST_IDLE_WAIT) + PATIENCE
+
+    def _refusal(self, run: ToolStep, unmet: list[Effect]) -> ReplayError:
+        name = run.call.name
+        calls = "1 call" if len(unmet) == 1 else f"{len(unmet)} calls"
+        if self.missing_change:
+            cause = f"This run went another way because {self.missing_change}"
+        elif self._first_new_request:
+            cause = (
+                f"The first request with no record was {self._first_new_request}, so the code, a prompt, a "
+                "tool or the model has changed, or the steps came in another order."
+            )
+        else:
+            cause = "This run has left out a step of the recorded one."
+        return ReplayError(
+            f"{name} was not run, since it may have run already. {self._book.source} has {calls} of it that "
+            f"this run has not made again, and cannot match one with {run.call.args!r:.120}. {cause} To go on, "
+            f'undo the change. If this call is a new one, pass allow_new=["{name}"] to journal.',
+            tool=name,
+        )
+
+
+def _intent_of(run: ToolStep) -> str:
+    messages = run.core.state.messages
+    prompt = next((message for message in reversed(messages) if messages.is_prompt(message)), None)
+    return keys.digest(run.call.name, run.call.args, keys.of_history([prompt] if prompt else []))
+
+
+def _can_end_before(call: ModelStep | None, run: Run) -> bool:
+    """A stream that nobody reads may never end, and a model call waits for its own listeners."""
+    return call is None or not (call.streamed or call in run.lineage())

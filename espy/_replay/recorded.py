@@ -1,0 +1,42 @@
+"""`recorded`: a step of your own that a journal replays."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from espy._engine import steps
+from espy._engine.context import CURRENT, Meter, Run, current
+from espy._engine.steps import Paid
+
+T = TypeVar("T")
+
+
+async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
+    """Return `await make()`. A journal keeps the value, and a replay gives it back without calling `make`.
+
+    Use it for whatever goes into a prompt and could differ in another run, such as the time.
+
+    Args:
+        key: JSON values that say what is asked for. Steps with the same key are told apart by their order.
+        make: An async function that returns JSON values. A replay counts the usage of its model calls too.
+    """
+
+    async def make_and_measure() -> Paid:
+        meter = Meter()
+        outer = current()
+        if outer is None:
+            return Paid(await make(), meter.total)
+        inner = Run(outer.agent, outer.host, outer)
+        inner.id = outer.id  # Its calls are shown as part of the run around it.
+        inner.meters += (meter,)
+        token = CURRENT.set(inner)
+        try:
+            return Paid(await make(), meter.total)
+        finally:
+            inner.ended = True
+            CURRENT.reset(token)
+
+    paid = await steps.other_step("value", key, make_and_measure)
+    value: T = paid.value
+    return value
