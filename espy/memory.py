@@ -20,6 +20,7 @@ from espy import (
     Model,
     ModelStart,
     estimate_tokens,
+    recorded,
 )
 
 __all__ = ["Forget", "Summarize", "Window"]
@@ -168,13 +169,29 @@ class Summarize(_Limit):
         transcript = "\n\n".join(map(_in_words, old))
         newest = history.messages[places[-1]]
         summary = self._shared.setdefault((threading.get_ident(), id(newest), transcript), _Summary(newest))
+        model = self.model or event.agent.model
+
+        async def shared_text() -> str:
+            if summary.message is None:
+                async with summary.lock:
+                    if summary.message is None:
+                        self._keep(summary, await self._summarize(transcript, model))
+            assert summary.message is not None
+            return summary.message.text.removeprefix(_HEADING)
+
+        # Each of a batch's items has a journal of its own. It must hold the summary that the item was given,
+        # even if another item paid for it, or after a crash the item would go on from a different one.
+        text = await recorded(["summary", self.instructions, model.name, transcript], shared_text)
         if summary.message is None:
-            async with summary.lock:
-                if summary.message is None:
-                    text = await self._summarize(transcript, self.model or event.agent.model)
-                    summary.message = Message("user", _HEADING + text)
-                    self._recent.append(summary)
-        history.drop(gone, event, instead=[summary.message])
+            self._keep(summary, text)
+        message = Message("user", _HEADING + text)
+        if summary.message is not None and summary.message == message:
+            message = summary.message  # Forks that share the object encode it only once.
+        history.drop(gone, event, instead=[message])
+
+    def _keep(self, summary: _Summary, text: str) -> None:
+        summary.message = Message("user", _HEADING + text)
+        self._recent.append(summary)
 
     async def _summarize(self, transcript: str, model: Model) -> str:
         """Read the transcript a part at a time: a loaded history may be far longer than any context."""

@@ -181,6 +181,7 @@ class RecordLog:
         self._kind = kind
         self._version = version
         self.header: dict[str, Any] = {"format": f"espy-{kind}", "version": version, **(header or {})}
+        self._process = os.getpid()
         self._writing = threading.Lock()
         self._size = 0  # The offset at which the last whole record ends.
         self._ends_cleanly = False  # Whether the file is known to end there, with a newline.
@@ -204,6 +205,9 @@ class RecordLog:
         data = record if isinstance(record, bytes) else json.dumps(record, separators=(",", ":")).encode()
         if len(data) >= MAX_RECORD_BYTES:
             raise ValueError(f"A record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+        if os.getpid() != self._process:  # Each process would write over the other's records.
+            problem = f"{self.path} is open in the process that this one was forked from."
+            raise StorageError(f"{problem} Give each process a file of its own.", path=self.path)
         with self._writing:
             if not self._ends_cleanly:
                 # Remove any half-written line. With a record after it, it would be read as damage.

@@ -190,7 +190,7 @@ class Journal(PlacingWrapper):
             if kind == "value" and self.book.version == 1:  # That version has only the calls inside it.
                 return await inner()
             raise self.book.no_record("this embedding request" if kind == "embedding" else "this value")
-        with self._guard.busy(), _within(key):
+        with _within(key):
             paid = await inner()
         extras = records.without_empty({"within": _WITHIN.get()})
         self.book.write("value", key, value=paid.value, usage=paid.usage.to_dict(), **extras)

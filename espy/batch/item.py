@@ -20,11 +20,12 @@ from espy import (
     Paused,
     ProviderError,
     RateLimitError,
+    ReplayError,
     StorageError,
     Stream,
     Usage,
-    journal,
 )
+from espy.batch.recording import Recording
 from espy.batch.rows import describe, encode
 
 Action: TypeAlias = Callable[[Agent, Any], Awaitable[Any]]
@@ -98,10 +99,8 @@ class ItemJournal:
     def append(self, record: Mapping[str, Any]) -> None:
         kind = record["kind"]
         error = record.get("error")
-        if kind == "failure" and error:
-            self.notice(record["text"])
         cut = kind == "reply" and record["message"].get("finish_reason") == "length"
-        cut = (cut or error == "CutByBudgetError") and self._notice_cut(Usage.from_dict(record["usage"]))
+        cut = cut and self._notice_cut(Usage.from_dict(record["usage"]))
         # The job may be resumed with a larger budget. So keep no reply that the budget cut short, and
         # start no tool once the budget has run out: it might act on an incomplete vote.
         if (cut and kind == "reply") or (self.exhausted and kind == "start"):
@@ -117,9 +116,9 @@ class ItemJournal:
         self.save({"effect": True})
         await self.sync()
 
-    def notice(self, error: str) -> None:
-        """Set `exhausted` if this message comes from one of the job's budgets, not the action's own."""
-        self.exhausted = next((b for b in self._budgets if error.startswith(repr(b))), self.exhausted)
+    def notice(self, error: BudgetError) -> None:
+        """Set `exhausted` if the error comes from one of the job's budgets, and not from the action's own."""
+        self.exhausted = next((each for each in self._budgets if each is error.budget), self.exhausted)
 
     def _notice_cut(self, call: Usage) -> bool:
         """Whether a call that was cut off has left so little of a budget that the budget was the cause."""
@@ -138,7 +137,7 @@ class ItemJournal:
         return False
 
     def refusal(self) -> BudgetError:
-        return BudgetError(f"{self.exhausted!r} has run out.")
+        return BudgetError(f"{self.exhausted!r} has run out.", budget=self.exhausted)
 
     def for_retry(self, *, whole: bool) -> list[Entry]:
         """The entries that a retry replays.
@@ -178,9 +177,10 @@ class Runner:
     action: Action
     agent: Agent
     timeout: float | None
+    recording: Recording = attrs.field(factory=Recording)
 
     async def run(
-        self, item: Any, store: ItemJournal, budget: Budget | None, *, listeners: Any = ()
+        self, item: Any, store: ItemJournal, budget: Budget | None, *, index: int = 0, listeners: Any = ()
     ) -> Outcome:
         """Run one item."""
         budgets = [each for each in dict.fromkeys((budget, self.agent.budget)) if each is not None]
@@ -188,7 +188,7 @@ class Runner:
         if unpriced:
             return Outcome(store.usage, stop=unpriced)
         try:
-            with journal(store):
+            with self.recording.item(index, item, store, store.notice):
                 fork = self.agent.fork()
                 store.follow(fork, budgets)
                 if len(budgets) < 2:
@@ -202,12 +202,14 @@ class Runner:
             if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
                 raise
             if isinstance(error, BudgetError):
-                store.notice(str(error))
+                store.notice(error)
             if store.exhausted:
                 return Outcome(store.usage, stop=store.refusal())
             # A 403 or 404 usually means a wrong key or model, which would stop every item. But some
             # gateways refuse a single prompt with it, so the runner waits to see if other items succeed.
             doubt = error if isinstance(error, ProviderError) and error.status in (403, 404) else None
+            if isinstance(error, ReplayError) and self.recording.offline:
+                return Outcome(store.usage, stop=error)
             if doubt is None and _stops_all(error):
                 return Outcome(store.usage, stop=error)
             return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
@@ -251,7 +253,7 @@ def _is_being_cancelled() -> bool:
 def _stops_all(error: BaseException) -> TypeGuard[Exception]:
     """Whether the fault lies with the job, so that every other item would meet it too."""
     if isinstance(error, StorageError):
-        return str(error).startswith("The journal")
+        return str(error).startswith(("The journal", "The cache"))
     if not isinstance(error, ProviderError):
         return isinstance(error, TypeError) and str(error).startswith("An action must be async")
     out_of_credit = error.status in (402, 429) and not (error.retryable or isinstance(error, RateLimitError))
@@ -260,6 +262,9 @@ def _stops_all(error: BaseException) -> TypeGuard[Exception]:
 
 
 def _explain(error: BaseException) -> str:
+    if isinstance(error, ReplayError) and error.tool:
+        problem = describe(error).rpartition(" To go on, ")[0] or describe(error)
+        return f"{problem} To run the item's tools afresh, delete its journal, OUTPUT.espy/INDEX.jsonl."
     if not isinstance(error, Paused):
         return describe(error)
     return (

@@ -16,6 +16,7 @@ from espy import Budget, StorageError, Usage
 from espy.batch.item import Entry, ItemJournal, Outcome, usage_in
 from espy.batch.items import MAX_ITEM_BYTES, Items, Source
 from espy.batch.rows import FAILED, PENDING, Rows, append_whole, encode
+from espy.batch.setup import describe_change
 from espy.storage import RecordLog, read_records, write_atomically
 
 VERSION = 1
@@ -80,7 +81,7 @@ class Job:
 
     Args:
         name: The action's name.
-        agent: The model's name and a digest of the system prompt. They may change only for a retry.
+        agent: What `setup_of` gives. It may change only for a retry.
 
     Attributes:
         begun: The pending items that an earlier run left a journal of.
@@ -153,9 +154,9 @@ class Job:
                 f"{identity['items']}), or the input has changed since the job began"
             )
         earlier = state.get("agent")
-        if has_work and agent and earlier and agent != earlier and not retrying:
-            what = "another system prompt" if agent["model"] == earlier["model"] else earlier["model"]
-            raise self._not_ours(f"holds results from {what}, and only --retry-failed may go on with another")
+        change = describe_change(earlier, agent) if agent and earlier else None
+        if has_work and change and not retrying:
+            raise self._not_ours(f"holds results from {change}, and only --retry-failed may go on with another")
         if not (same and path.exists()):
             for index in self._journals():
                 os.unlink(self._journal_path(index))

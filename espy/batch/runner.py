@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -14,6 +13,8 @@ from espy.batch.item import Action, Outcome, Runner, name_of
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job, Summary
 from espy.batch.progress import Progress
+from espy.batch.recording import Recording
+from espy.batch.setup import setup_of
 from espy.errors import ungroup
 
 # The job stops once this many items have had a 403 or 404 and none has succeeded.
@@ -60,18 +61,18 @@ async def run_batch(
     """
     own_name = name_of(action)
     check_options(concurrency, budget, timeout, agent)
-    runner = Runner(action, agent or Agent(), timeout)
-    system = hashlib.sha256(repr(runner.agent.system).encode()).hexdigest()
-    about = {"model": runner.agent.model.name, "system": system}
-    with Job(
-        name or own_name, items, output, agent=about, retry_failed=retry_failed, encoding=encoding
-    ) as job:
+    name = name or own_name
+    agent = agent or Agent()
+    setup = setup_of(agent, action)
+    with Job(name, items, output, agent=setup, retry_failed=retry_failed, encoding=encoding) as job:
+        recording = Recording(["batch", name, retry_failed], lambda: job.items.select(lambda index: True))
+        runner = Runner(action, agent, timeout, recording)
         job.charge(budget)
         job.charge(runner.agent.budget)
 
         async def run(index: int, item: Any, store: FileJournal) -> Outcome:
             try:
-                return await runner.run(item, store, budget)
+                return await runner.run(item, store, budget, index=index)
             except BaseException:
                 job.leave(index, store, store.usage)
                 raise
@@ -153,6 +154,8 @@ async def drive(
     if isinstance(stops[0], BudgetError):
         raise BudgetError(
             f"{stops[0]} {left:,} of {job.items.count:,} items have no row yet. To go on, run the job again "
-            "with a larger budget; what it has spent so far counts."
+            "with a larger budget; what it has spent so far counts.",
+            budget=stops[0].budget,
+            limit=stops[0].limit,
         )
     raise stops[0]
