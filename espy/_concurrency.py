@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
@@ -18,6 +19,17 @@ from espy._warnings import UsersLine
 LOCK = threading.RLock()
 """Guards turns, budgets and meters. With `ask_sync`, the event loops of several threads share them."""
 
+
+
+def in_forked_child(reset: Callable[[], object]) -> None:
+    """Call `reset` in each process that `fork` makes, to let go of what belongs to its parent."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+if hasattr(os, "register_at_fork"):  # No other thread may be in the middle of the accounts at a fork.
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
 _background: set[object] = set()  # asyncio keeps only weak references to its tasks.
 
 
@@ -30,6 +42,14 @@ class Loop:
         self.thread = threading.get_ident()
         self._native: Any = anyio.lowlevel.current_token().native_token
         self._trio = hasattr(self._native, "run_sync_soon")
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed. Only asyncio lets a loop close while work is left on it."""
+        return not self._trio and bool(self._native.is_closed())
+
+    def is_same_as(self, other: Loop) -> bool:
+        return self._native is other._native
 
     def call(self, fn: Callable[[], object]) -> None:
         """Call `fn` in the loop's thread: at once if that is this one. Nothing happens if it has closed."""
@@ -125,6 +145,7 @@ def on_cancel(signal: Signal, callback: Callable[[], object]) -> Callable[[], ob
 
 ABANDONED: contextvars.ContextVar[Signal | None] = contextvars.ContextVar("espy.abandoned", default=None)
 """Inside a sync tool, the signal that is cancelled when its caller stops waiting for its thread."""
+in_forked_child(lambda: ABANDONED.set(None))
 
 
 async def run_together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:

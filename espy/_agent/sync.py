@@ -11,12 +11,15 @@ from typing import Any, TypeVar
 import anyio
 import sniffio
 
-from espy._concurrency import ABANDONED, Signal, in_loop, on_cancel
+from espy._concurrency import ABANDONED, Signal, in_forked_child, in_loop, on_cancel
 from espy._engine.limits import Limits
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._warnings import UsersLine
 
 T = TypeVar("T")
+
+_this_thread = threading.local()
+in_forked_child(lambda: setattr(_this_thread, "came_through_fork", True))
 
 
 def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -32,6 +35,8 @@ def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
         except RuntimeError:
             pass
         else:  # A sync tool's thread: go back to the loop that it came from.
+            if getattr(_this_thread, "came_through_fork", False):  # That loop is in another process.
+                return _beside_the_loop(fn)
             return anyio.from_thread.run(fn)
         return anyio.run(fn)
 

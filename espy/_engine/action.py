@@ -16,6 +16,7 @@ from espy._engine.buffer import OutsideEdits
 from espy._engine.context import CURRENT, ActionScope, Run, current
 from espy._engine.core import Core
 from espy._engine.events import ActionEnd, ActionStart
+from espy._engine.interrupts import interruptible, protected
 from espy._engine.limits import Limits
 from espy._engine.listeners import ListenerSpec, emit, grace, hearing
 from espy._engine.registry import Registration
@@ -84,6 +85,7 @@ class ActionRun(ActionScope):
         self.fired: list[Registration] = []
         self.watchers: list[Waiter] = []
 
+    @protected
     async def perform(self, prompt: Content | Message | None = None) -> Any:
         token = CURRENT.set(self)
         try:
@@ -152,6 +154,7 @@ class ActionRun(ActionScope):
 
     # Running
 
+    @interruptible
     async def _act(self) -> Any:
         if self.arounds:
             return await self._go_around()

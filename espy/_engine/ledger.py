@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import attrs
 
-from espy._concurrency import LOCK, Waiter
+from espy._concurrency import LOCK, Waiter, in_forked_child
 from espy._values.usage import Allowance, Pricing, Usage
 from espy.errors import BudgetError, BudgetLimit, DeadlockError
 
 DEFAULT_MAX_TOKENS = 4096
 _NOTHING = Usage()
+
+Hurry: TypeAlias = Callable[[], bool]
+"""Has a stream read to its end. It returns false if the next call that waits should ask again."""
 
 
 class HeldLock(Protocol):
@@ -113,13 +117,18 @@ class Ledger:
         self.budget = budget
         self.spent = spent
         self.spent_usd = spent_usd
+        self.forget_calls()
+        _ledgers.add(self)
+
+    def forget_calls(self) -> None:
+        """Start with no call in flight or waiting. A forked process has none of its parent's."""
         self.holds: set[Hold] = set()
         self.queue: OrderedDict[object, Waiter] = OrderedDict()
         self.behind_turns: list[tuple[Hold, HeldLock]] = []
         self._slots = 0
         self._reserved_tokens = 0
         self._reserved_usd = 0.0
-        self._streams: dict[Hold, Callable[[], None]] = {}
+        self._streams: dict[Hold, Hurry] = {}
         self._urgent: dict[object, Waiter] = {}  # The calls in the queue that must not wait for its head.
 
     def charge(self, usage: Usage) -> None:
@@ -214,6 +223,8 @@ class Ledger:
     def settle(self, hold: Hold, usage: Usage | None) -> None:
         """Give the hold back and count `usage`, which is `None` if the request was never sent."""
         with LOCK:
+            if hold not in self.holds:  # It was taken in the process that this one was forked from.
+                return
             self.holds.remove(hold)
             self._streams.pop(hold, None)
             self._slots -= hold.slot
@@ -256,7 +267,7 @@ class Ledger:
             waiter.wake()
         self._urgent.clear()
 
-    def held_by_stream(self, hold: Hold, hurry: Callable[[], None]) -> None:
+    def held_by_stream(self, hold: Hold, hurry: Hurry) -> None:
         """Record that a stream has this hold. Calling `hurry` has the stream read to its end."""
         with LOCK:
             self._streams[hold] = hurry
@@ -266,9 +277,9 @@ class Ledger:
     def _hurry_streams(self) -> None:
         """A stream that nobody reads would keep its hold for ever."""
         with LOCK:
-            while self._streams:
-                _, hurry = self._streams.popitem()
-                hurry()
+            for hold, hurry in list(self._streams.items()):
+                if hurry():
+                    self._streams.pop(hold, None)
 
     # Errors
 
@@ -285,3 +296,14 @@ class Ledger:
     def _exhausted(self, limit: BudgetLimit, reason: str) -> BudgetError:
         text = f"{self.budget!r} has run out: {reason}. Give the agent a larger budget to go on."
         return BudgetError(text, budget=self.budget, limit=limit)
+
+
+_ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
+
+
+def _forget_parents_calls() -> None:
+    for ledger in _ledgers:
+        ledger.forget_calls()
+
+
+in_forked_child(_forget_parents_calls)

@@ -14,6 +14,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
+from espy._concurrency import in_forked_child
+from espy._engine import interrupts
 from espy._engine.approval import Approval
 from espy._engine.context import AgentView, Host, Run
 from espy._engine.core import Core
@@ -137,8 +139,8 @@ class Wrapper:
         """What to show the model of a result that `ToolEnd` listeners have made into `content`."""
         return content
 
-    def in_forked_child(self) -> bool:
-        """Called in a new process that `fork` has made. Returns whether to stay attached there."""
+    def stays_after_fork(self) -> bool:
+        """Whether to stay attached in a process that `fork` has just made."""
         return False
 
     def is_fatal(self, error: BaseException) -> bool:
@@ -148,6 +150,7 @@ class Wrapper:
 
 WRAPPERS: ContextVar[tuple[Wrapper, ...]] = ContextVar("espy.wrappers", default=())
 """The wrappers that are attached here, outermost first."""
+in_forked_child(lambda: WRAPPERS.set(tuple(each for each in WRAPPERS.get() if each.stays_after_fork())))
 
 
 @contextmanager
@@ -176,6 +179,7 @@ def version_1_requests() -> bool:
 
 def begin(run: Run) -> tuple[Wrapper, ...]:
     """Bring a new run under its agent and under the wrappers, and return those."""
+    interrupts.tell_trio()
     run.join_agent()
     wrappers = WRAPPERS.get()
     for wrapper in wrappers:

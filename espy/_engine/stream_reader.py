@@ -10,13 +10,17 @@ from typing import NamedTuple, TypeAlias
 
 import anyio
 
-from espy._concurrency import Loop, Waiter, on_cancel
+from espy._concurrency import Loop, Waiter, in_loop, on_cancel
 from espy._engine.context import ActionScope, current_action
+from espy._engine.interrupts import protected
+from espy._engine.ledger import Hurry
 from espy._values.messages import Message
 from espy.errors import ActionCancelledError
 
-Source: TypeAlias = Callable[[Callable[[], None]], AsyncGenerator[str | Message, None]]
+Source: TypeAlias = Callable[[Hurry], AsyncGenerator[str | Message, None]]
 """Starts a model call. It is given a function that has the stream read to its end."""
+
+_WATCH_INTERVAL = 0.05  # Seconds.
 
 
 class _Closed(ActionCancelledError):
@@ -50,6 +54,7 @@ class StreamReader:
         self._deadline = math.inf
         self._limited = False  # Whether an owner has a timeout or a signal.
         self._hurried = False
+        self._watched = False  # Whether a task on another event loop is watching this one's.
         self._error: Exception | None = None
         self._reported = False  # Whether the error has been raised to anyone.
         self._stop_reason: Exception | None = None
@@ -117,16 +122,43 @@ class StreamReader:
         if signal is not None:
             action.cleanups.append(on_cancel(signal, self._interrupt))
 
-    def hurry(self) -> None:
-        """Read to the end in a task of the stream's own, so that cancelling whoever asked cannot harm it."""
+    def hurry(self) -> bool:
+        """Read to the end in a task of the stream's own, so that cancelling whoever asked cannot harm it.
 
-        async def read_ahead() -> None:
-            with suppress(Exception):  # Whatever goes wrong is kept for the reader.
-                await self._drain()
-
-        if not (self.done or self._hurried):
+        Returns whether that is sure to happen. It is not if the stream is on another event loop, which may
+        have stopped for good.
+        """
+        if self.done:
+            return True
+        here = Loop() if in_loop() else None
+        loop = self._loop or here
+        if loop is not None and not self._hurried:
             self._hurried = True
-            (self._loop or Loop()).spawn(read_ahead, self._context.copy())
+            loop.spawn(self._read_ahead, self._context.copy())
+        if here is not None and loop is not None and here.is_same_as(loop):
+            return True
+        if here is not None and not self._watched:
+            self._watched = True
+            here.spawn(self._end_if_loop_closes, self._context.copy())
+        return False
+
+    async def _read_ahead(self) -> None:
+        with suppress(Exception):  # Whatever goes wrong is kept for the reader.
+            await self._drain()
+
+    async def _end_if_loop_closes(self) -> None:
+        """A closed loop will never end the stream, which would keep its turn and its budget for ever."""
+        try:
+            while not self.done:
+                if self._loop is not None and self._loop.closed and self._scope is None:
+                    self._loop = Loop()
+                    self._scope_class = type(anyio.CancelScope())
+                    with suppress(Exception):
+                        await self.stop(ActionCancelledError("The stream's event loop was closed."))
+                    return
+                await anyio.sleep(_WATCH_INTERVAL)
+        finally:
+            self._watched = False
 
     async def finish(self) -> None:
         """Read to the end for the action that opened the stream. An error that nobody has seen fails it."""
@@ -152,6 +184,7 @@ class StreamReader:
         while not self.done or self._scope is not None:
             await self._pull()
 
+    @protected
     async def _pull(self) -> None:
         """Read one more piece, or wait for the task that is doing so."""
         if self._scope is not None:

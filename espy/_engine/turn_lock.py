@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from contextvars import ContextVar
 
-from espy._concurrency import LOCK, Waiter
-from espy._engine.context import ActionScope, Run
-from espy._engine.ledger import stalled
+from espy._concurrency import LOCK, Waiter, in_forked_child
+from espy._engine.context import CURRENT, ActionScope, Run, next_number
+from espy._engine.ledger import Hurry, stalled
 from espy.errors import DeadlockError
 
 BLOCKED_THREADS: ContextVar[tuple[int, ...]] = ContextVar("espy.blocked", default=())
@@ -16,6 +15,18 @@ BLOCKED_THREADS: ContextVar[tuple[int, ...]] = ContextVar("espy.blocked", defaul
 
 # For each run, the actions inside it that are waiting, each with the turn that it waits for.
 _waiting: dict[Run, dict[ActionScope, Turn]] = {}
+_first_run_of_this_process = 0
+
+
+def _leave_parents_actions() -> None:
+    """A forked process is inside no action, and no action of its parent holds a turn in it."""
+    global _first_run_of_this_process
+    _first_run_of_this_process = next_number()
+    CURRENT.set(None)
+    BLOCKED_THREADS.set(())
+
+
+in_forked_child(_leave_parents_actions)
 
 
 class Turn:
@@ -29,11 +40,14 @@ class Turn:
 
     def __init__(self) -> None:
         self.holder: ActionScope | None = None
-        self.hurry: Callable[[], None] | None = None
+        self.hurry: Hurry | None = None
         self._queue: deque[tuple[ActionScope, Waiter]] | None = None
 
     async def take(self, action: ActionScope) -> None:
         with LOCK:
+            if self.holder is not None and self.holder.number < _first_run_of_this_process:
+                self._queue = None  # The holder and those behind it run in the parent process.
+                self.release()
             if self.holder is None:
                 self.holder = action
                 return
@@ -63,7 +77,7 @@ class Turn:
                     if not _waiting[run]:
                         del _waiting[run]
 
-    def hold_for_stream(self, hurry: Callable[[], None]) -> None:
+    def hold_for_stream(self, hurry: Hurry) -> None:
         with LOCK:
             self.hurry = hurry
             if self._queue:

@@ -73,7 +73,7 @@ class Cache(PlacingWrapper):
         self._counts: Counter[str] = Counter()
         self._keys: WeakKeyDictionary[ModelStep, str] = WeakKeyDictionary()
 
-    def in_forked_child(self) -> bool:
+    def stays_after_fork(self) -> bool:
         return True  # The file opens a new connection there.
 
     def request_made(self, call: ModelStep, request: Request) -> None:

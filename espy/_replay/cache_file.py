@@ -6,12 +6,12 @@ import json
 import os
 import sqlite3
 import time
-import warnings
 from typing import Any
 
 import anyio
 
 from espy._concurrency import LOCK
+from espy._warnings import warn
 from espy.errors import StorageError
 from espy.storage import check_format
 
@@ -106,7 +106,7 @@ class CacheFile:
         try:
             await self._execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", key, json.dumps(value))
         except (sqlite3.Error, TypeError, ValueError) as error:
-            warnings.warn(f"The cache {self.path} could not keep a reply: {error}.", stacklevel=1)
+            warn(f"The cache {self.path} could not keep a reply: {error}.")
 
     async def _execute(self, statement: str, *values: str) -> Any:
         deadline = time.monotonic() + _LOCK_WAIT

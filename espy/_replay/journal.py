@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
@@ -25,6 +24,7 @@ from espy._replay.records import Entry
 from espy._tools.tool import Tool, is_resumable, takes_context
 from espy._values.messages import Content, Message
 from espy._values.request import Request
+from espy._warnings import warn
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError, ToolError
 
 _CHANGE_IT_ELSEWHERE = "Make the change in a ToolEnd listener, or in a repeatable tool."
@@ -64,7 +64,7 @@ class Journal(PlacingWrapper):
         # The record of each tool that ran, in case its listeners change the result.
         self._results: WeakKeyDictionary[ToolStep, dict[str, Any]] = WeakKeyDictionary()
 
-    def in_forked_child(self) -> bool:
+    def stays_after_fork(self) -> bool:
         # Inside a tool, the tool's own record stands for all that its child processes do.
         return _WITHIN.get() is None or not self.book.live
 
@@ -246,7 +246,7 @@ class Journal(PlacingWrapper):
                 return False
             problem = f"{name} changed its agent, which a replay cannot do again. {_CHANGE_IT_ELSEWHERE}"
             self._guard.missing_change = problem
-            warnings.warn(problem, stacklevel=1)
+            warn(problem)
         await self._replay(run, "result", key)
         _give(run, result.value, failed=result.failed)
         return True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
-import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -25,6 +24,7 @@ from espy import (
     Stream,
     Usage,
 )
+from espy._warnings import warn
 from espy.batch.recording import Recording
 from espy.batch.rows import describe, encode
 
@@ -130,9 +130,8 @@ class ItemJournal:
                 self.exhausted = budget
                 return True
         if any(budget.tokens is not None or budget.usd is not None for budget in self._budgets):
-            warnings.warn(
+            warn(
                 "A reply was cut off at max_tokens, which is 4,096 under a budget unless the model sets it.",
-                stacklevel=1,
             )
         return False
 

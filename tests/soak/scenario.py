@@ -140,7 +140,7 @@ class Life:
         if plan.memory in memories:
             listeners.append(memories[plan.memory])
         if plan.retrieval:
-            index = Index()
+            index = Index(self.folder / "index.db")
             await index.add("Every ash and birch order is sent by boat.", source="notes")
             listeners.append(Retrieve(index, trigger=None))
         model = self.model()
