@@ -35,6 +35,8 @@ from espy._exports import publish as _publish
 from espy._moved import keep_old_paths as _keep_old_paths
 from espy._replay.block import journal
 from espy._replay.book import JournalStore
+from espy._replay.cache import cache
+from espy._replay.recorded import recorded
 from espy._tools.notation import Function
 from espy._tools.tool import Tool, ToolContext, tool
 from espy._values.messages import Citation, Message, ToolCall
@@ -121,6 +123,7 @@ __all__ = [
     "Toolbox",
     "UnknownTriggerWarning",
     "Usage",
+    "cache",
     "default_model",
     "estimate_tokens",
     "function_completion",
@@ -129,6 +132,7 @@ __all__ = [
     "partial_completion",
     "react",
     "react_text",
+    "recorded",
     "run_together",
     "stream_completion",
     "tool",

@@ -20,7 +20,6 @@ LOCK = threading.RLock()
 """Guards turns, budgets and meters. With `ask_sync`, the event loops of several threads share them."""
 
 
-
 def in_forked_child(reset: Callable[[], object]) -> None:
     """Call `reset` in each process that `fork` makes, to let go of what belongs to its parent."""
     if hasattr(os, "register_at_fork"):
@@ -71,7 +70,7 @@ class Loop:
                 import trio
 
                 trio.lowlevel.spawn_system_task(fn, context=context)
-            else:
+            elif not self.closed:
                 task = self._native.create_task(
                     fn(), context=contextvars.Context() if context is None else context
                 )

@@ -14,9 +14,10 @@ from espy._concurrency import LOCK
 from espy._engine import steps
 from espy._engine.budget import ledger_of
 from espy._engine.context import Run, current
+from espy._engine.interrupts import protected
 from espy._engine.ledger import Hold, Ledger, Need, stalled
 from espy._engine.prefixes import Place
-from espy._engine.steps import Paid
+from espy._engine.steps import OtherStep, Paid
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._values.usage import REFUSED, Allowance, Usage
 from espy.errors import ProviderError, RateLimitError
@@ -189,6 +190,7 @@ async def _wait_out_pause(model: object) -> None:
             await anyio.sleep(wait + _jitter.uniform(0, min(wait / 4, 1)))
 
 
+@protected
 async def metered(
     model: Any,
     send: Callable[[], Awaitable[tuple[T, Usage | None]]],
@@ -196,6 +198,7 @@ async def metered(
     tokens: int,
     estimate: int,
     request: Any,
+    server: str,
 ) -> T:
     """Make a request that has input only, with retries, and charge it to the action that it is made in.
 
@@ -223,6 +226,6 @@ async def metered(
                 attempt.settle(usage)
                 return Paid(result, total + attempt.used)
 
-    paid = await steps.other_step([model.name, request], send_with_retries)
+    paid = await steps.other_step(OtherStep("embedding", [model.name, request], server), send_with_retries)
     value: T = paid.value
     return value

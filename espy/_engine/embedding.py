@@ -82,7 +82,10 @@ class EmbeddingModel:
             estimate = sum(map(estimate_tokens, batch))
             send = partial(self._send, batch)
             request = [self.dimensions, batch]
-            vectors += await metered(self, send, tokens=bound, estimate=estimate, request=request)
+            server = self._endpoint.server
+            vectors += await metered(
+                self, send, tokens=bound, estimate=estimate, request=request, server=server
+            )
         return vectors
 
     async def _send(self, texts: list[str]) -> tuple[list[list[float]], Usage | None]:

@@ -13,6 +13,7 @@ import attrs
 
 from espy._engine.context import CURRENT, Run, current
 from espy._engine.events import Event, ModelStart, ToolEnd, ToolStart, Trigger
+from espy._engine.interrupts import interruptible
 from espy._engine.registry import Registration, Registry
 from espy._warnings import warn
 from espy.errors import UnknownTriggerWarning
@@ -151,6 +152,7 @@ def warn_if_unknown(triggers: list[Trigger], registrations: list[Registration]) 
             warn(UnknownTriggerWarning(text, trigger=trigger))
 
 
+@interruptible
 async def call(run: Run, registration: Registration, *args: Any) -> Any:
     """Call a sync or async listener. It does not hear the events of what it starts itself."""
     inside = Run(run.agent, run.host, run)

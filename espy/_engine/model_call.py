@@ -16,7 +16,8 @@ from espy._engine.attempts import Attempt, delay_after, usage_of
 from espy._engine.context import AgentView, current
 from espy._engine.core import Core
 from espy._engine.events import ModelEnd, ModelStart, Token
-from espy._engine.ledger import DEFAULT_MAX_TOKENS, Need
+from espy._engine.interrupts import protected
+from espy._engine.ledger import DEFAULT_MAX_TOKENS, Hurry, Need
 from espy._engine.listeners import emit, grace, hearing
 from espy._engine.prefixes import place_of
 from espy._engine.steps import ModelStep, Reply
@@ -45,7 +46,7 @@ class ModelCall(ModelStep):
         self.model = agent.model
         self._state = core.state
         self._wrappers = steps.begin(self)
-        self._hurry: Callable[[], None] | None = None
+        self._hurry: Hurry | None = None
         self._attempts: list[Attempt] = []
 
     def request(self, tools: Any, tool_choice: Any, output: Any, params: dict[str, Any]) -> Request:
@@ -83,11 +84,12 @@ class ModelCall(ModelStep):
         offered = offer(tools, toolless=self.toolless, speculative=self.speculative)
         return (*(tool.schema for tool in offered), *forms)
 
+    @protected
     async def items(
         self,
         request: Request,
         rewrite: Callable[[Request], Request] | None,
-        hurry: Callable[[], None] | None = None,
+        hurry: Hurry | None = None,
     ) -> Reply:
         """Make the call. A `Stream` gives `hurry`, which has that stream read to its end."""
         began = time.perf_counter()

@@ -31,10 +31,6 @@ Reply: TypeAlias = AsyncGenerator[str | Message, None]
 """The pieces of a reply's text, if it streams, and then the whole message."""
 
 
-StepKind: TypeAlias = Literal["embedding", "value"]
-"""A request for embeddings, or a value that `espy.recorded` makes."""
-
-
 class ModelStep(Run):
     """A model call, as a wrapper sees it.
 
@@ -90,8 +86,22 @@ class ToolStep(Run):
 
 
 @attrs.frozen
+class OtherStep:
+    """A request for embeddings, or a value that `espy.recorded` makes.
+
+    Attributes:
+        request: JSON values that say what the step asks for.
+        server: Where the request goes.
+    """
+
+    kind: Literal["embedding", "value"]
+    request: Any
+    server: str = ""
+
+
+@attrs.frozen
 class Paid:
-    """The outcome of any other step, such as an embedding request: JSON values, and what they cost."""
+    """The outcome of an `OtherStep`: JSON values, and what they cost."""
 
     value: Any
     usage: Usage
@@ -118,8 +128,7 @@ class Wrapper:
         """`inner` leaves the outcome on `run`. To give another, call `run.finish`."""
         await inner()
 
-    async def other_step(self, kind: StepKind, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
-        """`request` is JSON values that say what the step asks for."""
+    async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[Paid]]) -> Paid:
         return await inner()
 
     def fork_made(self, agent: AgentView, parent: Host, fork: Host) -> None:
@@ -204,7 +213,7 @@ async def tool_call(
     await invoke()
 
 
-async def other_step(kind: StepKind, request: Any, perform: Callable[[], Awaitable[Paid]]) -> Paid:
+async def other_step(step: OtherStep, perform: Callable[[], Awaitable[Paid]]) -> Paid:
     for wrapper in reversed(WRAPPERS.get()):
-        perform = functools.partial(wrapper.other_step, kind, request, perform)
+        perform = functools.partial(wrapper.other_step, step, perform)
     return await perform()

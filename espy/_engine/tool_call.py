@@ -15,6 +15,7 @@ from espy._engine.approval import INTERRUPTED, Approval, Snapshot, Waiting
 from espy._engine.context import CURRENT, current
 from espy._engine.core import Core
 from espy._engine.events import ToolEnd, ToolStart
+from espy._engine.interrupts import interruptible, protected
 from espy._engine.listeners import emit, grace, hearing
 from espy._engine.steps import ToolStep
 from espy._engine.toolbox import Toolbox, offer
@@ -35,6 +36,7 @@ class Suspended(Exception):
         self.error = error
 
 
+@protected
 async def run_tools(
     agent: Agent, core: Core, calls: Sequence[ToolCall] | None, tools: Toolbox
 ) -> list[Message]:
@@ -193,6 +195,7 @@ class ToolRun(ToolStep):
             self._fail(ToolError("Not run again: another fork of this agent has run this call."))
         return not already_used
 
+    @interruptible
     async def _invoke(self) -> None:
         call = self.call
         if self.tool is None:

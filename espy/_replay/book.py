@@ -87,7 +87,9 @@ class Book:
 
     def _load(self, record: Mapping[str, Any]) -> None:
         version = record.get("v", 1)  # A store has no header, so each record says its version.
-        check_format({"format": "espy-journal", "version": version}, "journal", VERSION, self.source, path=self.path)
+        check_format(
+            {"format": "espy-journal", "version": version}, "journal", VERSION, self.source, path=self.path
+        )
         entry = decode(record)
         if "section" in record:
             own = {name: value for name, value in record.items() if name != "section"}

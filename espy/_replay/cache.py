@@ -14,7 +14,7 @@ import anyio
 from espy._agent.saving import DAMAGE, load_message
 from espy._engine import steps
 from espy._engine.context import Run, current
-from espy._engine.steps import ModelStep, Paid, Reply, StepKind, ToolStep
+from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
 from espy._replay import keys
 from espy._replay.block import Block
 from espy._replay.cache_file import CacheFile
@@ -105,10 +105,10 @@ class Cache(PlacingWrapper):
                     await self.file.put(key, item.to_dict())
                 yield item
 
-    async def other_step(self, kind: StepKind, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
-        if kind != "embedding":
+    async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[Paid]]) -> Paid:
+        if step.kind != "embedding":
             return await inner()
-        key = keys.digest(kind, request)
+        key = keys.digest(step.kind, step.server, step.request)
         paid = self._decoded(await self.file.get(key), _load_paid)
         if paid is None:
             paid = await inner()

@@ -43,7 +43,9 @@ class CacheFile:
 
     def _connect(self) -> None:
         # Without a timeout SQLite never blocks the event loop. A locked file is tried again instead.
-        self._db = sqlite3.connect(self._absolute_path, timeout=0, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(
+            self._absolute_path, timeout=0, isolation_level=None, check_same_thread=False
+        )
         self._process = os.getpid()
 
     def _prepare(self) -> None:

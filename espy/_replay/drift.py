@@ -85,16 +85,16 @@ class DriftGuard:
         """
         book = self._book
         key = book.next_key(stem)
-        if not book.was_empty:
-            book.unmet.note_call(keys.of_call("", run.call))
+        same = None
         if not self._has_own_record(key) and self._is_guarded(run):
             same = await self._find_or_refuse(run)
-            if same is not None:
-                book.unmet.meet(same.key)
-                return same.key
+        if same is not None:
+            key = same.key
         while book.unmet.is_taken(key):  # Another call with the same intent has replayed this record.
             key = book.next_key(stem)
         book.unmet.meet(key)
+        if not book.was_empty:
+            book.unmet.note_call(keys.of_call("", run.call))
         return key
 
     def _has_own_record(self, key: str) -> bool:
@@ -113,6 +113,8 @@ class DriftGuard:
         return [effect for effect in unmet.of_tool(run.call.name) if effect.key not in finished]
 
     def _same_call(self, run: ToolStep) -> Effect | None:
+        if self.missing_change:  # The agent is not as it was, so the run must not go on as if it were.
+            return None
         intent = _intent_of(run)
         return next((effect for effect in self._unmet(run) if effect.intent == intent), None)
 
@@ -151,8 +153,8 @@ class DriftGuard:
             cause = "This run has left out a step of the recorded one."
         return ReplayError(
             f"{name} was not run, since it may have run already. {self._book.source} has {calls} of it that "
-            f"this run has not made again, and cannot match one with {run.call.args!r:.120}. {cause} To go on, "
-            f'undo the change. If this call is a new one, pass allow_new=["{name}"] to journal.',
+            f"this run has not made again, and cannot match one with {run.call.args!r:.120}. {cause} "
+            f'To go on, undo the change. If this call is a new one, pass allow_new=["{name}"] to journal.',
             tool=name,
         )
 

@@ -6,7 +6,7 @@ whose requests have changed.
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ import attrs
 
 from espy._replay import keys
 from espy._replay.records import Entry
-from espy._values.messages import Message
+from espy._values.messages import Message, ToolCall
 
 
 @attrs.frozen
@@ -41,7 +41,7 @@ class UnmetEffects:
         self._by_tool: defaultdict[str, dict[str, Effect]] = defaultdict(dict)
         self._tool_of: dict[str, str] = {}
         self._inside: defaultdict[str, list[str]] = defaultdict(list)  # For each step, the steps in it.
-        self._calls_of_this_run: set[str] = set()
+        self._calls_of_this_run: Counter[str] = Counter()
         # A start record of version 1 doesn't say what it belongs to. These work that out from the order.
         self._unstarted_calls: defaultdict[str, deque[str]] = defaultdict(deque)
         self._unfinished: dict[str, str] = {}
@@ -95,18 +95,16 @@ class UnmetEffects:
             self.meet_inside(inner)
 
     def note_call(self, call: str) -> None:
-        self._calls_of_this_run.add(call)
+        self._calls_of_this_run[call] += 1
 
     def finished_in(self, messages: Sequence[Message]) -> set[str]:
         """The keys of the calls whose results a conversation brought with it, as a loaded agent does."""
-        answered = {message.tool_call_id for message in messages}
-        calls = (call for message in messages for call in message.tool_calls if call.id in answered)
-        brought = {keys.of_call("", call) for call in calls} - self._calls_of_this_run
+        brought = _answered_calls(messages) - self._calls_of_this_run
         found = set()
         for effects in self._by_tool.values() if brought else ():
             for effect in list(effects.values()):
-                if effect.call in brought:
-                    brought.remove(effect.call)
+                if effect.call is not None and brought[effect.call] > 0:
+                    brought[effect.call] -= 1
                     found |= self._with_inner(effect.key)
         return found
 
@@ -119,3 +117,14 @@ class UnmetEffects:
                 found.add(step)
                 todo += self._inside.get(step, ())
         return found
+
+
+def _answered_calls(messages: Sequence[Message]) -> Counter[str]:
+    """How often each call stands in the conversation with its result. Some models reuse their ids."""
+    unanswered: dict[str | None, ToolCall] = {}
+    answered: Counter[str] = Counter()
+    for message in messages:
+        unanswered |= {call.id: call for call in message.tool_calls}
+        if message.tool_call_id in unanswered:
+            answered[keys.of_call("", unanswered.pop(message.tool_call_id))] += 1
+    return answered

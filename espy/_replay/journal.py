@@ -14,7 +14,7 @@ import anyio
 
 from espy._engine.approval import INTERRUPTED
 from espy._engine.context import Meter, Run, current, next_number
-from espy._engine.steps import ModelStep, Paid, Reply, StepKind, ToolStep
+from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
 from espy._replay import keys, records
 from espy._replay.book import Book
 from espy._replay.drift import PATIENCE, DriftGuard
@@ -178,18 +178,18 @@ class Journal(PlacingWrapper):
 
     # Other steps
 
-    async def other_step(self, kind: StepKind, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
+    async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[Paid]]) -> Paid:
         run = current()
-        request = request if kind == "embedding" else {kind: request}
+        request = step.request if step.kind == "embedding" else {"value": step.request}
         key = self.book.next_key(keys.digest(self.place_of(run), request))
         entry = self.book.get("value", key)
         if entry is not None:
             await self._replay(run, "value", key)
             return Paid(entry.value, entry.usage)
         if not self.book.live:
-            if kind == "value" and self.book.version == 1:  # That version has only the calls inside it.
+            if step.kind == "value" and self.book.version == 1:  # That version has only the calls inside it.
                 return await inner()
-            raise self.book.no_record("this embedding request" if kind == "embedding" else "this value")
+            raise self.book.no_record("this embedding request" if step.kind == "embedding" else "this value")
         with _within(key):
             paid = await inner()
         extras = records.without_empty({"within": _WITHIN.get()})

@@ -24,18 +24,21 @@ def digest(*parts: Any) -> str:
 
 
 def of_request(place: str, model: Model, request: Request) -> str:
-    given = {**(getattr(model, "params", None) or {}), **request.params}
-    params = {
-        name: float(value) if isinstance(value, int) else value  # temperature=0 is temperature=0.0.
-        for name, value in given.items()
-        if value is not None
-    }
-    tools = sorted(map(_of_schema, request.tools))
-    output = request.output and _of_schema(request.output)
+    params = params_of({**(getattr(model, "params", None) or {}), **request.params})
+    tools = sorted(map(of_schema, request.tools))
+    output = request.output and of_schema(request.output)
     history = of_history(request.messages)
     return digest(
         place, model.name, request.system or "", history, tools, request.tool_choice, output, params
     )
+
+
+def params_of(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: float(value) if isinstance(value, int) else value  # temperature=0 is temperature=0.0.
+        for name, value in params.items()
+        if value is not None
+    }
 
 
 def of_call(place: str, call: ToolCall) -> str:
@@ -66,7 +69,7 @@ def _of_part(part: Part) -> str | list[str]:
     return [source, part.media_type, part.name] if isinstance(part, File) else [source]
 
 
-def _of_schema(schema: Schema) -> str:
+def of_schema(schema: Schema) -> str:
     key: str | None = memo_of(schema).get("journal")
     if key is None:
         facts = sorted({digest(fact) for fact in _facts(schema.parameters)})

@@ -12,7 +12,9 @@ import anyio
 
 from espy._concurrency import Waiter
 
-_QUIET_ROUNDS = 20  # Rounds of the event loop. A fork gets from one replayed step to the next in two or three.
+_QUIET_ROUNDS = (
+    20  # Rounds of the event loop. A fork gets from one replayed step to the next in two or three.
+)
 
 
 class ReplayOrder:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from espy._engine import steps
 from espy._engine.context import CURRENT, Meter, Run, current
-from espy._engine.steps import Paid
+from espy._engine.steps import OtherStep, Paid
 
 T = TypeVar("T")
 
@@ -37,6 +37,6 @@ async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
             inner.ended = True
             CURRENT.reset(token)
 
-    paid = await steps.other_step("value", key, make_and_measure)
+    paid = await steps.other_step(OtherStep("value", key), make_and_measure)
     value: T = paid.value
     return value

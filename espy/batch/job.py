@@ -156,7 +156,9 @@ class Job:
         earlier = state.get("agent")
         change = describe_change(earlier, agent) if agent and earlier else None
         if has_work and change and not retrying:
-            raise self._not_ours(f"holds results from {change}, and only --retry-failed may go on with another")
+            raise self._not_ours(
+                f"holds results from {change}, and only --retry-failed may go on with another"
+            )
         if not (same and path.exists()):
             for index in self._journals():
                 os.unlink(self._journal_path(index))

@@ -47,12 +47,16 @@ class Recording:
         book = Book(records, None if self.offline else store, None, copy_to=section)
         journal = Journal(book, self._outer.allow_new if self._outer else (), on_refusal)
         # The cache knows an item by its content, so the order of the items makes no difference.
-        with closing(book), steps.attached(journal), cache.section([item, self._earlier_copies.get(index, 0)]):
+        with (
+            closing(book),
+            steps.attached(journal),
+            cache.section([item, self._earlier_copies.get(index, 0)]),
+        ):
             yield
 
 
 def _count_earlier_copies(items: Iterable[tuple[int, Any]]) -> dict[int, int]:
-    """For each item that repeats an earlier one, how many came before it. Each copy is a sample of its own."""
+    """For each item that repeats an earlier one, how many came before it. Each copy is a sample."""
     seen: Counter[int] = Counter()
     earlier = {}
     for index, item in items:

@@ -1,4 +1,4 @@
-"""What a job's rows depend on besides its items, so that a changed experiment is not taken for the old one."""
+"""What a job's rows depend on besides its items, so that a changed experiment is noticed."""
 
 from __future__ import annotations
 

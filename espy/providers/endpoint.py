@@ -165,6 +165,11 @@ class Endpoint:
             return True
         return self._url == self.provider.url and not (self.borrowed or self._headers or self._lost_headers)
 
+    @property
+    def server(self) -> str:
+        """Its address, without a password or a query, which may hold a key. A local model has none."""
+        return "" if self.provider.run_by_espy else _origin(self._url) + urlsplit(self._url).path.rstrip("/")
+
     def point_at(self, url: str, key: str) -> None:
         """Use the server that espy has started for a local model. A restarted one has a new URL and key."""
         with _client_lock:

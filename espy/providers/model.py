@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from espy._values.messages import Message
@@ -139,6 +140,14 @@ def cache_rules(name: str) -> CacheRules | None:
     prefix, _, model = name.partition(":")
     provider = PROVIDERS.get(prefix)
     return rules_for(model, provider.quirks.caching) if provider else None
+
+
+_server_of: Callable[[CompletionModel], str] = attrgetter("_endpoint.server")
+
+
+def server_of(model: Model) -> str:
+    """Where the model's requests go, with no secret in it. It is empty for a class of the user's."""
+    return _server_of(model) if isinstance(model, CompletionModel) else ""
 
 
 def has_standard_server(model: Model) -> bool:

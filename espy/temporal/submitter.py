@@ -17,11 +17,10 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from espy import AuthError, Budget, BudgetError, ReplayError, EspyError, ProviderError, Usage
+from espy import AuthError, Budget, BudgetError, EspyError, ProviderError, ReplayError, Usage
+from espy._replay.block import is_offline
 from espy.batch import Summary
-from espy._replay.block import is_offline
 from espy.batch.item import Action, Entry, ItemJournal, Outcome, name_of, usage_in
-from espy._replay.block import is_offline
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job
 from espy.batch.progress import say
@@ -32,7 +31,10 @@ from espy.temporal.connection import connect
 from espy.temporal.shares import Shares, amounts
 
 T = TypeVar("T")
-_STOPS = {kind.__name__: kind for kind in (AuthError, BudgetError, ReplayError, ProviderError, TypeError, ValueError)}
+_STOPS = {
+    kind.__name__: kind
+    for kind in (AuthError, BudgetError, ReplayError, ProviderError, TypeError, ValueError)
+}
 _PASSING = (
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -117,7 +119,9 @@ class _Submitter:
                 share, last = await self._shares.lend(index, at_least=at_least)
                 if last and self._exhausted:
                     self._shares.settle(index, before, before, finished=False)
-                    return Outcome(before, stop=BudgetError(f"{self._budget!r} has run out.", budget=self._budget))
+                    return Outcome(
+                        before, stop=BudgetError(f"{self._budget!r} has run out.", budget=self._budget)
+                    )
                 # Written first, so that a rerun finds this workflow and doesn't start another.
                 store.save(
                     {"ticket": {"id": f"espy-{self._job.id}-{index}-{os.urandom(4).hex()}", "share": share}}

@@ -67,7 +67,9 @@ def model(**params):
 async def test_a_changed_experiment_is_not_given_the_old_rows(tmp_path, change, words):
     async def run(retry_failed=False, **options):
         agent = Agent(None, **{"model": model(), **options})
-        await run_batch(solve, ["a"], tmp_path / "out", agent=agent, retry_failed=retry_failed, progress=False)
+        await run_batch(
+            solve, ["a"], tmp_path / "out", agent=agent, retry_failed=retry_failed, progress=False
+        )
 
     await run()
     await run()

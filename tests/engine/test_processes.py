@@ -46,7 +46,9 @@ async def test_a_sync_tool_can_ask_in_a_forked_process(tmp_path, journaled):
     def label() -> str:
         return in_child(ask_another)
 
-    model = ScriptedModel(lambda messages: messages[-1].text if messages[-1].role == "tool" else ToolCall("1", "label"))
+    model = ScriptedModel(
+        lambda messages: messages[-1].text if messages[-1].role == "tool" else ToolCall("1", "label")
+    )
     agent = Agent(None, model, tools=[label])
     if not journaled:
         assert await agent.ask("Go.") == "label"
@@ -170,6 +172,7 @@ print(target)
 """
 
 
+@pytest.mark.soak
 def test_ctrl_c_on_trio_leaves_nothing_held_at_whichever_line_it_lands():
     result = subprocess.run([sys.executable, "-c", CTRL_C_AT_EACH_LINE], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -212,11 +212,17 @@ def test_another_kind_of_file_is_refused_and_left_unchanged(path, make, words):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(StorageError, match=r"nowhere.*cannot be opened"), cache(tmp_path / "nowhere/cache.db"):
+    with (
+        pytest.raises(StorageError, match=r"nowhere.*cannot be opened"),
+        cache(tmp_path / "nowhere/cache.db"),
+    ):
         pass
 
 
 async def test_a_version_1_cache_is_hit(path):
     shutil.copy(SAMPLE, path)
     with cache(path):
-        assert await fan_out(Agent("Be terse.", ScriptedModel([])), Agent.ask, ["Well?"] * 2) == ["one", "two"]
+        assert await fan_out(Agent("Be terse.", ScriptedModel([])), Agent.ask, ["Well?"] * 2) == [
+            "one",
+            "two",
+        ]

@@ -44,7 +44,10 @@ class Till:
                 return last.text
             verb, *names = last.text.split()
             await anyio.sleep(0.05 if slow in names else 0)
-            calls = [ToolCall(f"c{time.monotonic_ns()}{n}", "pay", {"who": spell(who)}) for n, who in enumerate(names)]
+            calls = [
+                ToolCall(f"c{time.monotonic_ns()}{n}", "pay", {"who": spell(who)})
+                for n, who in enumerate(names)
+            ]
             return calls if verb == "Pay" else "Fine."
 
         return Agent(system, ScriptedModel(reply), **{"tools": [self.pay], **options})
@@ -74,7 +77,10 @@ async def test_a_call_that_may_be_the_same_stops_the_run_and_says_why(till):
     with journal(till.store):
         await till.agent().ask("Pay ann")
     agent = till.agent("Pay promptly.", spell=str.title)
-    with journal(till.store), pytest.raises(ReplayError, match=r"pay was not run.*'Ann'.*'Pay ann'.*allow_new") as caught:
+    with (
+        journal(till.store),
+        pytest.raises(ReplayError, match=r"pay was not run.*'Ann'.*'Pay ann'.*allow_new") as caught,
+    ):
         await agent.ask("Pay ann")
     assert caught.value.tool == "pay"
     assert till.paid == ["ann"]
@@ -181,7 +187,10 @@ async def test_a_loaded_conversation_goes_on_under_its_journal(till, stored):
 async def test_a_version_1_journal_stops_a_changed_run(till):
     with journal(till.store):
         await till.agent().ask("Pay ann")
-    with journal(Store(as_version_1(till.store.records))), pytest.raises(ReplayError, match="pay was not run"):
+    with (
+        journal(Store(as_version_1(till.store.records))),
+        pytest.raises(ReplayError, match="pay was not run"),
+    ):
         await till.agent("Changed.").ask("Pay ann")
     assert till.paid == ["ann"]
 

@@ -1,6 +1,6 @@
-"""`python -m tests.soak FIRST LAST` kills and resumes the scenario for those seeds, and checks the README's promises.
+"""`python -m tests.soak FIRST LAST` kills and resumes the scenario for those seeds.
 
-It prints each broken promise and a count of what happened, and exits with 1 if any was broken.
+It prints each of the README's promises that broke and a count of what happened, and exits with 1 if any broke.
 """
 
 import http.server
@@ -49,7 +49,7 @@ def in_child(work):
 
 
 def survive(seed, plan, folder, server_url):
-    """Run one life after another until one reaches its end. Returns how many were killed, and the last status."""
+    """Run lives until one reaches its end. Returns how many were killed, and the last status."""
     chance = random.Random(f"kills {seed}")
     kills = 0
     while True:

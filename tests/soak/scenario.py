@@ -145,7 +145,12 @@ class Life:
             listeners.append(Retrieve(index, trigger=None))
         model = self.model()
         clerk = Agent(None, model, name="clerk", tools=[self.effect("ship")])
-        tools = [self.effect("stock", repeatable=True), self.effect("charge"), self.effect("refund"), clerk.as_tool()]
+        tools = [
+            self.effect("stock", repeatable=True),
+            self.effect("charge"),
+            self.effect("refund"),
+            clerk.as_tool(),
+        ]
         system = f"Clerk {os.getpid()}." if plan.changes and plan.driver != "batch" else "Clerk."
         return Agent(system, model, tools=tools, messages=HISTORY, listeners=listeners, budget=self.budget)
 
@@ -196,7 +201,9 @@ class Life:
             await attempt(agent, order)
 
         queue = iter(ORDERS)
-        action, items = {"fan_out": (attempt, ORDERS), "queue": (worker, [1, 2]), "shared": (report, ORDERS)}[driver]
+        action, items = {"fan_out": (attempt, ORDERS), "queue": (worker, [1, 2]), "shared": (report, ORDERS)}[
+            driver
+        ]
         with espy.journal(self.folder / "journal.jsonl"):
             await fan_out(agent, action, items)
 
