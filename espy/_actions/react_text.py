@@ -55,16 +55,19 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     The buffer gets ordinary tool calls and results, so it fires the same events, pauses in the same way
     and can go on under `react`. A reply that cannot be read goes back with the reason, and costs a step.
     """
-    tools = agent.tools.offered()
+    offered = agent.tools.offered()
+    tools = [tool for tool in offered if not tool.schema.runs_at_provider]
 
     def rewrite(request: Request) -> Request:
-        system = "\n\n".join(filter(None, (request.system, _instructions(request.tools))))
+        at_provider = tuple(tool for tool in request.tools if tool.runs_at_provider)
+        functions = [tool for tool in request.tools if not tool.runs_at_provider]
+        system = "\n\n".join(filter(None, (request.system, _instructions(functions))))
         messages = tuple(map(_in_words, request.messages))
         hints = {"stop": ["\nObservation:"]}
-        return attrs.evolve(request, system=system, messages=messages, tools=(), hints=hints)
+        return attrs.evolve(request, system=system, messages=messages, tools=at_provider, hints=hints)
 
     async def step() -> Message | None:
-        reply = await agent.complete(tools=tools, rewrite=rewrite)
+        reply = await agent.complete(tools=offered, rewrite=rewrite)
         if reply.tool_calls:  # The server has parsed them already.
             return reply
         try:
@@ -97,7 +100,8 @@ def _in_words(message: Message) -> Message:
     if (words := memo_of(message).get("react_text")) is None:
         if message.role == "tool":
             text = f"Observation: {message.text}"
-            words = Message("user", [text, *message.images] if message.images else text)
+            attached = [*message.images, *message.files]
+            words = Message("user", [text, *attached] if attached else text)
         else:
             lines = [f"Thought: {message.text}"] if message.text else []
             for call in message.tool_calls:

@@ -23,7 +23,7 @@ from espy.providers.catalog import PARAMS, check_params
 from espy.providers.model import CompletionModel, has_standard_server
 from espy.storage import check_format, peek_header, write_atomically
 
-VERSION = 1
+VERSION = 2
 # Not extra_body, which may hold anything, a key included.
 _SAVED_PARAMS = tuple(name for name in PARAMS if name != "extra_body")
 DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -56,7 +56,7 @@ def encode(agent: AgentView, usage: Usage, conversation: Snapshot) -> dict[str, 
     params = {name: value for name, value in getattr(model, "params", {}).items() if name in _SAVED_PARAMS}
     saved = {
         "format": "espy-agent",
-        "version": VERSION,
+        "version": _oldest_version_for(conversation),
         "name": agent.name,
         "system": agent.system,
         "model": {"name": model.name, "params": params, "standard": has_standard_server(model)},
@@ -65,6 +65,14 @@ def encode(agent: AgentView, usage: Usage, conversation: Snapshot) -> dict[str, 
     }
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
+
+
+def _oldest_version_for(state: Snapshot) -> int:
+    """Version 2 added files, citations and logprobs. An agent with none of them still opens in espy 0.1."""
+    if any(message.files or message.citations or message.logprobs for message in state.messages):
+        return 2
+    inner = [waiting.inner for waiting in state.waiting if waiting.inner is not None]
+    return max(map(_oldest_version_for, inner), default=1)
 
 
 @attrs.frozen

@@ -13,6 +13,7 @@ from espy import (
     ActionStart,
     Agent,
     Event,
+    File,
     Image,
     ModelEnd,
     Paused,
@@ -52,13 +53,13 @@ class Answerer:
         """The agent's own come first, so a line is ended before `--verbose` writes."""
         return [(ModelEnd, self._end_reply)]
 
-    async def answer(self, agent: Agent, text: str | None, images: Sequence[Image] = ()) -> None:
+    async def answer(self, agent: Agent, text: str | None, attached: Sequence[Image | File] = ()) -> None:
         """Answer a prompt; or, with no `text`, go on with the agent's pending calls.
 
         Raises:
             ActionCancelledError: The user pressed Ctrl-C. The agent has rolled back.
         """
-        prompt = [*filter(None, [text]), *images] if images else text
+        prompt = [*filter(None, [text]), *attached] if attached else text
         loop = asyncio.get_running_loop()
         pressed = False
         stop = self._stop = Signal()

@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from espy import ActionCancelledError, Agent, Image
+from espy import ActionCancelledError, Agent, File, Image
 from espy.cli.answering import Answerer
-from espy.cli.options import add_agent_arguments, agent_options, check_price, images_of
+from espy.cli.options import add_agent_arguments, agent_options, check_price, attachments_of
 
 MAX_STDIN_BYTES = 16 * 2**20
 
@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    images = images_of(args)
+    attached = attachments_of(args)
     text = "\n\n".join(part for part in (" ".join(args.prompt), _piped()) if part.strip())
-    if not (text or images):
+    if not (text or attached):
         raise ValueError('There is nothing to ask. Give a prompt, as in `espy ask "Why?"`, or pipe one in.')
     try:
-        anyio.run(_ask, args, text, images)
+        anyio.run(_ask, args, text, attached)
     except ActionCancelledError:
         return 130
     return 0
@@ -45,15 +45,15 @@ def _piped() -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"The piped input is not UTF-8 text (at byte {error.start}). Convert it, or use --image."
+            f"The piped input is not UTF-8 text (at byte {error.start}). Convert it, or use --image or --file."
         ) from None
 
 
-async def _ask(args: argparse.Namespace, text: str, images: list[Image]) -> None:
+async def _ask(args: argparse.Namespace, text: str, attached: list[Image | File]) -> None:
     answerer = Answerer(votes=args.vote, confirm=args.confirm, verbose=args.verbose)
     async with AsyncExitStack() as stack:
         options = await agent_options(args, stack)
         options["listeners"] += answerer.listeners
         agent = Agent(**options)
         check_price(args, agent.model)
-        await answerer.answer(agent, text, images)
+        await answerer.answer(agent, text, attached)

@@ -13,10 +13,10 @@ from typing import Any
 
 import anyio
 
-from espy import ActionCancelledError, Agent, CompletionModel, Image, default_model
+from espy import ActionCancelledError, Agent, CompletionModel, File, Image, default_model
 from espy.cli.answering import Answerer
 from espy.cli.approving import on_interrupt
-from espy.cli.options import add_agent_arguments, agent_options, check_price, images_of
+from espy.cli.options import add_agent_arguments, agent_options, check_price, attachments_of
 from espy.cli.terminal import Hangup, describe, say
 from espy.storage import locked
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _chat(args: argparse.Namespace) -> int:
-    images = images_of(args)
+    attached = attachments_of(args)
     answerer = Answerer(votes=args.vote, confirm=True, verbose=args.verbose)
     async with AsyncExitStack() as stack:
         options = await agent_options(args, stack)
@@ -45,7 +45,7 @@ async def _chat(args: argparse.Namespace) -> int:
             stack.enter_context(locked(args.session, "session"))  # Two chats would lose each other's turns.
         agent = _open(args.session, options)
         check_price(args, agent.model)
-        return await _Chat(agent, answerer, args.session, images).run()
+        return await _Chat(agent, answerer, args.session, attached).run()
 
 
 def _open(session: Path | None, options: dict[str, Any]) -> Agent:
@@ -65,11 +65,11 @@ def _open(session: Path | None, options: dict[str, Any]) -> Agent:
 
 
 class _Chat:
-    def __init__(self, agent: Agent, answerer: Answerer, session: Path | None, images: list[Image]) -> None:
+    def __init__(self, agent: Agent, answerer: Answerer, session: Path | None, attached: list[Image | File]) -> None:
         self._agent = agent
         self._answerer = answerer
         self._session = session
-        self._images = images
+        self._attached = attached
         self._typed = sys.stdin.isatty()
 
     async def run(self) -> int:
@@ -118,7 +118,7 @@ class _Chat:
         before = len(self._agent.messages)
         try:
             try:
-                await self._answerer.answer(self._agent, text, self._images if text else ())
+                await self._answerer.answer(self._agent, text, self._attached if text else ())
             finally:
                 self._save()
         except ActionCancelledError:
@@ -133,7 +133,7 @@ class _Chat:
                 raise
             say(f"error: {describe(error)}")
         if text and len(self._agent.messages) > before:
-            self._images = []
+            self._attached = []
 
     def _save(self) -> None:
         if self._session is not None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, redirect_stdout
 from typing import Any
 
-from espy import Agent, Budget, Image, Model, Toolbox, Usage
+from espy import Agent, Budget, File, Image, Model, Toolbox, Usage
 from espy.cli.targets import load_model, load_object
 
 
@@ -41,14 +41,15 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
         help="calculator, files, serpapi, webpage, wikipedia, or file.py:name; may be repeated",
     )
     add("--image", action="append", default=[], help="a picture's file or URL; may be repeated")
+    add("--file", action="append", default=[], help="a PDF or a text file, or a PDF's URL; may be repeated")
     add("--vote", metavar="N", type=_number(int, "a whole number"), help="keep the commonest of N answers")
     add("--budget-usd", metavar="USD", type=_number(float, "a number"), help="the most dollars to spend")
     add("-v", "--verbose", action="store_true", help="show each step on stderr")
     add("--trace", metavar="FILE", help="append the run to this trace, for `espy view`")
 
 
-def images_of(args: argparse.Namespace) -> list[Image]:
-    return [Image(source) for source in args.image]
+def attachments_of(args: argparse.Namespace) -> list[Image | File]:
+    return [*map(Image, args.image), *map(File, args.file)]
 
 
 async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Any]:

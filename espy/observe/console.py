@@ -194,7 +194,7 @@ def _inputs(start: ModelStart) -> Iterator[Field]:
 
 
 def _said(message: Message) -> str:
-    return "\n".join(filter(None, [*map(repr, message.images), message.text]))
+    return "\n".join(filter(None, [*map(repr, message.images + message.files), message.text]))
 
 
 def _noted(note: Note) -> Iterator[Field]:

@@ -170,8 +170,8 @@ def _message(message: Message) -> dict[str, Any]:
         parts.append({"type": "tool_call_response", "id": message.tool_call_id, "response": message.text})
     elif message.text:
         parts.append({"type": "text", "content": message.text})
-    # An image's bytes would take a span past what collectors accept.
-    parts += [{"type": "text", "content": repr(image)} for image in message.images]
+    # The bytes of an image or a file would take a span past what collectors accept.
+    parts += [{"type": "text", "content": repr(part)} for part in message.images + message.files]
     parts += [
         {"type": "tool_call", "id": c.id, "name": c.name, "arguments": c.args} for c in message.tool_calls
     ]

@@ -20,8 +20,10 @@ from espy import (
     ModelEnd,
     ModelStart,
     Note,
+    Reasoning,
     Schema,
     Token,
+    ToolArguments,
     ToolCall,
     ToolEnd,
     ToolStart,
@@ -257,6 +259,10 @@ def _message_json(message: Message) -> str:
         fields += f',"reasoning":{quoted(message.reasoning)}'
     if message.tool_calls:
         fields += f',"tool_calls":[{",".join(map(_call_json, message.tool_calls))}]'
+    if message.citations:
+        fields += f',"citations":{as_json(list(map(attrs.asdict, message.citations)))}'
+    if message.logprobs:
+        fields += f',"logprobs":{as_json(message.logprobs)}'
     return f"{{{fields}}}"
 
 
@@ -267,7 +273,8 @@ def _call_json(call: ToolCall) -> str:
 
 def _schema_json(tool: Any) -> str:
     schema: Schema = getattr(tool, "schema", tool)  # A listener may have added a Tool.
-    return as_json({"name": schema.name, "description": schema.description, "parameters": schema.parameters})
+    fields = {"name": schema.name, "description": schema.description, "parameters": schema.parameters}
+    return as_json({**fields, "runs_at_provider": True} if schema.runs_at_provider else fields)
 
 
 def _usage(usage: Usage) -> str:
@@ -287,4 +294,4 @@ def _usage(usage: Usage) -> str:
     return f',"usage":{{{fields}}}'
 
 
-_CAN_WAIT = frozenset({Token, ModelEnd, ToolStart})
+_CAN_WAIT = frozenset({Token, Reasoning, ToolArguments, ModelEnd, ToolStart})

@@ -13,6 +13,26 @@ function imageView(url) {
     : el("p.aside", `Image, not loaded: ${oneLine(url)}`);
 }
 
+function partView(part) {
+  if (!isObject(part)) return textBlock(part);
+  if (!("file" in part)) return imageView(part.image);
+  const url = asText(part.file);
+  const where = url.startsWith("data:") ? asText(part.media_type) : `not loaded: ${oneLine(url)}`;
+  return el("p.aside", `File ${oneLine(asText(part.name))}, ${where}`);
+}
+
+function citationView(citation) {
+  // A source is shown as text, never as a link, because a model's search chose it.
+  const about = [citation?.title !== citation?.source && citation?.title, citation?.page && `page ${citation.page}`];
+  const label = el("small", about.filter(Boolean).map(asText).join(" · "));
+  return el("div.call", el("b", marked(asText(citation?.source))), label, citation?.text && textBlock(citation.text));
+}
+
+function logprobsView(pairs) {
+  const lines = pairs.map((pair) => `${JSON.stringify(pair?.[0])} ${asText(pair?.[1])}`);
+  return el("details.schema", el("summary", el("b", "Logprobs"), el("span", plural(pairs.length, "token"))), textBlock(lines.join("\n")));
+}
+
 function messageView(message) {
   const role = ["system", "user", "assistant", "tool"].includes(message?.role) ? message.role : "user";
   const parts = partsOf(message).filter((part) => part !== "");
@@ -23,8 +43,10 @@ function messageView(message) {
     `div.message.${role}.${message?.is_error ? "error" : ""}`,
     el("h4", role, el("small", [message?.name, message?.tool_call_id, message?.is_error && "error"].filter(Boolean).join(" · "))),
     message?.reasoning && el("div.reasoning", textBlock(message.reasoning)),
-    parts.map((part) => (isObject(part) ? imageView(part.image) : textBlock(part))),
+    parts.map(partView),
     calls,
+    listOf(message?.citations).map(citationView),
+    listOf(message?.logprobs).length > 0 && logprobsView(message.logprobs),
     !parts.length && !calls.length && el("p.aside", "No text"),
   );
 }
@@ -58,7 +80,8 @@ function conversation(step) {
 }
 
 function schemaView(schema) {
-  const summary = el("summary", el("b", asText(schema?.name)), el("span", oneLine(schema?.description)));
+  const about = schema?.runs_at_provider ? "Runs at the provider" : oneLine(schema?.description);
+  const summary = el("summary", el("b", asText(schema?.name)), el("span", about));
   return el("details.schema", summary, schema?.description && textBlock(schema.description), textBlock(schema?.parameters));
 }
 
