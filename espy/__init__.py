@@ -24,7 +24,9 @@ from espy._engine.events import (
     ModelEnd,
     ModelStart,
     Note,
+    Reasoning,
     Token,
+    ToolArguments,
     ToolEnd,
     ToolStart,
 )
@@ -36,6 +38,7 @@ from espy._moved import keep_old_paths as _keep_old_paths
 from espy._replay.block import journal
 from espy._replay.book import JournalStore
 from espy._tools.notation import Function
+from espy._tools.provider_tool import ProviderTool
 from espy._tools.tool import Tool, ToolContext, tool
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import File, Image
@@ -102,7 +105,9 @@ __all__ = [
     "Paused",
     "Price",
     "ProviderError",
+    "ProviderTool",
     "RateLimitError",
+    "Reasoning",
     "RefusalError",
     "ReplayError",
     "Request",
@@ -113,6 +118,7 @@ __all__ = [
     "Stream",
     "Token",
     "Tool",
+    "ToolArguments",
     "ToolCall",
     "ToolContext",
     "ToolEnd",

@@ -59,9 +59,8 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     tools = [tool for tool in offered if not tool.schema.runs_at_provider]
 
     def rewrite(request: Request) -> Request:
-        at_provider = tuple(tool for tool in request.tools if tool.runs_at_provider)
-        functions = [tool for tool in request.tools if not tool.runs_at_provider]
-        system = "\n\n".join(filter(None, (request.system, _instructions(functions))))
+        at_provider = tuple(request.provider_tools)
+        system = "\n\n".join(filter(None, (request.system, _instructions(request.functions))))
         messages = tuple(map(_in_words, request.messages))
         hints = {"stop": ["\nObservation:"]}
         return attrs.evolve(request, system=system, messages=messages, tools=at_provider, hints=hints)

@@ -8,6 +8,7 @@ import attrs
 
 from espy._engine.events import Reasoning, ToolArguments
 from espy._engine.listeners import emit, hearing
+from espy._engine.registry import Registration
 from espy._engine.steps import ModelStep
 from espy._values.deltas import SHOW_REASONING, WANTS_DELTAS, Delta
 from espy._values.messages import Message
@@ -22,17 +23,26 @@ class DeltaEvents:
         wanted: Whether a listener is keyed on one of the two. That makes the call stream.
     """
 
-    def __init__(self, call: ModelStep) -> None:
+    @classmethod
+    def of(cls, call: ModelStep) -> DeltaEvents | None:
+        """The call's events, or `None` if nobody would hear them."""
+        on_reasoning = hearing(call, Reasoning)
+        on_arguments = hearing(call, ToolArguments)
+        return cls(call, on_reasoning, on_arguments) if on_reasoning or on_arguments else None
+
+    def __init__(
+        self, call: ModelStep, on_reasoning: list[Registration], on_arguments: list[Registration]
+    ) -> None:
         self._call = call
-        self._on_reasoning = hearing(call, Reasoning)
-        self._on_arguments = hearing(call, ToolArguments)
+        self._on_reasoning = on_reasoning
+        self._on_arguments = on_arguments
         self._wants_reasoning = any(each.key is Reasoning for each in self._on_reasoning)
         self.wanted = self._wants_reasoning or any(each.key is ToolArguments for each in self._on_arguments)
         self._told: set[str] = set()  # The `call_id` of each delta so far, which is empty for reasoning.
 
     def ask(self, request: Request) -> Request:
         """The request, asking the model that is now being tried for its deltas, if it has any."""
-        if not (self._on_reasoning or self._on_arguments) or not isinstance(self._call.model, CompletionModel):
+        if not isinstance(self._call.model, CompletionModel):
             return request
         hints = {**request.hints, WANTS_DELTAS: True}
         if self._wants_reasoning:

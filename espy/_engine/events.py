@@ -98,6 +98,22 @@ class Token(Event):
 
 
 @attrs.define(kw_only=True, eq=False)
+class Reasoning(Event):
+    """A piece of the thinking that a model shows. `run_id` is its model call's."""
+
+    text: str
+
+
+@attrs.define(kw_only=True, eq=False)
+class ToolArguments(Event):
+    """A piece of the JSON that a model is writing for its call `call_id` of the tool `name`."""
+
+    call_id: str
+    name: str
+    text: str
+
+
+@attrs.define(kw_only=True, eq=False)
 class ToolStart(Event):
     """A tool is about to run, with `args`, which a listener may change.
 

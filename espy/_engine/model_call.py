@@ -15,6 +15,7 @@ from espy._engine import steps
 from espy._engine.attempts import Attempt, delay_after, usage_of
 from espy._engine.context import AgentView, current
 from espy._engine.core import Core
+from espy._engine.deltas import DeltaEvents
 from espy._engine.events import ModelEnd, ModelStart, Token
 from espy._engine.ledger import DEFAULT_MAX_TOKENS, Need
 from espy._engine.listeners import emit, grace, hearing
@@ -23,6 +24,7 @@ from espy._engine.steps import ModelStep, Reply
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.notation import Function
 from espy._tools.output import Output
+from espy._values.deltas import Delta
 from espy._values.messages import Message
 from espy._values.request import Model, Request, Schema
 from espy._values.tokens import NO_TOKENS, size_of
@@ -47,6 +49,7 @@ class ModelCall(ModelStep):
         self._wrappers = steps.begin(self)
         self._hurry: Callable[[], None] | None = None
         self._attempts: list[Attempt] = []
+        self._deltas: DeltaEvents | None = None
 
     def request(self, tools: Any, tool_choice: Any, output: Any, params: dict[str, Any]) -> Request:
         """The request for the arguments of `complete` and `stream`, on the buffer as it is now."""
@@ -98,7 +101,10 @@ class ModelCall(ModelStep):
             if rewrite is not None:
                 request = rewrite(request)
             on_token = [] if self.preparing else hearing(self, Token)
+            deltas = None if self.preparing else DeltaEvents.of(self)
+            self._deltas = deltas
             self.streamed = hurry is not None or any(each.key is Token for each in on_token)
+            self.streamed |= deltas is not None and deltas.wanted
             send = functools.partial(self._send, request)
             async with aclosing(steps.model_call(self._wrappers, self, request, send)) as items:
                 async for item in items:
@@ -108,6 +114,10 @@ class ModelCall(ModelStep):
                         if on_token:
                             await emit(self, on_token, Token(**self.ids(), text=item))
                         yield item
+                    elif deltas is not None and isinstance(item, Delta):
+                        await deltas.tell(item)
+            if deltas is not None and self.streamed and reply is not None:
+                await deltas.tell_the_rest(reply)
         except BaseException as error:
             await self._announce_end(began, None, error)
             raise
@@ -158,6 +168,7 @@ class ModelCall(ModelStep):
         finally:
             self.ended = True
             self._hurry = None
+            self._deltas = None
 
     async def _send(self, request: Request) -> Reply:
         """Try the model, then its fallbacks. There is no retry after text, since that would repeat it."""
@@ -177,12 +188,16 @@ class ModelCall(ModelStep):
                     reply = await self.model.complete(sent)
                 else:
                     self.holds = outer_holds + attempt.holds
+                    if self._deltas is not None:
+                        sent = self._deltas.ask(sent)
                     async with aclosing(self.model.stream(sent)) as items:
                         async for item in items:
                             if not isinstance(item, str):
                                 reply = item
                             elif item:
                                 spoken = True
+                                yield item
+                            elif isinstance(item, Delta):
                                 yield item
                 reply = _checked(reply, self.model)
             except BaseException as error:

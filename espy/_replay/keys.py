@@ -67,6 +67,8 @@ def _of_part(part: Part) -> str | list[str]:
 
 
 def _of_schema(schema: Schema) -> str:
+    if schema.runs_at_provider:
+        return digest("provider tool", schema.name, schema.parameters)
     key: str | None = memo_of(schema).get("journal")
     if key is None:
         facts = sorted({digest(fact) for fact in _facts(schema.parameters)})

@@ -128,11 +128,14 @@ class File:
         self.__attrs_init__(data, None, media_type, name or default_name)
 
     @property
+    def is_text(self) -> bool:
+        """Whether it is a text file that has been read. One at a URL has not."""
+        return self.data is not None and re.fullmatch(_TEXT_TYPES, self.media_type) is not None
+
+    @property
     def text(self) -> str | None:
         """What a text file says. It is `None` for a PDF, and for a file at a URL."""
-        if self.data is None or not re.fullmatch(_TEXT_TYPES, self.media_type):
-            return None
-        return self.data.decode()
+        return self.data.decode() if self.data and self.is_text else None
 
     def to_url(self) -> str:
         """Its own URL, or a data URL of its bytes."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import attrs
 
@@ -16,11 +16,23 @@ class Schema(Memoized):
     """A named JSON Schema of an object: a tool's parameters, or the shape of a typed reply.
 
     It is plain JSON Schema. Each wire derives its own strict form.
+
+    Attributes:
+        runs_at_provider: Whether it stands for a `ProviderTool`. Its `parameters` are then that tool's options.
     """
+
+    runs_at_provider: ClassVar[bool] = False
 
     name: str
     description: str
     parameters: dict[str, Any] = attrs.field(hash=False)
+
+
+@attrs.frozen
+class ProviderSchema(Schema):
+    """A `ProviderTool`, as it stands among a request's tools."""
+
+    runs_at_provider: ClassVar[bool] = True
 
 
 @attrs.frozen(kw_only=True)
@@ -44,6 +56,16 @@ class Request:
     output: Schema | None = None
     params: Mapping[str, Any] = attrs.field(factory=dict)
     hints: Mapping[str, Any] = attrs.field(factory=dict)
+
+    @property
+    def functions(self) -> list[Schema]:
+        """The tools on offer that the model calls, and the agent runs."""
+        return [tool for tool in self.tools if not tool.runs_at_provider]
+
+    @property
+    def provider_tools(self) -> list[Schema]:
+        """The tools on offer that the provider runs."""
+        return [tool for tool in self.tools if tool.runs_at_provider]
 
 
 @runtime_checkable

@@ -10,7 +10,7 @@ import anyio
 
 from espy import ActionCancelledError, Agent, File, Image
 from espy.cli.answering import Answerer
-from espy.cli.options import add_agent_arguments, agent_options, check_price, attachments_of
+from espy.cli.options import add_agent_arguments, agent_options, attachments_of, check_price
 
 MAX_STDIN_BYTES = 16 * 2**20
 

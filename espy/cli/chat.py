@@ -16,7 +16,7 @@ import anyio
 from espy import ActionCancelledError, Agent, CompletionModel, File, Image, default_model
 from espy.cli.answering import Answerer
 from espy.cli.approving import on_interrupt
-from espy.cli.options import add_agent_arguments, agent_options, check_price, attachments_of
+from espy.cli.options import add_agent_arguments, agent_options, attachments_of, check_price
 from espy.cli.terminal import Hangup, describe, say
 from espy.storage import locked
 

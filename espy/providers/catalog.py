@@ -209,6 +209,7 @@ PARAMS: dict[str, tuple[str, tuple[type, ...]]] = {
     "frequency_penalty": _NUMBER,
     "seed": ("a whole number", (int,)),
     "reasoning_effort": ("a string", (str,)),
+    "logprobs": ("True or False", (bool,)),
     "extra_body": ("a dict", (Mapping,)),
 }
 
@@ -254,7 +255,7 @@ def check_params(params: Mapping[str, Any]) -> None:
 
 def _check_value(name: str, value: Any) -> None:
     wanted, types = PARAMS[name]
-    has_right_type = isinstance(value, types) and not isinstance(value, bool)
+    has_right_type = isinstance(value, types) and isinstance(value, bool) == (bool in types)
     if has_right_type and name == "stop":
         has_right_type = all(isinstance(each, str) for each in value)
     if not has_right_type:

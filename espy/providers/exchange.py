@@ -93,6 +93,9 @@ class Exchange:
         events = anthropic.AsyncStream(cast_to=object, response=self._response, client=self._endpoint.client)
         async for event in events:
             piece = decoder.feed(event)
+            if decoder.deltas:
+                yield [*decoder.deltas]
+                decoder.deltas.clear()
             if self.on_output is not None and decoder.started:
                 self.report_output()
             if piece:
@@ -197,6 +200,9 @@ def _feed(decoder: Decoder, events: list[bytes], texts: list[str]) -> bool:
             continue
         made_progress = made_progress or data.get("type") != "ping"
         piece = decoder.feed(data)
+        if decoder.deltas:
+            texts += decoder.deltas
+            decoder.deltas.clear()
         if piece:
             texts.append(piece)
         if decoder.closed:

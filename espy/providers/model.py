@@ -42,7 +42,8 @@ class CompletionModel:
         tpm: The most tokens, of input and output, to use in a minute.
         stagger: Whether calls that share a long prefix wait for the first of them to have it cached.
         **params: `temperature`, `max_tokens`, `top_p`, `stop`, `presence_penalty`, `frequency_penalty`,
-            `seed`, `reasoning_effort` and `extra_body`. One that the wire lacks is left out, with a warning.
+            `seed`, `reasoning_effort`, `logprobs` and `extra_body`.
+             One that the wire lacks is left out, with a warning.
     """
 
     # An older pickle has neither of these.

@@ -35,7 +35,7 @@ def fit_request(
         params = _merge(model_params, request.params)
         _drop_unaccepted(wire, params, warned)
         params = _with_hints(wire, params, request.hints)
-    if _forces_a_call(request) and not wire.can_force(params):
+    if _forces_a_call(request) and not (wire.can_force(params) and _names_a_function(request)):
         which = "one of the tools" if request.tool_choice == "required" else f"the tool {request.tool_choice}"
         ask = Message("user", f"Reply by calling {which}.")
         request = attrs.evolve(request, tool_choice="auto", messages=(*request.messages, ask))
@@ -43,11 +43,11 @@ def fit_request(
 
 
 def _merge(model_params: Mapping[str, Any], call_params: Mapping[str, Any]) -> dict[str, Any]:
-    """The call's params laid over the model's. `None` unsets a param."""
+    """The call's params laid over the model's. `None` unsets a param, and so does `logprobs=False`."""
     merged = {**model_params, **call_params}
     if model_params.get("extra_body") and call_params.get("extra_body"):
         merged["extra_body"] = {**model_params["extra_body"], **call_params["extra_body"]}
-    return {name: value for name, value in merged.items() if value is not None}
+    return {name: value for name, value in merged.items() if value is not None and value is not False}
 
 
 def _accepts(wire: Wire, param: str) -> bool:
@@ -86,6 +86,11 @@ def _as_list(stop: Any) -> list[str]:
 
 def _forces_a_call(request: Request) -> bool:
     return bool(request.tools) and request.tool_choice not in (None, "auto", "none")
+
+
+def _names_a_function(request: Request) -> bool:
+    """Whether a function can meet the `tool_choice`. Not every wire can force a provider's own tool."""
+    return any(request.tool_choice in ("required", tool.name) for tool in request.functions)
 
 
 def learn_from_rejection(

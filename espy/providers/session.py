@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from espy._values.deltas import WANTS_DELTAS
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
 from espy._values.request import Request
@@ -14,6 +15,7 @@ from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange, finished_reply
 from espy.providers.negotiation import fit_request, learn_from_rejection
 from espy.providers.pacing import Rates
+from espy.providers.wires.abilities import check_abilities
 from espy.providers.wires.caching import plan_of
 
 
@@ -43,6 +45,7 @@ class Session:
         The connection is back in the pool before the whole reply is yielded.
         """
         wire = self._wire
+        check_abilities(self._name, wire.quirks, request)
         if self._endpoint.provider.run_by_espy:
             request = await self._prepare_local(request)
         exchange = Exchange(self._endpoint, self._name)
@@ -66,12 +69,14 @@ class Session:
             request, params = fit_request(wire, model_params, request, self._warned)
             already_refused = frozenset(wire.refused)
             body, decoder = wire.encode(request, params, streamed)
+            if WANTS_DELTAS in request.hints:
+                decoder.deltas = []
             content_type = await exchange.send(wire.request_path(streamed), body)
             del body  # It may be large, and the reply may take minutes.
             if _is_streamed(content_type, asked_for_stream=streamed):
                 async with aclosing(exchange.pieces(decoder, content_type)) as reads:
                     async for pieces in reads:
-                        has_read_text = True
+                        has_read_text = has_read_text or any(pieces)
                         if stream:
                             for piece in pieces:
                                 yield piece

@@ -12,14 +12,15 @@ from typing import Any
 import attrs
 from pydantic_core import from_json
 
+from espy._values.deltas import SHOW_REASONING
 from espy._values.memo import memo_of
-from espy._values.messages import Message, ToolCall
-from espy._values.parts import Image
+from espy._values.messages import Citation, Message, ToolCall
+from espy._values.parts import File, Image, Part
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import ContextOverflowError, IncompleteReplyError
 from espy.providers.wires.marking import Marker, marker_for
-from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts
+from espy.providers.wires.mending import GO_ON, NO_OUTPUT, in_words, legal_name, pair_calls, parts
 from espy.providers.wires.sdks import ANTHROPIC
 from espy.providers.wires.strict import as_object, for_anthropic
 from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
@@ -28,6 +29,13 @@ DEFAULT_MAX_TOKENS = 8192
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MARKABLE = ("text", "image", "document", "tool_use", "tool_result")
 _CANNOT_BE_FORCED = re.compile(r"(sonnet|opus)-5[-.]5|fable")
+_THINKS_UNASKED = re.compile(r"claude-[a-z]+-[5-9]")
+_PROVIDER_TOOLS: dict[str, dict[str, Any]] = {
+    # Only the results of a direct search get cited. By default the model would search from its code.
+    "web_search": {"type": "web_search_20260318", "allowed_callers": ["direct"]},
+    "code_execution": {"type": "code_execution_20260120"},
+}
+_CITING = b',"citations":{"enabled":true}'
 # Above this limit the SDK requires streaming, because the connection could time out before the reply.
 _MOST_UNSTREAMED_TOKENS = 21_333
 
@@ -73,7 +81,7 @@ _NO_OUTPUT_SCHEMA = _Output()
 class Messages(Wire):
     sdk = ANTHROPIC
     path = "/v1/messages"
-    params = frozenset({"max_tokens", "stop", "reasoning_effort", "extra_body"})
+    params = frozenset({"max_tokens", "stop", "reasoning_effort", SHOW_REASONING, "extra_body"})
 
     def can_force(self, params: Mapping[str, Any]) -> bool:
         return super().can_force(params) and not _CANNOT_BE_FORCED.search(self.model)
@@ -101,7 +109,7 @@ class Messages(Wire):
 
         extra_tools = params.get("extra_body", {}).get("tools")
         prefix = _Prefix(dump(fields.get("system")), *tools, dump(extra_tools))
-        self._add_turns(messages, prefix)
+        self._add_turns(messages, prefix, cites=output.format is None)
         turns = prefix.turns.copy()  # The marks go on a copy, so that they never change the checksum.
         if marker is not None:
             if marker.marks_system and "system" in fields:
@@ -128,12 +136,21 @@ class Messages(Wire):
             fields["stop_sequences"] = stops
         if request.system and not request.system.isspace():
             fields["system"] = request.system
+        if params.get(SHOW_REASONING) and self._will_think(request, params):
+            fields["thinking"] = {"type": "adaptive", "display": "summarized"}
         config = {"effort": params["reasoning_effort"]} if "reasoning_effort" in params else {}
         if output.format is not None:
             config["format"] = output.format
         if config:
             fields["output_config"] = config
         return fields
+
+    def _will_think(self, request: Request, params: Mapping[str, Any]) -> bool:
+        """Whether the model thinks in any case. Listening to its reasoning must not make it start to."""
+        asked = params.get("extra_body", {}).get("thinking")
+        if isinstance(asked, Mapping):
+            return asked.get("type") in ("adaptive", "enabled")
+        return request.tool_choice in (None, "auto", "none") and bool(_THINKS_UNASKED.search(self.model))
 
     def _tools(self, schemas: Sequence[Schema], used: _StrictSize) -> list[bytes]:
         """Each tool's JSON. A tool is strict if the request then stays within the API's limits."""
@@ -148,8 +165,11 @@ class Messages(Wire):
                 tools.append(tool.loose)
         return tools
 
-    def _add_turns(self, messages: Sequence[Message], prefix: _Prefix) -> None:
-        """Add the messages to `prefix` as alternating turns that begin and end with the user's."""
+    def _add_turns(self, messages: Sequence[Message], prefix: _Prefix, *, cites: bool) -> None:
+        """Add the messages to `prefix` as alternating turns that begin and end with the user's.
+
+        `cites` asks for citations of their files. The API refuses that beside a strict output format.
+        """
         turns = prefix.turns
         key = self.provider
         user_turns: list[bytes] = []  # Those since the assistant's last turn.
@@ -160,7 +180,8 @@ class Messages(Wire):
             if not turn:
                 continue
             if message.role != "assistant":
-                user_turns.append(turn)
+                # Text in a user's turn has its quotes escaped, so only the field itself can match.
+                user_turns.append(turn if cites or not message.files else turn.replace(_CITING, b""))
                 continue
             turns.append(user_turns[0] if len(user_turns) == 1 else _merge(user_turns))
             user_turns = []
@@ -240,7 +261,7 @@ def _mark_before(later: Sequence[Message], turns: list[bytes], marker: Marker) -
 
 def _turn(message: Message) -> bytes:
     """One message as a turn, or no bytes if it is empty. Every role but the assistant becomes the user."""
-    content = parts(message, speaker=True)
+    content = parts(message, speaker=True, text_files=True)
     blocks = [_block(part) for part in content if not (isinstance(part, str) and part.isspace())]
     if message.role == "assistant":
         blocks += map(_tool_use, message.tool_calls)
@@ -254,23 +275,42 @@ def _turn(message: Message) -> bytes:
 
 def _tool_result(message: Message, blocks: list[dict[str, Any]]) -> dict[str, Any]:
     content: object = blocks or NO_OUTPUT
-    if blocks and not message.images:
+    if blocks and not (message.images or message.files):
         content = message.text
     elif message.is_error:  # The API takes only text in an error result.
-        content = message.text.strip() or NO_OUTPUT
+        content = "\n".join([message.text, *map(in_words, message.files)]).strip() or NO_OUTPUT
     result = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
     if message.is_error:
         result["is_error"] = True
     return result
 
 
-def _block(part: str | Image) -> dict[str, Any]:
+def _block(part: Part) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, File):
+        return {
+            "type": "document",
+            "title": part.name,
+            "source": _source(part),
+            "citations": {"enabled": True},
+        }
+    return {"type": "image", "source": _source(part)}
+
+
+def _source(part: Image | File) -> dict[str, Any]:
     if part.data is None:
-        return {"type": "image", "source": {"type": "url", "url": part.url}}
-    data = base64.b64encode(part.data).decode()
-    return {"type": "image", "source": {"type": "base64", "media_type": part.media_type, "data": data}}
+        return {"type": "url", "url": part.url}
+    if isinstance(part, File) and part.is_text:
+        return {"type": "text", "media_type": "text/plain", "data": part.text}
+    return {"type": "base64", "media_type": part.media_type, "data": base64.b64encode(part.data).decode()}
+
+
+def _citation(cited: Mapping[str, Any]) -> Citation:
+    title = string(cited.get("title") or cited.get("document_title"))
+    source = string(cited.get("url") or cited.get("source")) or title
+    page = count(cited, "start_page_number")
+    return Citation(source, title or None, string(cited.get("cited_text")) or None, page or None)
 
 
 def _tool_use(call: ToolCall) -> dict[str, Any]:
@@ -290,6 +330,8 @@ def _tools_called_in(messages: Sequence[Message]) -> list[bytes]:
 
 
 def _tool(tool: Schema) -> _Tool:
+    if tool.runs_at_provider:
+        return _Tool(dump({**_PROVIDER_TOOLS[tool.name], "name": tool.name, **tool.parameters}))
     fields = {"name": tool.name}
     if tool.description:
         fields["description"] = tool.description
@@ -328,8 +370,9 @@ class MessagesDecoder(Decoder):
         super().__init__(wire)
         self._prefix = prefix
         self._blocks: list[dict[str, Any]] = []
-        self._pieces: list[dict[str, list[str]]] = []  # For each block, the streamed pieces of each field.
-        self._by_index: dict[object, dict[str, list[str]]] = {}
+        self._pieces: list[dict[str, list[Any]]] = []  # For each block, the streamed pieces of each field.
+        self._by_index: dict[object, dict[str, list[Any]]] = {}
+        self._calls: dict[object, dict[str, Any]] = {}  # The `tool_use` blocks, by their index.
         self._counts: dict[str, Any] = {}
         self._stop: Any = {}
 
@@ -346,16 +389,20 @@ class MessagesDecoder(Decoder):
                 text = string(delta["text"])
                 pieces["text"].append(text)
                 return text
-            field = _DELTA_FIELDS.get(delta["type"])
-            if field:
-                pieces.setdefault(field, []).append(string(delta[field]))
+            self._take_delta(delta, event.get("index"))
         elif kind == "content_block_start":
             block = dict(event["content_block"])
             self._blocks.append(block)
             self._pieces.append({"text": []} if block["type"] == "text" else {})
             self._by_index[event.get("index")] = self._pieces[-1]
             if block["type"] == "text":
-                return string(block.get("text"))
+                return self._gap_before(len(self._blocks) - 1) + string(block.get("text"))
+            if block["type"] == "thinking":
+                self.add_reasoning(string(block.get("thinking")), event.get("index"))
+            elif block["type"] == "tool_use" and all(
+                block.get("id") != c.get("id") for c in self._calls.values()
+            ):
+                self._calls[event.get("index")] = block
         elif kind == "message_start":
             self._count(event["message"].get("usage"))
         elif kind == "message_delta":
@@ -367,6 +414,29 @@ class MessagesDecoder(Decoder):
             self.closed = True
         elif kind == "error" or event.get("error"):
             raise self.failure(event)
+        return ""
+
+    def _take_delta(self, delta: Any, index: object) -> None:
+        """Take in a piece of a block that is not its text."""
+        pieces = self._by_index[index]
+        field = _DELTA_FIELDS.get(delta["type"])
+        if field:
+            pieces.setdefault(field, []).append(string(delta[field]))
+        elif delta["type"] == "citations_delta":
+            pieces.setdefault("citations", []).append(delta["citation"])
+        if field == "thinking":
+            self.add_reasoning(string(delta[field]), index)
+        elif field == "partial_json" and index in self._calls:
+            call = self._calls[index]
+            self.add_arguments(call.get("id"), call.get("name"), string(delta[field]))
+
+    def _gap_before(self, position: int) -> str:
+        """A blank line, if a tool of the provider's ran between this block of text and an earlier one."""
+        for block in reversed(self._blocks[:position]):
+            if block["type"] == "text":
+                return ""
+            if block["type"].endswith("_tool_result"):
+                return "\n\n" if any(each["type"] == "text" for each in self._blocks[:position]) else ""
         return ""
 
     def whole(self, body: Any) -> None:
@@ -417,6 +487,8 @@ class MessagesDecoder(Decoder):
                 block["input"] = written
             elif written:  # A tool that the provider ran itself. Its block goes back with parsed input.
                 block["input"] = tool_call(None, "", written).args
+            if "citations" in pieces:
+                block["citations"] = [*(block.get("citations") or ()), *pieces.pop("citations")]
             for field, texts in pieces.items():
                 block[field] = string(block.get(field)) + "".join(texts)
 
@@ -429,12 +501,16 @@ class MessagesDecoder(Decoder):
         calls = []
         echoed = []
         needs_echo = False
-        for block in self._blocks:
+        for position, block in enumerate(self._blocks):
             if block["type"] == "text":
                 text = string(block.get("text"))
-                texts.append(text)
+                texts.append(self._gap_before(position) + text)
+                citations = block.get("citations") or []
+                self.citations += map(_citation, citations)
+                # A search's citations must go back with its results. Those of a file need not.
+                from_search = [each for each in citations if each.get("encrypted_index")]
                 if text.strip():
-                    echoed.append(_block(text))
+                    echoed.append({**_block(text), "citations": from_search} if from_search else _block(text))
             elif block["type"] == "tool_use":
                 calls.append(tool_call(block.get("id"), block.get("name"), block.get("input")))
                 echoed.append({"type": "tool_use"})  # Only its place is kept. The message has the call.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +11,26 @@ from typing import Any
 import attrs
 
 from espy._values.messages import Message
-from espy._values.parts import Image
+from espy._values.parts import File, Part
+from espy._values.prices import ListPrice
 from espy._values.request import Request, Schema
-from espy._values.usage import Usage
+from espy._values.usage import Pricing, Usage
 from espy.errors import IncompleteReplyError
 from espy.providers.http.sse import DONE
 from espy.providers.wires.marking import marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import OPENAI
 from espy.providers.wires.strict import openai_fields
-from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
+from espy.providers.wires.wire import (
+    Decoder,
+    Wire,
+    arguments,
+    count,
+    dump,
+    openai_citation,
+    string,
+    tool_call,
+)
 
 # The params that are sent under their own names.
 _PLAIN = ("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty", "seed", "reasoning_effort")
@@ -28,14 +39,19 @@ _PLAIN = ("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty
 class Chat(Wire):
     sdk = OPENAI
     path = "/chat/completions"
-    params = frozenset({*_PLAIN, "max_tokens", "extra_body"})
+    params = frozenset({*_PLAIN, "max_tokens", "logprobs", "extra_body"})
 
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
         fields: dict[str, Any] = {"model": self.model}
-        if request.tools and self._cannot_reason_with_tools():
+        functions = request.functions
+        if (functions or "logprobs" in params) and self._cannot_reason_with_tools():
             fields["reasoning_effort"] = "none"
         for name, value in params.items():
-            if name in _PLAIN:
+            if name == "seed":
+                fields[self.quirks.seed_field] = value
+            elif name == "logprobs":
+                fields[name] = self.quirks.logprobs_value
+            elif name in _PLAIN:
                 fields[name] = value
             elif name == "max_tokens":
                 limit_field = self.quirks.output_limit_field
@@ -44,11 +60,14 @@ class Chat(Wire):
             fields["stream"] = True
             if "stream_options" not in self.refused:
                 fields["stream_options"] = {"include_usage": True}
-        if request.tools and request.tool_choice:
+        if functions and request.tool_choice:
             fields["tool_choice"] = _tool_choice(request.tool_choice)
         if request.output:
             fields["response_format"] = self.schema_once(request.output, "output", _format)
-        tools = [self.schema_once(tool, "tool", _tool) for tool in request.tools]
+        tools = [self.schema_once(tool, "tool", _tool) for tool in functions]
+        if request.tool_choice != "none":
+            for tool in request.provider_tools:  # Web search is the only one on this wire.
+                fields["web_search_options"] = tool.parameters
 
         legal_id = re.compile(self.quirks.call_id_pattern)
         mend = functools.partial(pair_calls, legal_id=legal_id, images_in_results=False)
@@ -78,9 +97,8 @@ class Chat(Wire):
         """One message as JSON, or no bytes if it is empty."""
         role = message.role
         if role == "tool":
-            return dump(
-                {"role": role, "tool_call_id": message.tool_call_id, "content": message.text or NO_OUTPUT}
-            )
+            output = text_of(parts(message)) or NO_OUTPUT
+            return dump({"role": role, "tool_call_id": message.tool_call_id, "content": output})
         alias = legal_name(message.name) if message.name else ""
         if not alias.strip("_"):  # No character of the name is legal, so it goes in the text instead.
             alias = ""
@@ -110,9 +128,11 @@ class Chat(Wire):
         return dump(item)
 
 
-def _part(part: str | Image) -> dict[str, Any]:
+def _part(part: Part) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, File):
+        return {"type": "file", "file": {"filename": part.name, "file_data": part.to_url()}}
     return {"type": "image_url", "image_url": {"url": part.to_url()}}
 
 
@@ -140,6 +160,7 @@ class _Call:
     name: str = ""
     arguments: list[str] = attrs.field(factory=list)
     extra: dict[str, Any] = attrs.field(factory=dict)
+    passed_on: int = 0  # How many pieces of the arguments have gone out as deltas.
 
     def is_finished(self) -> bool:
         """Whether it has a name, and arguments that are a whole JSON object."""
@@ -158,6 +179,7 @@ class ChatDecoder(Decoder):
         self._by_index: dict[object, _Call] = {}
         self._by_id: dict[object, _Call] = {}
         self._details: list[Any] = []
+        self._annotations: list[Any] = []
         self._wants_reasoning_back = False
         self._finish_reason: object = None
 
@@ -181,6 +203,8 @@ class ChatDecoder(Decoder):
             return ""
         if choice.get("finish_reason"):
             self._finish(choice)
+        if choice.get("logprobs"):
+            self._take_logprobs(choice)
         delta = choice.get("delta")
         if not delta:
             return ""
@@ -201,6 +225,19 @@ class ChatDecoder(Decoder):
         # A reply that was filtered may have no message. One with no finish reason either is malformed.
         message = (choice.get("message") or {}) if self._finish_reason else choice["message"]
         self._take(message, streamed=False)
+        if choice.get("logprobs"):
+            self._take_logprobs(choice)
+
+    def _take_logprobs(self, choice: Any) -> None:
+        logprobs = choice["logprobs"]
+        if not isinstance(logprobs, dict):  # Together streams one number with each token.
+            self.add_logprob((choice.get("delta") or {}).get("content"), logprobs)
+        elif logprobs.get("content"):
+            for each in logprobs["content"]:
+                self.add_logprob(each.get("token"), each.get("logprob"))
+        else:  # Together's whole reply has two lists.
+            for pair in zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), strict=False):
+                self.add_logprob(*pair)
 
     def _finish(self, choice: Any) -> None:
         self.finished = True
@@ -222,8 +259,16 @@ class ChatDecoder(Decoder):
                 or count(usage, "prompt_cache_hit_tokens"),
                 cache_write_tokens=count(usage, "prompt_tokens_details", "cache_write_tokens"),
                 reasoning_tokens=count(usage, "completion_tokens_details", "reasoning_tokens"),
-                cost=self.wire.price,
+                cost=self._cost(usage),
             )
+
+    def _cost(self, usage: Any) -> float | Pricing:
+        """What the provider says that it charged, unless the user has given a price. Else the price."""
+        price = self.wire.price
+        cost = usage.get("cost") if self.wire.quirks.reports_cost and isinstance(price, ListPrice) else None
+        # With the user's own key to the model's maker, this cost is only OpenRouter's fee.
+        is_whole = isinstance(cost, int | float) and 0 <= cost < math.inf and not usage.get("is_byok")
+        return cost if is_whole and cost is not None else price
 
     def _take(self, delta: Any, *, streamed: bool) -> str:
         """Take in a stream's delta or a whole message, which have the same fields. Return its text."""
@@ -235,13 +280,18 @@ class ChatDecoder(Decoder):
             self._wants_reasoning_back = True
         thought = delta.get("reasoning_content") or delta.get("reasoning")
         if thought:
-            self._reasoning.append(string(thought))
+            self._think(string(thought))
         if delta.get("refusal"):
             self._refusal.append(string(delta["refusal"]))
+        self._annotations += delta.get("annotations") or ()
         self._details += delta.get("reasoning_details") or ()
         for fragment in delta.get("tool_calls") or ():
             self._take_call_fragment(fragment, streamed)
         return text
+
+    def _think(self, text: str) -> None:
+        self._reasoning.append(text)
+        self.add_reasoning(text)
 
     def _take_parts(self, content: list[Any]) -> str:
         """Take in content that is a list of text and thinking parts, as Mistral sends. Return its text."""
@@ -252,9 +302,9 @@ class ChatDecoder(Decoder):
             elif part.get("type") == "thinking":
                 thinking = part.get("thinking")
                 if isinstance(thinking, list):
-                    self._reasoning += [string(each.get("text")) for each in thinking]
+                    self._think("".join(string(each.get("text")) for each in thinking))
                 else:
-                    self._reasoning.append(string(thinking))
+                    self._think(string(thinking))
         return "".join(texts)
 
     def _call_continued_by(self, id: object, index: object, name: str, written: str | None) -> _Call | None:
@@ -291,6 +341,14 @@ class ChatDecoder(Decoder):
             call.arguments.append(written)
         if fragment.get("extra_content"):
             call.extra["extra_content"] = fragment["extra_content"]
+        if self.deltas is not None and call.name:
+            self._pass_on_arguments(call)
+
+    def _pass_on_arguments(self, call: _Call) -> None:
+        # A call gets another id in the end if it has none, or if an earlier call has the same one.
+        if call.id and call is next(each for each in self._calls if each.id == call.id):
+            self.add_arguments(call.id, call.name, "".join(call.arguments[call.passed_on :]))
+            call.passed_on = len(call.arguments)
 
     def message(self) -> Message:
         reason = self._finish_reason
@@ -309,4 +367,7 @@ class ChatDecoder(Decoder):
         if any(call.extra for call in self._calls):
             echo["calls"] = [call.extra for call in self._calls]
         cut_off = reason in ("length", "max_tokens", "model_length")
-        return self.reply("".join(self._text), calls, reasoning, cut_off, echo)
+        text = "".join(self._text)
+        cited = [openai_citation(each.get("url_citation") or {}, text) for each in self._annotations]
+        self.citations += filter(None, cited)
+        return self.reply(text, calls, reasoning, cut_off, echo)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import html
 import re
 import zlib
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import attrs
 
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
-from espy._values.parts import File, Image
+from espy._values.parts import File, Image, Part
 
 GO_ON = Message("user", "Continue.")
 """The message that is sent where a wire needs a user's turn and the buffer has none."""
@@ -25,13 +25,18 @@ def legal_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
 
 
-def parts(message: Message, *, speaker: bool = False) -> list[str | Image]:
-    """The message's parts, without empty text. With `speaker`, a user's name is written before them."""
+def parts(message: Message, *, speaker: bool = False, text_files: bool = False) -> list[Part]:
+    """The message's parts, without empty text.
+
+    With `speaker`, a user's name is written before them. A text file becomes words, unless `text_files`
+    says that the wire has a place for one.
+    """
     content = message.content
-    given = [content] if isinstance(content, str) else content
-    found = [file_as_text(part) if isinstance(part, File) else part for part in given if part]
-    if message.role in ("assistant", "system"):  # No API accepts images from these roles.
-        return [part if isinstance(part, str) else "[image]" for part in found]
+    found = [part for part in ([content] if isinstance(content, str) else content) if part]
+    if message.role in ("assistant", "system"):  # No API accepts images or files from these roles.
+        return list(map(in_words, found))
+    if not text_files:
+        found = [part if _is_binary(part) else in_words(part) for part in found]
     if speaker and found and message.name and message.role == "user":
         if isinstance(found[0], str):
             return [f"{message.name}: {found[0]}", *found[1:]]
@@ -39,14 +44,24 @@ def parts(message: Message, *, speaker: bool = False) -> list[str | Image]:
     return found
 
 
-def file_as_text(file: File) -> str:
-    """A text file as the words of a message, for a wire that has no place for one."""
-    if file.text is None:
-        raise ValueError(f"{file.name} cannot be sent: this model takes only text files.")
-    return f"<file name={json.dumps(file.name, ensure_ascii=False)}>\n{file.text}\n</file>"
+def _is_binary(part: Part) -> bool:
+    return not (isinstance(part, str) or (isinstance(part, File) and part.is_text))
 
 
-def text_of(content: Sequence[str | Image]) -> str:
+def in_words(part: Part) -> str:
+    """A part as text: all of a text file, and a mention of any other file or of an image."""
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Image):
+        return "[image]"
+    if part.text is None:
+        return f"[file: {part.name}]"
+    # Neither the name nor the text can end the tag early, and so pass for the user's own words.
+    text = part.text.replace("</file>", "<\\/file>")
+    return f'<file name="{html.escape(part.name)}">\n{text}\n</file>'
+
+
+def text_of(content: Sequence[Part]) -> str:
     return "\n".join(part for part in content if isinstance(part, str))
 
 
@@ -147,14 +162,18 @@ def _step(
     for call, result in zip(message.tool_calls, results, strict=True):
         id = call.id
         if id in uses or not legal_id.fullmatch(id):
-            id = _fresh_id(id, uses)
+            id = _fresh_id(id, legal_id, uses)
             renamed = True
         uses[id] = 1
         if result is None:
             result = Message("tool", NO_RESULT, tool_call_id=id, is_error=True)
         elif id != call.id:
             result = _renamed(result, (id,))
-        if not images_in_results and not isinstance(result.content, str) and result.images:
+        if (
+            not images_in_results
+            and not isinstance(result.content, str)
+            and any(map(_is_binary, result.content))
+        ):
             result, shown = _without_images(result, call)
             pictures.append(shown)
         step.append(result)
@@ -163,12 +182,14 @@ def _step(
     return step + pictures
 
 
-def _fresh_id(id: str, uses: dict[str, int]) -> str:
+def _fresh_id(id: str, legal_id: re.Pattern[str], uses: dict[str, int]) -> str:
     """A legal id that is not in `uses`. The same history always gives the same one."""
     stem = f"{legal_name(id)[:20]}_{zlib.crc32(id.encode(errors='replace')):08x}"
     while True:
         uses[stem] = uses.get(stem, 0) + 1
         fresh = f"{stem}_{uses[stem]}"
+        if not legal_id.fullmatch(fresh):  # Mistral takes exactly nine letters or digits.
+            fresh = f"{zlib.crc32(fresh.encode()):09x}"
         if fresh not in uses:
             return fresh
 
@@ -187,12 +208,14 @@ def _renamed(message: Message, ids: tuple[str, ...]) -> Message:
 
 
 def _without_images(result: Message, call: ToolCall) -> tuple[Message, Message]:
-    """The result with only its text, and a user message with its images."""
+    """The result with only its text, and a user message with its images and PDFs."""
     key = f"without images {call.name}"
     if key not in memo_of(result):
+        content = parts(result)
+        kind = "Image" if result.images else "File"
         memo_of(result)[key] = (
-            attrs.evolve(result, content=result.text or "The result is the image below."),
-            Message("user", [f"[Image from the tool {call.name}]", *result.images]),
+            attrs.evolve(result, content=text_of(content) or f"The result is the {kind.lower()} below."),
+            Message("user", [f"[{kind} from the tool {call.name}]", *filter(_is_binary, content)]),
         )
     pair: tuple[Message, Message] = memo_of(result)[key]
     return pair

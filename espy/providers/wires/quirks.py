@@ -26,6 +26,14 @@ class Quirks:
         caching: The rules of its prompt cache, for each family of models. The first that fits is used.
         tpm_counts_output_limit: A request counts for at least its `max_tokens` against a limit of tokens.
         tpm_counts_cache_reads: Tokens that are read from the cache count against that limit.
+        file_types: The media types of the files that it takes, or how they begin. Text files go anywhere.
+        fetches_files: It fetches a file that is given by its URL.
+        most_file_bytes: The limit on the files of one request, before base64 makes them a third larger.
+        provider_tools: The names of the `ProviderTool`s that it runs.
+        lacks: The params and optional fields of its wire that it is known to reject.
+        seed_field: The Chat Completions field in which `seed` is sent.
+        logprobs_value: What its Chat Completions takes in the field `logprobs`.
+        reports_cost: The `cost` in a reply's usage is what it charged, in dollars.
     """
 
     output_limit_field: str = "max_tokens"
@@ -37,3 +45,11 @@ class Quirks:
     caching: tuple[CacheRules, ...] = (AUTOMATIC,)
     tpm_counts_output_limit: bool = False
     tpm_counts_cache_reads: bool = True
+    file_types: tuple[str, ...] = ()
+    fetches_files: bool = False
+    most_file_bytes: int = 50 * 10**6
+    provider_tools: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    seed_field: str = "seed"
+    logprobs_value: int = True
+    reports_cost: bool = False

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from espy._values.deltas import SHOW_REASONING
 from espy._values.messages import Message, ToolCall
-from espy._values.parts import Image
+from espy._values.parts import File, Part
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
@@ -15,18 +16,33 @@ from espy.providers.wires.marking import marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import OPENAI
 from espy.providers.wires.strict import openai_fields
-from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
+from espy.providers.wires.wire import (
+    Decoder,
+    Wire,
+    arguments,
+    count,
+    dump,
+    openai_citation,
+    string,
+    tool_call,
+)
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _LEAST_OUTPUT_TOKENS = 16
 _BETWEEN_MESSAGES = "\n\n"
+_PROVIDER_TOOLS: dict[str, dict[str, Any]] = {
+    "web_search": {"type": "web_search"},
+    "code_execution": {"type": "code_interpreter", "container": {"type": "auto"}},
+}
 
 
 class Responses(Wire):
     sdk = OPENAI
     path = "/responses"
     history_field = b"input"
-    params = frozenset({"temperature", "top_p", "max_tokens", "reasoning_effort", "extra_body"})
+    params = frozenset(
+        {"temperature", "top_p", "max_tokens", "reasoning_effort", "logprobs", SHOW_REASONING, "extra_body"}
+    )
 
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
         fields: dict[str, Any] = {"model": self.model, "store": False}
@@ -35,6 +51,10 @@ class Responses(Wire):
             fields["max_output_tokens"] = max(params["max_tokens"], _LEAST_OUTPUT_TOKENS)
         if "reasoning_effort" in params:
             fields["reasoning"] = {"effort": params["reasoning_effort"]}
+        if params.get(SHOW_REASONING):
+            fields["reasoning"] = {**fields.get("reasoning", {}), "summary": "auto"}
+        if "logprobs" in params:
+            fields["include"] = ["message.output_text.logprobs"]
         if request.system:
             fields["instructions"] = request.system
         if stream:
@@ -78,15 +98,20 @@ class Responses(Wire):
         return dump(items)[1:-1]
 
 
-def _content(content: Sequence[str | Image]) -> str | list[dict[str, Any]]:
+def _content(content: Sequence[Part]) -> str | list[dict[str, Any]]:
     if all(isinstance(part, str) for part in content):
         return text_of(content)
-    return [
-        {"type": "input_text", "text": part}
-        if isinstance(part, str)
-        else {"type": "input_image", "image_url": part.to_url(), "detail": "auto"}
-        for part in content
-    ]
+    return list(map(_part, content))
+
+
+def _part(part: Part) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if not isinstance(part, File):
+        return {"type": "input_image", "image_url": part.to_url(), "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    return {"type": "input_file", "filename": part.name, "file_data": part.to_url()}
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
@@ -101,6 +126,8 @@ def _tool_choice(choice: str) -> str | dict[str, str]:
 
 
 def _tool(tool: Schema) -> bytes:
+    if tool.runs_at_provider:
+        return dump({**_PROVIDER_TOOLS[tool.name], **tool.parameters})
     return dump(
         {"type": "function", **openai_fields(tool.name, tool.description, tool.parameters, "parameters")}
     )
@@ -180,6 +207,7 @@ class ResponsesDecoder(Decoder):
         self._pieces: list[str] = []
         self._items: list[Any] = []
         self._response: Any = {}
+        self._calls: dict[object, Any] = {}  # The calls that have begun, by the id of their item.
 
     @property
     def started(self) -> bool:
@@ -198,9 +226,17 @@ class ResponsesDecoder(Decoder):
             return text
         if kind == "response.output_item.added":
             self._started = True
+            if event["item"].get("type") == "function_call":
+                self._begin_call(event["item"])
             if event["item"].get("type") == "message":
                 self._needs_separator = bool(self._pieces)
                 self._in_aside = self._is_aside(event["item"])
+        elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
+            thought = (event.get("item_id"), event.get("summary_index"), event.get("content_index"))
+            self.add_reasoning(string(event.get("delta")), thought)
+        elif kind == "response.function_call_arguments.delta":
+            call = self._calls.get(event.get("item_id"), {})
+            self.add_arguments(call.get("call_id"), call.get("name"), string(event.get("delta")))
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
@@ -215,6 +251,21 @@ class ResponsesDecoder(Decoder):
         if not (body.get("error") or body.get("status") == "failed" or isinstance(body["output"], list)):
             raise TypeError("output is not a list")
         self._end(body)
+
+    def _begin_call(self, item: Any) -> None:
+        # A call that repeats an id gets another in the end, so its arguments are not passed on as they come.
+        is_repeat = any(call.get("call_id") == item.get("call_id") for call in self._calls.values())
+        self._calls[item.get("id")] = {} if is_repeat else item
+
+    def _take_notes(self, item: Any) -> None:
+        """Take in the citations and logprobs of a message."""
+        for part in item.get("content") or ():
+            text = string(part.get("text"))
+            self.citations += filter(
+                None, [openai_citation(each, text) for each in part.get("annotations") or ()]
+            )
+            for each in part.get("logprobs") or ():
+                self.add_logprob(each.get("token"), each.get("logprob"))
 
     def _is_aside(self, item: Any) -> bool:
         """Whether this is a remark that the model makes before a typed value. It is left out of the text."""
@@ -266,7 +317,10 @@ class ResponsesDecoder(Decoder):
         items = self._items
         messages = [item for item in items if item["type"] == "message"]
         self._raise_if_unusable(messages)
-        texts = [_text(item) for item in messages if not self._is_aside(item)]
+        answers = [item for item in messages if not self._is_aside(item)]
+        for item in answers:
+            self._take_notes(item)
+        texts = list(map(_text, answers))
         calls = [
             tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
             for item in items

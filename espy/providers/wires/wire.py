@@ -6,6 +6,7 @@ A wire is the JSON format of one API. It does no I/O, so it can be tested with p
 from __future__ import annotations
 
 import json
+import math
 import os
 import zlib
 from abc import ABC, abstractmethod
@@ -14,8 +15,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from espy._values.deltas import Delta
 from espy._values.memo import memo_of
-from espy._values.messages import Message, ToolCall
+from espy._values.messages import Citation, Message, ToolCall
 from espy._values.prices import ListPrice, Price
 from espy._values.request import Request, Schema
 from espy._values.usage import REFUSED, Usage
@@ -26,6 +28,7 @@ from espy.providers.wires.sdks import Sdk
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _MAX_ARGUMENT_DEPTH = 100
+_NO_THOUGHT = object()
 ECHO_VERSION = 1
 
 
@@ -87,6 +90,13 @@ def count(counts: object, *path: str) -> int:
     return int(counts) if isinstance(counts, int | float) and 0 < counts < 2**53 else 0
 
 
+def openai_citation(fields: Mapping[str, Any], text: str) -> Citation | None:
+    """The citation in an annotation of `text` on one of OpenAI's wires, if it holds one."""
+    source = string(fields.get("url") or fields.get("filename"))
+    words = string(fields.get("content")) or text[count(fields, "start_index") : count(fields, "end_index")]
+    return Citation(source, string(fields.get("title")) or None, words or None) if source else None
+
+
 def _fingerprint(text: str, calls: Sequence[ToolCall]) -> int:
     """A checksum that shows whether a reply was edited. It leaves out call ids, which mending may change."""
     said = [text, [(call.name, call.args, call.malformed) for call in calls]]
@@ -123,7 +133,7 @@ class Wire(ABC):
         self.price = price
         self.quirks = quirks
         self.author = f"{provider}:{model}@{zlib.crc32(origin.encode()):08x}"
-        self.refused: set[str] = set()
+        self.refused = set(quirks.lacks)
 
     @abstractmethod
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
@@ -216,6 +226,11 @@ class Decoder(ABC):
         """Whether the reply's content is complete. Its usage may still be to come."""
         self.closed = False
         """Whether the stream's last event has come, so that reading can stop."""
+        self.deltas: list[Delta] | None = None
+        """The deltas that the caller has yet to take. It sets this to a list if it wants them."""
+        self.citations: list[Citation] = []
+        self._logprobs: list[tuple[str, float]] = []
+        self._last_thought: object = _NO_THOUGHT
 
     @property
     @abstractmethod
@@ -233,6 +248,22 @@ class Decoder(ABC):
     @abstractmethod
     def message(self) -> Message:
         """The finished reply."""
+
+    def add_reasoning(self, text: str, thought: object = None) -> None:
+        """Pass on a piece of reasoning. A blank line comes before it if `thought` is not the last piece's."""
+        if text and self.deltas is not None:
+            is_new_thought = self._last_thought not in (_NO_THOUGHT, thought)
+            self._last_thought = thought
+            self.deltas.append(Delta(f"\n\n{text}" if is_new_thought else text))
+
+    def add_arguments(self, call_id: object, name: object, text: str) -> None:
+        """Pass on a piece of a call's arguments. The engine sees to a call that has no id from the server."""
+        if text and call_id and self.deltas is not None:
+            self.deltas.append(Delta(text, str(call_id), string(name)))
+
+    def add_logprob(self, token: object, logprob: object) -> None:
+        if isinstance(logprob, int | float) and math.isfinite(logprob):
+            self._logprobs.append((string(token), logprob))
 
     def failure(self, body: Any) -> ProviderError:
         """The error for a failure that the server reported under a 200 status."""
@@ -263,6 +294,8 @@ class Decoder(ABC):
             finish_reason="length" if cut_off else finish_reason,
             reasoning=reasoning or None,
             echo=echo or None,
+            citations=dict.fromkeys(self.citations),
+            logprobs=self._logprobs,
         )
 
 
