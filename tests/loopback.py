@@ -1,4 +1,4 @@
-"""The `server` fixture: a keep-alive loopback server that speaks all three wires, and embeddings.
+"""The `server` fixture: a keep-alive loopback server that speaks all four wires, and embeddings.
 
     server.reply("Hello")                                  # queued; rendered for whichever wire asks
     server.reply(tool_calls=[("add", {"a": 1})])           # or ToolCall(...), or (name, args, id)
@@ -28,6 +28,7 @@ import pytest
 
 from espy import CompletionModel
 from espy.providers.catalog import PROVIDERS
+from tests.providers import gemini
 from tests.providers.rendering import Reply, render, sse
 from tests.providers.rules import problems
 
@@ -69,15 +70,16 @@ class Received:
     def wire(self):
         path = self.path.partition("?")[0]
         ends = {"/completions": "chat", "/responses": "responses", "/embeddings": "embeddings"}
+        ends |= {"Content": "gemini", ":batchEmbedContents": "gemini-embeddings"}
         return next((wire for end, wire in ends.items() if path.endswith(end)), "anthropic")
 
     @property
     def stream(self):
-        return bool(self.body.get("stream"))
+        return bool(self.body.get("stream")) or self.path.endswith("alt=sse")
 
     @property
     def messages(self):
-        return self.body.get("messages") or self.body.get("input")
+        return self.body.get("messages") or self.body.get("input") or self.body.get("contents")
 
     @property
     def text(self):
@@ -87,9 +89,8 @@ class Received:
             if isinstance(content, list):
                 content = content[-1]
             else:
-                content = next(
-                    (content[key] for key in ("text", "content", "output") if content.get(key)), ""
-                )
+                keys = ("text", "content", "output", "parts", "functionResponse", "response", "error")
+                content = next((content[key] for key in keys if content.get(key)), "")
         return content
 
 
@@ -167,6 +168,8 @@ class Server(socketserver.ThreadingTCPServer):
         self.requests.append(request)
         if self.validate and (found := problems(request.wire, request.body)):
             return self._reject(found)
+        if request.wire == "gemini-embeddings" and not self._queue:
+            return Raw([json.dumps(gemini.embeddings(request.body, self.embed)).encode()])
         if request.wire == "embeddings" and not (self._queue and isinstance(self._queue[0], Raw)):
             texts = request.body["input"]
             data = [{"index": i, "embedding": self.embed(text)} for i, text in enumerate(texts)]

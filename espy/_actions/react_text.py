@@ -99,7 +99,7 @@ def _in_words(message: Message) -> Message:
     if (words := memo_of(message).get("react_text")) is None:
         if message.role == "tool":
             text = f"Observation: {message.text}"
-            attached = [*message.images, *message.files]
+            attached = message.images + message.files
             words = Message("user", [text, *attached] if attached else text)
         else:
             lines = [f"Thought: {message.text}"] if message.text else []

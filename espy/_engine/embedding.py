@@ -16,8 +16,6 @@ from espy.providers.endpoint import Endpoint
 
 __all__ = ["EmbeddingModel"]
 
-# OpenAI takes 2,048 texts, but that many long vectors would pass the limit on a reply's size.
-_BATCH_TEXTS = 1024
 _BATCH_TOKENS = 300_000
 
 
@@ -27,7 +25,7 @@ class EmbeddingModel:
     Inside an action, its calls count toward that agent's usage and budget.
 
     Args:
-        spec: `"PROVIDER:NAME"`, for `openai`, `openai-chat` (any compatible server), `ollama` or `local`.
+        spec: `"PROVIDER:NAME"`, for a provider that has embeddings, such as `openai`, `gemini` or `local`.
         dimensions: The length of each vector, for a model that can shorten them.
 
     The other arguments are as for `CompletionModel`.
@@ -78,7 +76,7 @@ class EmbeddingModel:
             if not text:
                 raise ValueError(f"texts[{index}] is empty, and an empty text has no embedding.")
         vectors: list[list[float]] = []
-        for batch, bound in _batches(texts):
+        for batch, bound in _batches(texts, self._endpoint.provider.quirks.most_embedding_texts):
             estimate = sum(map(estimate_tokens, batch))
             send = partial(self._send, batch)
             request = [self.dimensions, batch]
@@ -115,14 +113,14 @@ class EmbeddingModel:
         return f"EmbeddingModel({self.name!r})"
 
 
-def _batches(texts: list[str]) -> Iterator[tuple[list[str], int]]:
+def _batches(texts: list[str], most_texts: int) -> Iterator[tuple[list[str], int]]:
     """Split the texts into batches that each fit one request. Each comes with the most tokens it can have."""
     batch: list[str] = []
     total = 0
     for text in texts:
         # A text has at most one token for each byte, plus a start token and an end token.
         bound = len(text.encode(errors="replace")) + 2
-        if batch and (len(batch) == _BATCH_TEXTS or total + bound > _BATCH_TOKENS):
+        if batch and (len(batch) == most_texts or total + bound > _BATCH_TOKENS):
             yield batch, total
             batch = []
             total = 0

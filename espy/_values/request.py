@@ -18,7 +18,7 @@ class Schema(Memoized):
     It is plain JSON Schema. Each wire derives its own strict form.
 
     Attributes:
-        runs_at_provider: Whether it stands for a `ProviderTool`. Its `parameters` are then that tool's options.
+        runs_at_provider: Whether it stands for a `ProviderTool`. Then `parameters` holds its options.
     """
 
     runs_at_provider: ClassVar[bool] = False

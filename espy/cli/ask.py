@@ -45,7 +45,8 @@ def _piped() -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"The piped input is not UTF-8 text (at byte {error.start}). Convert it, or use --image or --file."
+            f"The piped input is not UTF-8 text (at byte {error.start}). "
+            "Convert it, or use --file or --image."
         ) from None
 
 

@@ -65,7 +65,9 @@ def _open(session: Path | None, options: dict[str, Any]) -> Agent:
 
 
 class _Chat:
-    def __init__(self, agent: Agent, answerer: Answerer, session: Path | None, attached: list[Image | File]) -> None:
+    def __init__(
+        self, agent: Agent, answerer: Answerer, session: Path | None, attached: list[Image | File]
+    ) -> None:
         self._agent = agent
         self._answerer = answerer
         self._session = session

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
+from espy._values.parts import PDF
 from espy._values.prices import ListPrice, Price
 from espy.providers.wires.caching import AUTOMATIC, CLAUDE, GPT, CacheRules
 from espy.providers.wires.quirks import Quirks
@@ -107,6 +108,12 @@ def _messages() -> type[Wire]:
     return Messages
 
 
+def _gemini() -> type[Wire]:
+    from espy.providers.wires.gemini import Gemini
+
+    return Gemini
+
+
 def _read_ollama_host(value: str) -> str:
     """OLLAMA_HOST is also the server's own setting, so it may be just a host, or just a port."""
     if "://" not in value:
@@ -140,6 +147,9 @@ _ROWS = (
         picked_by_default=True,
         quirks=Quirks(
             base64_embeddings=True,
+            file_types=(PDF, "text/"),
+            fetches_files=True,
+            provider_tools=("web_search", "code_execution"),
             gets_openai_account=True,
             caching=(GPT, AUTOMATIC),
             tpm_counts_output_limit=True,
@@ -158,6 +168,8 @@ _ROWS = (
         quirks=Quirks(
             output_limit_field="max_completion_tokens",
             call_id_pattern=r"[!-~]{1,40}",
+            file_types=(PDF,),
+            provider_tools=("web_search",),
             no_reasoning_with_tools=("luna",),
             gets_openai_account=True,
             caching=(GPT, AUTOMATIC),
@@ -173,7 +185,14 @@ _ROWS = (
         price_list="anthropic",
         default_model="claude-haiku-5-5",
         picked_by_default=True,
-        quirks=Quirks(caching=(*CLAUDE, CacheRules("", 1024, "cache_control")), tpm_counts_cache_reads=False),
+        quirks=Quirks(
+            caching=(*CLAUDE, CacheRules("", 1024, "cache_control")),
+            tpm_counts_cache_reads=False,
+            file_types=(PDF,),
+            fetches_files=True,
+            most_file_bytes=24 * 10**6,  # A request may have 32 MB.
+            provider_tools=("web_search", "code_execution"),
+        ),
     ),
     Provider(
         name="moonshot",
@@ -185,6 +204,107 @@ _ROWS = (
         default_model="kimi-k3",
         picked_by_default=True,
         quirks=Quirks(calls_need_reasoning=True),
+    ),
+    Provider(
+        name="gemini",
+        wire=_gemini,
+        url="https://generativelanguage.googleapis.com/v1beta",  # Only v1beta has the "-latest" names.
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        price_list="google",
+        default_model="gemini-3.5-flash-lite",
+        has_embeddings=True,
+        quirks=Quirks(
+            embedding_wire="gemini",
+            most_embedding_texts=100,
+            caching=(CacheRules("", 4096),),
+            file_types=(PDF, "text/", "audio/", "video/"),
+            fetches_files=True,
+            provider_tools=("web_search", "code_execution"),
+        ),
+    ),
+    Provider(
+        name="openrouter",
+        wire=_chat,
+        url="https://openrouter.ai/api/v1",
+        key_variables=("OPENROUTER_API_KEY",),
+        price_list="openrouter",
+        default_model="openai/gpt-6-luna",
+        has_embeddings=True,
+        quirks=Quirks(
+            caching=(*CLAUDE, GPT, AUTOMATIC),
+            file_types=(PDF,),
+            reports_cost=True,
+        ),
+    ),
+    Provider(
+        name="deepseek",
+        wire=_chat,
+        url="https://api.deepseek.com",
+        key_variables=("DEEPSEEK_API_KEY",),
+        price_list="deepseek",
+        default_model="deepseek-flash",
+        # Its cache keeps only whole requests, so calls that wait for each other would gain nothing.
+        quirks=Quirks(calls_need_reasoning=True, caching=(), lacks=("tool_choice",)),
+    ),
+    Provider(
+        name="groq",
+        wire=_chat,
+        url="https://api.groq.com/openai/v1",
+        key_variables=("GROQ_API_KEY",),
+        price_list="groq",
+        default_model="openai/gpt-oss-20b",
+        quirks=Quirks(output_limit_field="max_completion_tokens", lacks=("logprobs",)),
+    ),
+    Provider(
+        name="mistral",
+        wire=_chat,
+        url="https://api.mistral.ai/v1",
+        key_variables=("MISTRAL_API_KEY",),
+        price_list="mistral",
+        default_model="mistral-small-latest",
+        has_embeddings=True,
+        quirks=Quirks(
+            call_id_pattern=r"[A-Za-z0-9]{9}",
+            seed_field="random_seed",
+            lacks=("stream_options", "logprobs"),
+        ),
+    ),
+    Provider(
+        name="xai",
+        wire=_chat,
+        url="https://api.x.ai/v1",
+        key_variables=("XAI_API_KEY",),
+        price_list="x-ai",
+        default_model="grok-4.3",
+        quirks=Quirks(output_limit_field="max_completion_tokens"),
+    ),
+    Provider(
+        name="together",
+        wire=_chat,
+        url="https://api.together.ai/v1",
+        key_variables=("TOGETHER_API_KEY",),
+        price_list="together",
+        default_model="zai-org/GLM-5.3-Flash",
+        has_embeddings=True,
+        quirks=Quirks(logprobs_value=1),
+    ),
+    Provider(
+        name="fireworks",
+        wire=_chat,
+        url="https://api.fireworks.ai/inference/v1",
+        key_variables=("FIREWORKS_API_KEY",),
+        price_list="fireworks",
+        default_model="accounts/fireworks/models/kimi-k3",
+        has_embeddings=True,
+    ),
+    Provider(
+        name="cerebras",
+        wire=_chat,
+        url="https://api.cerebras.ai/v1",
+        key_variables=("CEREBRAS_API_KEY",),
+        price_list="cerebras",
+        default_model="gpt-oss-120b",
+        quirks=Quirks(output_limit_field="max_completion_tokens"),
     ),
     Provider(
         name="ollama",

@@ -1,4 +1,4 @@
-"""Gets embeddings from OpenAI's API, or from a server that imitates it."""
+"""Gets embeddings from Gemini's API, OpenAI's, or a server that imitates OpenAI's."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import math
 import struct
 from typing import Any
 
+import attrs
+
 from espy._values.usage import REFUSED
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange
 from espy.providers.failures import garbled, reported
+from espy.providers.wires.gemini import resource
 from espy.providers.wires.wire import count, dump
 
 
@@ -18,16 +21,13 @@ async def embed(
     endpoint: Endpoint, model: str, texts: list[str], dimensions: int | None
 ) -> tuple[list[list[float]], int]:
     """Make one attempt. Return the vectors, and the number of tokens that the server counted."""
-    fields: dict[str, Any] = {"model": model, "input": texts}
-    if dimensions:
-        fields["dimensions"] = dimensions
-    if endpoint.provider.quirks.base64_embeddings:
-        fields["encoding_format"] = "base64"
+    quirks = endpoint.provider.quirks
+    wire = _Gemini() if quirks.embedding_wire == "gemini" else _OpenAI(quirks.base64_embeddings)
     exchange = Exchange(endpoint, f"{endpoint.provider.name}:{model}")
     try:
         await exchange.reserve()
-        await exchange.send("/embeddings", dump(fields))
-        return _decode(await exchange.json(), len(texts))
+        await exchange.send(wire.path(model), dump(wire.fields(model, texts, dimensions)))
+        return _decode(wire, await exchange.json(), len(texts))
     except Exception as error:
         failure = exchange.explain(error)
     finally:
@@ -35,20 +35,57 @@ async def embed(
     raise failure
 
 
-def _decode(body: Any, wanted: int) -> tuple[list[list[float]], int]:
+@attrs.frozen
+class _OpenAI:
+    base64: bool
+
+    def path(self, model: str) -> str:
+        return "/embeddings"
+
+    def fields(self, model: str, texts: list[str], dimensions: int | None) -> dict[str, Any]:
+        fields: dict[str, Any] = {"model": model, "input": texts}
+        if dimensions:
+            fields["dimensions"] = dimensions
+        if self.base64:
+            fields["encoding_format"] = "base64"
+        return fields
+
+    def vectors(self, body: Any) -> list[Any]:
+        return [row["embedding"] for row in sorted(body["data"], key=lambda row: row.get("index") or 0)]
+
+    def tokens(self, body: Any) -> int:
+        return count(body, "usage", "prompt_tokens") or count(body, "usage", "total_tokens")
+
+
+class _Gemini:
+    def path(self, model: str) -> str:
+        return f"/{resource(model)}:batchEmbedContents"
+
+    def fields(self, model: str, texts: list[str], dimensions: int | None) -> dict[str, Any]:
+        shared: dict[str, Any] = {"model": resource(model)}
+        if dimensions:
+            shared["outputDimensionality"] = dimensions
+        return {"requests": [{**shared, "content": {"parts": [{"text": text}]}} for text in texts]}
+
+    def vectors(self, body: Any) -> list[Any]:
+        return [row["values"] for row in body["embeddings"]]
+
+    def tokens(self, body: Any) -> int:
+        return count(body, "usageMetadata", "promptTokenCount")
+
+
+def _decode(wire: _OpenAI | _Gemini, body: Any, wanted: int) -> tuple[list[list[float]], int]:
     if body.get("error"):
         error = reported(body)
         error.usage = REFUSED
         raise error
-    rows = sorted(body["data"], key=lambda row: row.get("index") or 0)
-    vectors = [_vector(row["embedding"]) for row in rows]
+    vectors = list(map(_vector, wire.vectors(body)))
     if len(vectors) != wanted:
         raise garbled(f"{len(vectors)} vectors came for {wanted} texts")
     for vector in vectors:
         if not vector or len(vector) != len(vectors[0]) or not math.isfinite(sum(vector)):
             raise garbled("its vectors are empty, of different lengths or not finite")
-    tokens = count(body, "usage", "prompt_tokens") or count(body, "usage", "total_tokens")
-    return vectors, tokens
+    return vectors, wire.tokens(body)
 
 
 def _vector(sent: Any) -> list[float]:

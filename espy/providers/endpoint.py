@@ -112,6 +112,8 @@ class Endpoint:
     def _borrow(self, client: Any, timeout: float | None) -> None:
         """Use the user's client, with the SDK's own retries turned off."""
         sdk = self.provider.wire().sdk
+        if not sdk.package:
+            raise TypeError(f"{self.provider.name} takes no client. Give it base_url, api_key or headers.")
         packages = {base.__module__.partition(".")[0] for base in type(client).__mro__}
         is_async = inspect.iscoroutinefunction(getattr(client, "post", None))
         if sdk.package not in packages or not is_async:
@@ -259,8 +261,10 @@ class Endpoint:
             self._used_in = os.getpid()
         else:
             # Given a whole URL, the SDK skips its own slower joining of the base URL and the path.
-            base, question_mark, query = self._url.partition("?")
-            target = f"{base.rstrip('/')}{path}{question_mark}{query}"
+            base, _, query = self._url.partition("?")
+            target = f"{base.rstrip('/')}{path}"
+            if query:
+                target += f"&{query}" if "?" in path else f"?{query}"
             payload = {"content": body}
             if self._headers:
                 payload["options"] = {"headers": self._headers}

@@ -83,7 +83,8 @@ def reported(body: Any, status: int | None = None) -> ProviderError:
     upstream = _inner(fields, "metadata", "raw")
     if upstream:
         reason += f": {_upstream_reason(upstream)}"
-    given = (_inner(fields, "details", "error_code"), fields.get("code"), fields.get("type"))
+    google = _google_details(fields)
+    given = (_inner(fields, "details", "error_code"), fields.get("code"), fields.get("type"), *google.names)
     names = [name for name in given if isinstance(name, str) and name]
     kind = _classify(status or _implied_status(names, fields.get("code")), " ".join(names), reason)
     heading = f"HTTP {status}" if status else "The server reported an error"
@@ -91,8 +92,30 @@ def reported(body: Any, status: int | None = None) -> ProviderError:
     if kind is _OUT_OF_CREDIT and (status not in (402, 429) or _NO_CREDIT.search(reason[:2000])):
         code = "insufficient_quota"  # Nothing else would tell a program that this is no ordinary error.
     error = kind.error_class(f"{heading}: {reason}", status=status, code=code, retryable=kind.retryable)
+    error.retry_after = google.retry_after
     error.args += (kind.advice,)
     return error
+
+
+@attrs.define
+class _Details:
+    names: list[Any] = attrs.field(factory=list)
+    retry_after: float | None = None
+
+
+def _google_details(fields: dict[str, Any]) -> _Details:
+    """What Google's APIs say in an error's `details` and `status`, where others use a code or a header."""
+    found = _Details()
+    details = fields.get("details")
+    for detail in details if isinstance(details, list) else ():
+        with suppress(*MALFORMED):
+            found.names.append(detail.get("reason"))
+            if any("PerDay" in each.get("quotaId", "") for each in detail.get("violations", ())):
+                found.names.insert(0, "insufficient_quota")
+            if re.fullmatch(r"\d{1,9}(\.\d+)?s", detail.get("retryDelay", "")):
+                found.retry_after = float(detail["retryDelay"].removesuffix("s"))
+    found.names.append(fields.get("status"))
+    return found
 
 
 def _inner(fields: dict[str, Any], outer: str, name: str) -> Any:
@@ -135,7 +158,7 @@ def _classify(status: int, names: str, reason: str) -> _Kind:
     words = f"{names} {reason[:2000]}"
     if _QUOTA.search(names) or _NO_CREDIT.search(words) or status == 402:
         return _OUT_OF_CREDIT
-    if status in (401, 403):
+    if status in (401, 403) or "API_KEY_" in names:  # Google answers a wrong key with a 400.
         return _Kind(AuthError, "Check the API key and its permissions.")
     if status == 429:
         return _Kind(
@@ -189,7 +212,9 @@ def rejected(response: httpx2.Response) -> ProviderError:
         body = f"moved to {response.headers['location'].partition('?')[0]}"
     error = reported(body, response.status_code)
     error.usage = REFUSED
-    error.retry_after = _retry_after(response.headers)
+    asked = _retry_after(response.headers)
+    if asked is not None:
+        error.retry_after = asked
     should_retry = response.headers.get("x-should-retry")
     if should_retry in ("true", "false"):
         error.retryable = should_retry == "true" and not _QUOTA.search(error.code or "")

@@ -30,7 +30,8 @@ class CompletionModel:
 
     Args:
         spec: `"PROVIDER:NAME"`. The providers are `openai` (Responses), `openai-chat` (Chat Completions,
-            so any compatible server), `anthropic`, `ollama`, `moonshot` and `local`.
+            so any compatible server), `anthropic`, `gemini`, `openrouter`, `deepseek`, `groq`, `mistral`,
+            `xai`, `together`, `fireworks`, `cerebras`, `moonshot`, `ollama` and `local`.
         base_url: The server, in place of the provider's own or its variable's.
         api_key: The key, in place of the provider's variable. It is never shown, saved or pickled.
         client: Your own async SDK client, such as Azure's or Bedrock's. You close it.

@@ -40,7 +40,11 @@ def signature(number):
 
 
 def problems(body):
-    pieces = {"systemInstruction": "Content", "toolConfig": "ToolConfig", "generationConfig": "GenerationConfig"}
+    pieces = {
+        "systemInstruction": "Content",
+        "toolConfig": "ToolConfig",
+        "generationConfig": "GenerationConfig",
+    }
     if unknown := body.keys() - {*pieces, "contents", "tools", "continuationToken"}:
         yield f"unknown fields: {unknown}"
     for field in pieces.keys() & body.keys():
@@ -121,7 +125,10 @@ def render(text, pieces, calls, finish, usage, reasoning, number):
         "candidatesTokenCount": usage[1],
         "cachedContentTokenCount": usage[2],
     }
-    ending = {"usage": counts, "finishReason": {"length": "MAX_TOKENS", "refusal": "SAFETY"}.get(finish, "STOP")}
+    ending = {
+        "usage": counts,
+        "finishReason": {"length": "MAX_TOKENS", "refusal": "SAFETY"}.get(finish, "STOP"),
+    }
     events = [response(thought) for thought in thoughts]
     events += [response({"text": piece}) if isinstance(piece, str) else piece for piece in pieces]
     whole = response(*thoughts, *([{"text": text}] if text else []), *last, **ending)

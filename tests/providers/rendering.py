@@ -4,6 +4,8 @@ import json
 
 import attrs
 
+from tests.providers import gemini
+
 
 @attrs.define
 class Reply:
@@ -52,9 +54,8 @@ def render(reply, wire, stream, number=1):
     text = "".join(piece for piece in pieces if isinstance(piece, str))
     finish = reply.finish_reason or ("tool_calls" if calls else "stop")
     usage = reply.usage and (*reply.usage, 0)[:3]
-    whole, events = {"chat": _chat, "responses": _responses, "anthropic": _anthropic}[wire](
-        text, pieces, calls, finish, usage, reply.reasoning, number
-    )
+    wires = {"chat": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": gemini.render}
+    whole, events = wires[wire](text, pieces, calls, finish, usage, reply.reasoning, number)
     if not stream:
         return [*(piece for piece in pieces if not isinstance(piece, str)), json.dumps(whole).encode()]
     return [sse(event) if isinstance(event, dict | str) else event for event in events]
@@ -132,10 +133,15 @@ def _responses(text, pieces, calls, finish, usage, reasoning, number):
     }
     events = [{"type": "response.created", "response": {"status": "in_progress", "output": []}}]
     for item in items:
-        events.append(
-            {"type": "response.output_item.added", "item": {"type": item["type"], "id": item["id"]}}
-        )
-        if item["type"] == "message":
+        begun = {key: item[key] for key in ("type", "id", "call_id", "name") if key in item}
+        events.append({"type": "response.output_item.added", "item": begun})
+        if item["type"] != "message":
+            kind = "function_call_arguments" if "arguments" in item else "reasoning_summary_text"
+            events += [
+                {"type": f"response.{kind}.delta", "item_id": item["id"], "delta": half}
+                for half in _halves(item.get("arguments", reasoning))
+            ]
+        else:
             events += _each(pieces, lambda piece: {"type": "response.output_text.delta", "delta": piece})
         events.append({"type": "response.output_item.done", "item": item})
     return whole, [*events, {"type": f"response.{whole['status']}", "response": whole}]

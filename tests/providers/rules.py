@@ -6,6 +6,8 @@ import threading
 from functools import cache
 from pathlib import Path
 
+from tests.providers import gemini
+
 SPEC = Path(__file__).resolve().parents[3] / "shared/data/openapi/openai.yaml"
 _BODIES = {
     "chat": "CreateChatCompletionRequest",
@@ -23,9 +25,9 @@ def problems(wire, body):
         with _loading:
             validator = _validator(_BODIES[wire])
         found += [f"{error.json_path}: {error.message[:300]}" for error in validator.iter_errors(body)]
-    return found or list(
-        {"chat": _chat, "responses": _responses, "anthropic": _anthropic}.get(wire, _none)(body)
-    )
+    checks = {"chat": _chat, "responses": _responses, "anthropic": _anthropic}
+    checks |= {"gemini": gemini.problems, "gemini-embeddings": gemini.embedding_problems}
+    return found or list(checks.get(wire, _none)(body))
 
 
 @cache

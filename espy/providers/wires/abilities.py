@@ -30,7 +30,7 @@ def check_abilities(model: str, quirks: Quirks, request: Request) -> None:
         largest = max(files, key=_size)
         reason = (
             f"cannot take {largest.name} ({_size(largest):,} bytes): the files of one request may have "
-            f"{quirks.most_file_bytes:,} bytes in all, and these have {total:,}. Send a part, or use espy.rag."
+            f"{quirks.most_file_bytes:,} bytes in all, and these have {total:,}. Send a part of it."
         )
         raise _refusal(model, reason, "file_too_large")
 

@@ -70,7 +70,9 @@ class Gemini(Wire):
         turns = self._turns(pair_calls(request.messages, _ID, images_in_results=False))
         return self.body(fields, {"extra_body": extra_body}, tools, turns), GeminiDecoder(self)
 
-    def _config(self, request: Request, params: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    def _config(
+        self, request: Request, params: Mapping[str, Any], extra: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """The request's `generationConfig`, with the user's `extra` fields laid over it."""
         config = {field: params[name] for name, field in _CONFIG_FIELDS.items() if name in params}
         if request.output:
@@ -207,7 +209,7 @@ def _supported(schema: Any) -> Any:
         return schema
     if "$ref" in schema:
         schema = {keyword: value for keyword, value in schema.items() if keyword.startswith("$")}
-    kept = {}
+    kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
             kept[keyword] = {name: _supported(each) for name, each in value.items()}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import attrs
 
 from espy.providers.wires.caching import AUTOMATIC, CacheRules
@@ -21,6 +23,9 @@ class Quirks:
             Completions only when `reasoning_effort` is `"none"`.
         calls_need_reasoning: It rejects an earlier tool call that has no `reasoning_content`.
         base64_embeddings: It can send vectors as base64, which is a quarter of the size of JSON numbers.
+        embedding_wire: The API through which it gives embeddings.
+        most_embedding_texts: How many texts go in one embedding request. OpenAI takes 2,048, but that many
+            long vectors would pass the limit on a reply's size.
         gets_openai_account: It may be sent the organization, project and custom headers that OpenAI's SDK
             reads from the environment.
         caching: The rules of its prompt cache, for each family of models. The first that fits is used.
@@ -41,6 +46,8 @@ class Quirks:
     no_reasoning_with_tools: tuple[str, ...] = ()
     calls_need_reasoning: bool = False
     base64_embeddings: bool = False
+    embedding_wire: Literal["openai", "gemini"] = "openai"
+    most_embedding_texts: int = 1024
     gets_openai_account: bool = False
     caching: tuple[CacheRules, ...] = (AUTOMATIC,)
     tpm_counts_output_limit: bool = False

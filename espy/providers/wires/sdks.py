@@ -24,7 +24,7 @@ class Sdk:
     espy encodes and decodes the JSON itself, and uses only the client's `post` method.
 
     Attributes:
-        package: The package that a user's own `client=` must come from.
+        package: The package that a user's own `client=` must come from. It is empty if none can be used.
         client_name: Its async client class, for error messages.
         make_client: Makes a client from the provider's quirks and these options: `api_key`, `base_url`,
             `max_retries`, `timeout` and `http_client`.
@@ -63,5 +63,13 @@ def _openai_account_headers() -> list[str]:
     return names
 
 
+def _make_gemini_client(quirks: Quirks, options: dict[str, Any]) -> Any:
+    # Google's SDK would bring google-auth, requests and websockets, and would add nothing to one POST.
+    from espy.providers.http.plain import PlainClient
+
+    return PlainClient("x-goog-api-key", options)
+
+
+GEMINI = Sdk("", "", _make_gemini_client)
 ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", _make_anthropic_client)
 OPENAI = Sdk("openai", "AsyncOpenAI", _make_openai_client)
