@@ -24,7 +24,9 @@ from espy._engine.events import (
     ModelEnd,
     ModelStart,
     Note,
+    Reasoning,
     Token,
+    ToolArguments,
     ToolEnd,
     ToolStart,
 )
@@ -38,6 +40,7 @@ from espy._replay.book import JournalStore
 from espy._replay.cache import cache
 from espy._replay.recorded import recorded
 from espy._tools.notation import Function
+from espy._tools.provider_tool import ProviderTool
 from espy._tools.tool import Tool, ToolContext, tool
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import File, Image
@@ -104,7 +107,9 @@ __all__ = [
     "Paused",
     "Price",
     "ProviderError",
+    "ProviderTool",
     "RateLimitError",
+    "Reasoning",
     "RefusalError",
     "ReplayError",
     "Request",
@@ -115,6 +120,7 @@ __all__ = [
     "Stream",
     "Token",
     "Tool",
+    "ToolArguments",
     "ToolCall",
     "ToolContext",
     "ToolEnd",

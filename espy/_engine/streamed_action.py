@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from espy._engine.action import ActionRun
+from espy._engine.ledger import Hurry
 from espy._engine.model_call import ModelCall
 from espy._engine.steps import Reply
 from espy._engine.stream import Stream
@@ -52,7 +53,7 @@ class StreamedAction(ActionRun):
     as_text: Callable[[Any], str] = str
     results: list[Any]
     _result: Any = None
-    _hurry: Callable[[], None] | None = None
+    _hurry: Hurry | None = None
     _last_piece = ""
     _last_reply: Message | None = None
 
@@ -103,7 +104,7 @@ class StreamedAction(ActionRun):
         self,
         act: Callable[[], Coroutine[Any, Any, Any]],
         context: contextvars.Context,
-        hurry: Callable[[], None],
+        hurry: Hurry,
     ) -> Reply:
         self._hurry = hurry
         action = self._answer(act)

@@ -1,6 +1,7 @@
 """`python -m tests.soak FIRST LAST` kills and resumes the scenario for those seeds.
 
-It prints each of the README's promises that broke and a count of what happened, and exits with 1 if any broke.
+It prints each of the README's promises that broke, and a count of what happened. Its status is 1
+if any broke.
 """
 
 import http.server
