@@ -63,6 +63,9 @@ class Upstream:
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
+                if not head.startswith(b"POST"):  # The proxy asks for the list of models as it starts.
+                    writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+                    continue
                 length = int(re.search(rb"(?i)content-length: (\d+)", head)[1])
                 await self.answer(json.loads(await reader.readexactly(length)), writer)
         writer.close()
