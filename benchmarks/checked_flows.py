@@ -65,7 +65,9 @@ async def main(spec: str) -> None:
             prompt = f"Write one sentence of at most {MOST_WORDS} words that uses all of: {', '.join(words)}."
             solved += not problems(words, await agent.fork().do_action(make(words), prompt=prompt))
         usage = agent.usage
-        print(f"  {name:9} {solved} solved, {usage.requests} calls, {usage.total_tokens:,} tokens", flush=True)
+        print(
+            f"  {name:9} {solved} solved, {usage.requests} calls, {usage.total_tokens:,} tokens", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Generic
@@ -11,6 +10,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from espy import Agent, CompletionModel, Model, io_completion
+from espy._warnings import warn
 from espy.flows._inputs import Action, RunsAction, with_args
 from espy.flows._samples import Sample, budget_error, drop_cut_off, judge, survivors, take
 from espy.flows.checks import is_function, result_of
@@ -74,10 +74,7 @@ class Cascade(RunsAction, Generic[T]):
         stopped = "budget" if budget_error(steps) else None
         await agent.note("cascade", steps=listing, adopted=steps.index(last), stopped=stopped)
         if stopped:
-            warnings.warn(
-                f"The budget ran out, so Cascade returns a result that it rejected: {last.result!r:.80}",
-                stacklevel=2,
-            )
+            warn(f"The budget ran out, so Cascade returns a result that it rejected: {last.result!r:.80}")
         agent.adopt(last.fork)
         result: T = last.result
         return result

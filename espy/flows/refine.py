@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Generic
@@ -11,6 +10,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from espy import Agent, Message, io_completion
+from espy._warnings import warn
 from espy.flows._inputs import Action, RunsAction, as_user_message, with_args
 from espy.flows._samples import Sample, budget_error, drop_cut_off, judge, survivors, take
 from espy.flows.checks import is_count, is_function, result_of
@@ -66,9 +66,8 @@ class Refine(RunsAction, Generic[T]):
         )
         if last.verdict is not None:
             limit = "the budget ran out" if budget_error(tries) else f"rounds={self.rounds} was reached"
-            warnings.warn(
-                f"No try passed Refine's check before {limit}. The last feedback: {last.verdict.text!r:.200}",
-                stacklevel=2,
+            warn(
+                f"No try passed Refine's check before {limit}. The last feedback: {last.verdict.text!r:.200}"
             )
         agent.adopt(last.fork)
         result: T = last.result

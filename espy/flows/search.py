@@ -7,6 +7,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 
 import attrs
 
+from espy.flows._pickles import GainsFields
 from espy.flows.branches import describe
 
 S = TypeVar("S")
@@ -14,8 +15,8 @@ Reason: TypeAlias = Literal["solved", "budget", "exhausted", "errors"]
 _WIDTH = 100
 
 
-@attrs.define(eq=False)
-class Node(Generic[S]):
+@attrs.define(eq=False, getstate_setstate=False)
+class Node(GainsFields, Generic[S]):
     """One state in a search.
 
     Attributes:
@@ -26,6 +27,7 @@ class Node(Generic[S]):
         children: The nodes proposed from it, in the order of the proposal.
         error: Why it could not be scored, or why nothing could be proposed from it.
         pruned: Whether the search dropped it for its score.
+        finished: Whether `finished` accepted its state.
     """
 
     state: S
@@ -35,6 +37,7 @@ class Node(Generic[S]):
     children: list[Node[S]] = attrs.field(factory=list, repr=False)
     error: Exception | None = None
     pruned: bool = False
+    finished: bool = False
 
     @property
     def path(self) -> list[Node[S]]:
@@ -59,8 +62,9 @@ class Search(Generic[S]):
 
     Attributes:
         root: The node of the state that it began with.
-        frontier: The best `breadth` nodes of the deepest complete level, best first; or those that
-            `solved` accepted.
+        frontier: At most `breadth` nodes, best first. They are those that `solved` accepted, or else the
+            finished ones, or else those of the deepest complete level. An adaptive search with its own
+            `propose` has no levels, and takes the best nodes at any depth.
         stopped: Why it ended early, if it did: `"solved"`, `"budget"`, `"exhausted"` (nothing more was
             proposed) or `"errors"` (the branches that could have gone deeper failed).
     """
@@ -95,6 +99,7 @@ def _label(node: Node[S]) -> str:
         if added.strip() and (before.endswith("\n") or added.startswith("\n")):
             text = added
     facts = [f"{node.score:g}"] if node.score is not None else []
+    facts += ["finished"] * node.finished
     facts += ["pruned"] * node.pruned + ([_one_line(describe(node.error))] if node.error else [])
     return (_one_line(text) or "(empty)") + (f"  [{', '.join(facts)}]" if facts else "")
 

@@ -49,7 +49,8 @@ async def mcts(tree: Tree, breadth: int, depth: int, rollouts: int) -> None:
 
 
 def _keep(breadth: int, nodes: list[Node[Any]]) -> list[Node[Any]]:
-    ranked = best_first(nodes)
+    """The best nodes to go on from. A finished one goes no further, so it takes no place among them."""
+    ranked = best_first(node for node in nodes if not node.finished)
     for node in ranked[breadth:]:
         node.pruned = True
     return ranked[:breadth]
@@ -86,7 +87,7 @@ class _Record:
         return child
 
     def back_up(self, end: Node[Any], depth: int) -> None:
-        reward = self._scaled(end) if end.depth == depth else 0.0
+        reward = self._scaled(end) if end.depth == depth or end.finished else 0.0
         for node in reversed(end.path):
             self._returns[node] += 1
             self._rewards[node] += reward

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -13,23 +12,26 @@ import attrs
 
 from espy import Agent, BudgetError
 from espy.flows.branches import is_survivable, run_all
+from espy.flows.checks import as_number, result_of
 from espy.flows.keys import Key
 from espy.flows.search import Node
 
 
-class Finished(Exception):
+class SearchOver(Exception):
     """Ends a strategy wherever it stands, because a state is solved or the budget has run out."""
 
 
 @attrs.define
 class Tree:
-    """One search's working state. A strategy only chooses which nodes to `expand`.
+    """One search's working state. A strategy only chooses where the tree grows.
 
     Attributes:
         levels: By depth, the live nodes of every expansion that was completed.
         solutions: The nodes that `solved` accepted.
+        finals: By key, the first live node that `finished` accepted.
         errors: What the branches that failed raised.
         broke: The budget's error, once it has run out.
+        steps_ran_out: Whether an adaptive search took all its steps, and could have gone on.
     """
 
     agent: Agent
@@ -38,54 +40,76 @@ class Tree:
     evaluator: Callable[[Agent, Any], Any]
     solved: Callable[[Any], Any] | None
     key: Callable[[Any], Any] | None
+    finished: Callable[[Any], Any] | None
     levels: defaultdict[int, list[Node[Any]]] = attrs.field(factory=lambda: defaultdict(list))
     solutions: list[Node[Any]] = attrs.field(factory=list)
+    finals: dict[Key, Node[Any]] = attrs.field(factory=dict)
     errors: list[Exception] = attrs.field(factory=list)
     broke: BudgetError | None = None
+    steps_ran_out: bool = False
     _seen: set[tuple[int, Key]] = attrs.field(factory=set)
+    _keys: dict[Node[Any], Key] = attrs.field(factory=dict)
     _scores: dict[Key, float] = attrs.field(factory=dict)
 
     async def expand(self, parents: Sequence[Node[Any]]) -> list[Node[Any]]:
         """Expand these nodes of one level together, score their children, and return the live ones."""
-        children: dict[Node[Any], Key] = {}
-        for parent, states in await self._on_forks(self.propose, parents):
-            for state in states:
-                key = Key(self.key(state) if self.key else state)
-                if (parent.depth, key) not in self._seen:
-                    self._seen.add((parent.depth, key))
-                    child = Node(state, parent, parent.depth + 1)
-                    parent.children.append(child)
-                    children[child] = key
+        children = []
+        for parent, states in (await self.propose_from(parents)).items():
+            children += [await self.add(parent, state) for state in states]
+        return await self.settle([child for child in children if child is not None])
+
+    async def propose_from(self, parents: Sequence[Node[Any]]) -> dict[Node[Any], list[Any]]:
+        """The next states of each node, but for those that are finished or whose proposal fails."""
+        return dict(await self._on_forks(self.propose, [node for node in parents if not node.finished]))
+
+    async def add(self, parent: Node[Any], state: Any) -> Node[Any] | None:
+        """Make the state a child of `parent`, unless its level already has it."""
+        key = Key(await result_of(self.key(state)) if self.key else state)
+        if (parent.depth, key) in self._seen:
+            return None
+        self._seen.add((parent.depth, key))
+        child = Node(state, parent, parent.depth + 1, finished=await self.is_finished(state))
+        parent.children.append(child)
+        self._keys[child] = key
+        return child
+
+    async def settle(self, children: Sequence[Node[Any]]) -> list[Node[Any]]:
+        """Score new nodes, and return the live ones."""
         # A solution ends the search, so its rivals are not worth paying to score.
-        self.solutions = [child for child in children if await self.is_solved(child)]
+        self.solutions = [child for child in children if await self.is_solved(child.state)]
         if not self.broke:
-            await self._score({child: children[child] for child in self.solutions or children})
-        if self.solutions or self.broke:
-            raise Finished
+            await self._score({child: self._keys[child] for child in self.solutions or children})
         live = [child for child in children if is_live(child)]
+        for child in live:
+            if child.finished:  # It is an answer, even if the budget leaves its level incomplete.
+                self.finals.setdefault(self._keys[child], child)
+        self.stop_if_done()
         for child in live:
             self.levels[child.depth].append(child)
         return live
 
-    async def is_solved(self, node: Node[Any]) -> bool:
-        return self.solved is not None and bool(await _result(self.solved(node.state)))
+    def stop_if_done(self) -> None:
+        if self.solutions or self.broke:
+            raise SearchOver
+
+    async def solutions_first(self, states: list[Any]) -> list[Any]:
+        """The states that are solved, if any is. Otherwise all of them."""
+        return [state for state in states if await self.is_solved(state)] or states
+
+    async def is_solved(self, state: Any) -> bool:
+        return self.solved is not None and bool(await result_of(self.solved(state)))
+
+    async def is_finished(self, state: Any) -> bool:
+        return self.finished is not None and bool(await result_of(self.finished(state)))
 
     async def propose(self, fork: Agent, state: Any, *, node: Node[Any]) -> list[Any]:
-        states = await _result(self.proposer(fork, node))
+        states = await result_of(self.proposer(fork, node))
         if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
             raise TypeError(f"propose must return a list of next states, or [] for none, not {states!r:.80}.")
         return list(states)
 
     async def evaluate(self, fork: Agent, state: Any, *, node: Node[Any]) -> float:
-        score = await _result(self.evaluator(fork, state))
-        if isinstance(score, str) or not hasattr(score, "__float__"):
-            raise TypeError(
-                f"evaluate must return a number, but for {state!r:.80} it returned {score!r:.80}. "
-                "To have the model give one, use fork.ask(prompt, output=float)."
-            )
-        if math.isnan(score):
-            raise ValueError(f"evaluate returned NaN for {state!r:.80}. To rule a state out, return -inf.")
-        return float(score)
+        return await as_number(self.evaluator(fork, state), "evaluate", state)
 
     async def _score(self, keys: dict[Node[Any], Key]) -> None:
         new = [node for node, key in keys.items() if key not in self._scores]
@@ -125,7 +149,3 @@ def is_live(node: Node[Any]) -> bool:
 def best_first(nodes: Iterable[Node[Any]]) -> list[Node[Any]]:
     """Sort by score, highest first. Ties keep their order, and nodes with no score come last."""
     return sorted(nodes, key=lambda node: math.inf if node.score is None else -node.score)
-
-
-async def _result(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value

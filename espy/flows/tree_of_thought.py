@@ -13,21 +13,28 @@ from typing_extensions import TypeVar
 
 from espy import Agent
 from espy.flows import prompts, strategies
+from espy.flows._adaptive import adaptive
+from espy.flows._pickles import GainsFields
 from espy.flows.branches import describe, warn_of
 from espy.flows.checks import is_count, is_function, refuse_action
 from espy.flows.search import Node, Reason, Search
-from espy.flows.tree import Finished, Tree, best_first
+from espy.flows.tree import SearchOver, Tree, best_first
 
 S = TypeVar("S", default=str)
 
 
 def _is_strategy(flow: object, field: object, value: object) -> None:
-    if value not in ("beam", "dfs", "mcts"):
-        raise ValueError(f"strategy is 'beam', 'dfs' or 'mcts', not {value!r:.80}.")
+    if value not in ("beam", "dfs", "mcts", "adaptive"):
+        raise ValueError(f"strategy is 'beam', 'dfs', 'mcts' or 'adaptive', not {value!r:.80}.")
 
 
-@attrs.frozen
-class TreeOfThought(Generic[S]):
+def _is_seed(flow: object, field: object, value: object) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"seed is a whole number, not {value!r:.80}.")
+
+
+@attrs.frozen(getstate_setstate=False)
+class TreeOfThought(GainsFields, Generic[S]):
     """An action that searches from the state given as its `args`, and returns a `Search`.
 
     Every `propose` and `evaluate` gets a fresh speculative fork, and the agent's buffer is left alone.
@@ -44,8 +51,12 @@ class TreeOfThought(Generic[S]):
         solved: `solved(state)` ends the search when it is true.
         key: `key(state)` makes equal the states that are the same. They are scored once, and stand once
             in a level. By default it is the state itself.
-        strategy: `"beam"`, `"dfs"` or `"mcts"`.
-        rollouts: How many walks from the root `mcts` makes.
+        strategy: `"beam"`, `"dfs"`, `"mcts"`, or `"adaptive"`, which decides at each step whether to go
+            wider or deeper.
+        rollouts: How many walks from the root `mcts` makes, or how many steps `adaptive` takes.
+        finished: `finished(state)` is true for a whole answer, right or wrong. Such a state is not
+            extended, and the best of them wins at any depth.
+        seed: Seeds the random choices of `adaptive`.
     """
 
     propose: Callable[[Agent, S], Awaitable[Iterable[S]] | Iterable[S]] | None = attrs.field(
@@ -58,29 +69,28 @@ class TreeOfThought(Generic[S]):
     depth: int = attrs.field(default=3, kw_only=True, validator=is_count)
     solved: Callable[[S], object] | None = attrs.field(default=None, kw_only=True, validator=is_function)
     key: Callable[[S], Any] | None = attrs.field(default=None, kw_only=True, validator=is_function)
-    strategy: Literal["beam", "dfs", "mcts"] = attrs.field(
+    strategy: Literal["beam", "dfs", "mcts", "adaptive"] = attrs.field(
         default="beam", kw_only=True, validator=_is_strategy
     )
     rollouts: int = attrs.field(default=20, kw_only=True, validator=is_count)
+    finished: Callable[[S], object] | None = attrs.field(default=None, kw_only=True, validator=is_function)
+    seed: int = attrs.field(default=0, kw_only=True, validator=_is_seed)
 
     async def __call__(self, agent: Agent, state: S) -> Search[S]:
         """Search from `state`. With the default `propose`, the question may be the `prompt` instead."""
         refuse_action(self, state)
         root = Node(state if self.propose else _question(agent, state))
         evaluate = self.evaluate or partial(prompts.evaluate, root=root.state)
-        tree = Tree(agent, root, self._propose, evaluate, self.solved, self.key)
-        with suppress(Finished):
-            if await tree.is_solved(root):
-                tree.solutions = [root]
-            elif self.strategy == "mcts":
-                await strategies.mcts(tree, self.breadth, self.depth, self.rollouts)
-            else:
-                grow = strategies.beam if self.strategy == "beam" else strategies.dfs
-                await grow(tree, self.breadth, self.depth)
+        tree = Tree(agent, root, self._propose, evaluate, self.solved, self.key, self.finished)
+        root.finished = await tree.is_finished(root.state)
+        if await tree.is_solved(root.state):
+            tree.solutions = [root]
+        elif not root.finished:
+            with suppress(SearchOver):
+                await self._grow(tree)
 
-        reached = max(tree.levels, default=0)
-        frontier = best_first(tree.solutions or tree.levels[reached])[: self.breadth]
-        stopped = self._why_stopped(tree, reached)
+        frontier = best_first(self._candidates(tree))[: self.breadth]
+        stopped = self._why_stopped(tree)
         if not frontier and stopped == "exhausted":
             frontier = [root]
         await agent.note("search", strategy=self.strategy, stopped=stopped, **_as_json(root, frontier))
@@ -89,17 +99,38 @@ class TreeOfThought(Generic[S]):
         warn_of(tree.errors, "the search's branches")
         return Search(root, frontier, stopped)
 
+    async def _grow(self, tree: Tree) -> None:
+        match self.strategy:
+            case "beam":
+                await strategies.beam(tree, self.breadth, self.depth)
+            case "dfs":
+                await strategies.dfs(tree, self.breadth, self.depth)
+            case "mcts":
+                await strategies.mcts(tree, self.breadth, self.depth, self.rollouts)
+            case "adaptive":
+                await adaptive(tree, self.depth, self.rollouts, self.seed)
+
+    def _candidates(self, tree: Tree) -> list[Node[S]]:
+        """The nodes that the best is chosen from."""
+        if tree.solutions or tree.finals:
+            return tree.solutions or list(tree.finals.values())
+        # With the default prompts, only the last level holds answers.
+        if self.strategy == "adaptive" and self.propose is not None:
+            return [node for level in tree.levels.values() for node in level]
+        return tree.levels.get(max(tree.levels, default=0), [])
+
     def _propose(self, fork: Agent, node: Node[S]) -> Any:
         if self.propose is not None:
             return self.propose(fork, node.state)
         return prompts.propose(fork, node, breadth=self.breadth, depth=self.depth)
 
-    def _why_stopped(self, tree: Tree, reached: int) -> Reason | None:
+    def _why_stopped(self, tree: Tree) -> Reason | None:
         if tree.solutions or tree.broke:
             return "solved" if tree.solutions else "budget"
-        if reached == self.depth:
+        reached = max(tree.levels, default=0)
+        if reached == self.depth or tree.finals or (reached and tree.steps_ran_out):
             return None
-        ends = tree.levels[reached] or [tree.root]
+        ends = tree.levels.get(reached) or [tree.root]
         failed = any(node.error for end in ends for node in end.walk())
         return "errors" if failed else "exhausted"
 
@@ -113,7 +144,7 @@ def _question(agent: Agent, state: Any) -> Any:
 
 
 def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
-    """The tree as traces keep it. JSON has no infinity, so such a score is left out."""
+    """The tree as traces keep it. JSON has no infinity, so such a score is text, under `infinite`."""
     ids: dict[Node[Any] | None, int] = {node: number for number, node in enumerate(root.walk())}
     nodes = [
         {
@@ -124,6 +155,8 @@ def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
             "pruned": node.pruned,
             "error": describe(node.error) if node.error else None,
         }
+        | ({"finished": True} if node.finished else {})
+        | ({"infinite": str(node.score)} if node.score in (math.inf, -math.inf) else {})
         for node in root.walk()
     ]
     return {"best": ids[frontier[0]] if frontier else None, "nodes": nodes}

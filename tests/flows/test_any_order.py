@@ -61,7 +61,7 @@ def searching(strategy, evaluate=evaluate):
     return search
 
 
-FLOWS = {name: searching(name) for name in ("beam", "dfs", "mcts")}
+FLOWS = {name: searching(name) for name in ("beam", "dfs", "mcts", "adaptive")}
 FLOWS |= {"vote": vote, "fan_out": spread, "votes in a search": searching("beam", evaluate_by_vote)}
 FLOWS["nested"] = nested
 every_flow = pytest.mark.parametrize("flow", FLOWS.values(), ids=FLOWS)

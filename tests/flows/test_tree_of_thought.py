@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 from decimal import Decimal
 from fractions import Fraction
 
@@ -20,6 +21,7 @@ from espy import (
 from espy.flows import TreeOfThought, fan_out
 from espy.testing import ScriptedModel
 from tests.flows.helpers import Gate, notes_of
+from tests.pickled import load
 
 every_strategy = pytest.mark.parametrize("strategy", ["beam", "dfs", "mcts"])
 
@@ -177,6 +179,7 @@ async def test_minus_infinity_rules_a_state_out(strategy):
     assert found.best.state == "000"
     assert all(n.pruned and not n.children for n in found.root.walk() if n.state.endswith("1"))
     assert json.loads(json.dumps(notes[0][1], allow_nan=False))["nodes"][1]["score"] is None
+    assert {node.get("infinite") for node in notes[0][1]["nodes"]} == {"inf", "-inf", None}
 
 
 @pytest.mark.parametrize("score", [True, 1, Decimal(1), Fraction(1)])
@@ -359,8 +362,76 @@ async def test_traces_get_readable_names_and_the_whole_tree():
         ({"strategy": "bfs"}, ValueError),
         ({"propose": "List the next steps."}, TypeError),
         ({"solved": True}, TypeError),
+        ({"finished": "Answer:"}, TypeError),
+        ({"seed": "1"}, TypeError),
     ],
 )
 def test_a_wrong_setting_is_named_where_it_is_written(settings, error):
     with pytest.raises(error, match=next(iter(settings))):
         TreeOfThought(**settings)
+
+
+with_adaptive = pytest.mark.parametrize("strategy", ["beam", "dfs", "mcts", "adaptive"])
+
+
+def ends_in_zero(state):
+    return state.endswith("0")
+
+
+@with_adaptive
+@pytest.mark.parametrize("others", [0.1, 2])
+async def test_the_best_finished_state_wins_at_any_depth_and_is_not_extended(strategy, others):
+    def evaluate(fork, state):
+        return 1 / len(state) if ends_in_zero(state) else others
+
+    agent = echoing()
+    notes = notes_of(agent)
+    found = await search(evaluate=evaluate, agent=agent, finished=ends_in_zero, strategy=strategy)
+
+    assert (found.best.state, found.best.finished, found.stopped) == ("0", True, None)
+    assert all(node.finished and not node.children and not node.pruned for node in found.frontier)
+    assert "* 0  [1, finished]" in str(found)
+    assert notes[0][1]["nodes"][1]["finished"] is True
+
+
+@with_adaptive
+async def test_a_finished_state_leaves_its_place_to_one_that_can_go_on(strategy):
+    tree = {"": ["a0", "b"], "b": ["b0"]}
+    scores = {"a0": 0.5, "b": 0.1, "b0": 0.9}
+
+    async def finished(state):
+        return ends_in_zero(state)
+
+    found = await search(
+        lambda f, s: tree[s], lambda f, s: scores[s], finished=finished, breadth=1, strategy=strategy
+    )
+    assert (found.best.state, found.stopped) == ("b0", None)
+
+
+@with_adaptive
+async def test_a_finished_state_that_is_ruled_out_does_not_win(strategy):
+    found = await search(
+        evaluate=lambda fork, state: -math.inf if ends_in_zero(state) else 1,
+        finished=ends_in_zero,
+        strategy=strategy,
+    )
+    assert (found.best.score, found.best.finished) == (1, False)
+
+
+@with_adaptive
+async def test_a_finished_root_costs_nothing(strategy):
+    agent = echoing()
+    found = await search(root="0", agent=agent, finished=ends_in_zero, strategy=strategy)
+    assert (found.best, found.best.finished, agent.usage.requests) == (found.root, True, 0)
+
+
+async def test_a_finished_state_stands_though_the_budget_leaves_its_level_incomplete():
+    found = await search(agent=echoing(budget=Budget(requests=2)), finished=ends_in_zero)
+    assert (found.best.state, found.stopped) == ("0", "budget")
+
+
+async def test_released_pickles_have_the_new_fields():
+    flow = load("TreeOfThought")
+    assert (flow.finished, flow.seed, load("Search").best.finished) == (None, 0, False)
+    found = await search(finished=ends_in_zero)
+    assert str(pickle.loads(pickle.dumps(found))) == str(found)
