@@ -24,7 +24,9 @@ from espy._engine.events import (
     ModelEnd,
     ModelStart,
     Note,
+    Reasoning,
     Token,
+    ToolArguments,
     ToolEnd,
     ToolStart,
 )
@@ -35,7 +37,10 @@ from espy._exports import publish as _publish
 from espy._moved import keep_old_paths as _keep_old_paths
 from espy._replay.block import journal
 from espy._replay.book import JournalStore
+from espy._replay.cache import cache
+from espy._replay.recorded import recorded
 from espy._tools.notation import Function
+from espy._tools.provider_tool import ProviderTool
 from espy._tools.tool import Tool, ToolContext, tool
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import File, Image
@@ -102,7 +107,9 @@ __all__ = [
     "Paused",
     "Price",
     "ProviderError",
+    "ProviderTool",
     "RateLimitError",
+    "Reasoning",
     "RefusalError",
     "ReplayError",
     "Request",
@@ -113,6 +120,7 @@ __all__ = [
     "Stream",
     "Token",
     "Tool",
+    "ToolArguments",
     "ToolCall",
     "ToolContext",
     "ToolEnd",
@@ -121,6 +129,7 @@ __all__ = [
     "Toolbox",
     "UnknownTriggerWarning",
     "Usage",
+    "cache",
     "default_model",
     "estimate_tokens",
     "function_completion",
@@ -129,6 +138,7 @@ __all__ = [
     "partial_completion",
     "react",
     "react_text",
+    "recorded",
     "run_together",
     "stream_completion",
     "tool",
