@@ -1,10 +1,17 @@
+import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import hypothesis  # noqa: F401  Importing it makes trio shuffle its tasks.
 import pytest
 from trio._core._run import _r as trio_random
+
+# Container images often turn the bytecode cache off. Every process that a test starts would then compile
+# espy and the SDKs again, which takes several times as long as the test.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 pytest_plugins = ["tests.loopback"]
 
@@ -14,6 +21,12 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that the tests press it in.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # The modules and the tests are never garbage, so later collections can skip them.
 
 
 @pytest.fixture(autouse=True)
