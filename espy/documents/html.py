@@ -45,6 +45,10 @@ def as_markdown(html: str) -> str:
     title = soup.head.title.get_text() if soup.head and soup.head.title and not soup.h1 else ""
     for tag in soup.find_all(_UNSEEN):
         tag.extract()
+    for table in soup.find_all("table"):
+        if table.find(["table", *_HEADINGS]):  # It lays out the page, so its cells are read one by one.
+            for tag in [table, *(cell for cell in table.find_all(_CELLS) if cell.find_parent("table") is table)]:
+                tag.name = "div"
     text = _Converter(
         convert=_KEPT, heading_style=markdownify.ATX, escape_asterisks=False, escape_underscores=False
     ).convert_soup(soup)
@@ -59,8 +63,6 @@ class _Converter(markdownify.MarkdownConverter):
         return str(el.get("alt") or "")
 
     def convert_table(self, el: bs4.Tag, text: str, parent_tags: set[str]) -> str:
-        if el.find(["table", *_HEADINGS]):  # It lays out the page, and holds no data of its own.
-            return f"\n\n{text}\n\n"
         caption = el.caption.get_text() if el.caption else ""
         return f"\n\n{markdown.literal(caption.strip())}\n\n{markdown.table(self._rows_of(el))}\n\n"
 

@@ -73,4 +73,6 @@ def _number(value: float, number_format: str) -> str:
     if currency is None:
         return text
     sign = currency[1] or currency[2]
-    return f"{text} {sign}" if "0" in positive[: currency.start()] else f"{sign}{text}"
+    if "0" in positive[: currency.start()]:
+        return f"{text} {sign}"
+    return f"-{sign}{text[1:]}" if text.startswith("-") else f"{sign}{text}"

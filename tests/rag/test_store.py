@@ -112,3 +112,25 @@ anyio.run(Index(sys.argv[1], Bag(), chunk_size=40).add, "Quite another text. " *
     assert (passages[0].text, len(passages)) == ("The cat sleeps.", 3)
     assert run_sql(path, "PRAGMA integrity_check") == [("ok",)]
     assert await index.add("It can be written again.", source="cats.md") == 1
+
+
+async def test_a_version_1_index_is_migrated_whole_and_embeds_nothing_again(path):
+    def contents():
+        tables = ("id, source, text FROM chunks", "* FROM vectors", "* FROM words", "name, digest FROM sources")
+        return [run_sql(path, f"SELECT {each}") for each in tables]
+
+    before = contents()
+    bag = Bag()
+    reader = Index(path, Bag())
+    assert await reader.search("cat", where={"kind": "pet"}) == []
+    await Index(path, bag).add("The cat sleeps.", source="cats.md", metadata={"kind": "pet"})
+    assert (bag.batches, contents(), run_sql(path, "PRAGMA user_version")) == ([], before, [(2,)])
+    assert [each.source for each in await reader.search("kitten", where={"kind": "pet"})] == ["cats.md"]
+
+
+async def test_a_version_2_index_opens(tmp_path):
+    index = Index(shutil.copy(ROOT / "tests/samples/index-v2.db", tmp_path), Bag())
+    [found] = await index.search("kitten", where={"groups": "staff"})
+    assert (found.text, found.source, found.page) == ("# Pets\n\nThe cat sleeps.", "pets.pdf", 2)
+    assert (found.heading, found.metadata) == (("Pets",), {"tenant": "acme", "groups": ["staff", "owners"]})
+    assert await index.sources() == ["dogs.md", "pets.pdf"]
