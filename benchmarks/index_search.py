@@ -1,4 +1,4 @@
-"""What `Index.search` costs over a bare NumPy product plus the bare FTS5 query, and the memory it takes.
+"""What `Index.search` costs over a bare NumPy product plus the bare FTS5 query, with and without a filter.
 
 `python benchmarks/index_search.py [CHUNKS]`. The words follow Zipf's law, and the vectors are random. The
 search runs in a process of its own, so that building the index doesn't count toward its memory.
@@ -23,6 +23,8 @@ import numpy as np
 from espy.rag import Index
 
 DIMENSIONS, VOCABULARY, WORDS_IN_A_CHUNK = 384, 50_000, 80
+CHUNKS_IN_A_DOCUMENT = 20
+TENANTS = 100  # They take turns, so each one's documents lie all over the file.
 rng = np.random.default_rng(0)
 
 
@@ -37,10 +39,10 @@ async def build(path, chunks):
     with Index(path, RandomEmbedder(), chunk_size=WORDS_IN_A_CHUNK * 7, overlap=0) as index:
         began, count = time.process_time(), 0
         while count < chunks:
-            text = " ".join(
-                rng.choice(words, min(1000, chunks - count) * WORDS_IN_A_CHUNK, p=odds / odds.sum())
-            )
-            count += await index.add(text, source=f"document {count}")
+            length = min(CHUNKS_IN_A_DOCUMENT, chunks - count) * WORDS_IN_A_CHUNK
+            text = " ".join(rng.choice(words, length, p=odds / odds.sum()))
+            tenant = count // CHUNKS_IN_A_DOCUMENT % TENANTS
+            count += await index.add(text, source=f"document {count}", metadata={"tenant": tenant})
     size = os.path.getsize(path) / 1e6
     print(f"{count:,} chunks added in {time.process_time() - began:.1f} s of CPU; the file is {size:.0f} MB")
 
@@ -95,6 +97,22 @@ async def measure(path, chunks):
                 theirs.append(await timed(bare(words)))
             a, b = statistics.median(ours), statistics.median(theirs)
             print(f"four {kind} words: {a:.1f} ms of CPU, bare {b:.1f} ms, {a / b:.2f} times")
+            await compare_filters(index, low, high)
+
+
+async def compare_filters(index, low, high):
+    """An index remembers its latest filters, so each is timed at its first use and at its second."""
+    for share in (1, 10, 50, 90):
+        plain, first, second = [], [], []
+        for tenant in range(20):
+            query = " ".join(f"w{n:05}" for n in rng.choice(np.arange(low, high), 4, replace=False))
+            # The last value is no tenant's. It makes this a filter that has not been used before.
+            where = {"tenant": [*((tenant + n) % TENANTS for n in range(share)), query]}
+            first.append(await timed(index.search(query, where=where)))
+            plain.append(await timed(index.search(query)))
+            second.append(await timed(index.search(query, where=where)))
+        a, b = (statistics.median(each) / statistics.median(plain) for each in (first, second))
+        print(f"  filtered to {share}%: {a:.2f} times the unfiltered search at first, then {b:.2f} times")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def as_markdown(html: str) -> str:
     text = _Converter(
         convert=_KEPT, heading_style=markdownify.ATX, escape_asterisks=False, escape_underscores=False
     ).convert_soup(soup)
-    return f"{markdown.heading(title) if title.strip() else ''}\n\n{text}".strip()
+    return f"{markdown.heading(title) if title.strip() else ''}\n\n{text.strip()}".strip()
 
 
 class _Converter(markdownify.MarkdownConverter):

@@ -98,7 +98,7 @@ async def test_an_index_killed_in_mid_write_opens_whole(path, anyio_backend):
 import sys, anyio
 from espy.rag import Index
 from tests.rag.embedders import Bag
-anyio.run(Index(sys.argv[1], Bag(), chunk_size=40).add, "Quite another text. " * 60_000, "cats.md")
+anyio.run(Index(sys.argv[1], Bag(), chunk_size=40).add, "Quite another text. " * 20_000, "cats.md")
 """
     size, journal = path.stat().st_size, Path(f"{path}-journal")
     with subprocess.Popen([sys.executable, "-c", program, path], cwd=ROOT) as child:

@@ -5,6 +5,7 @@ import pytest
 
 from espy import ToolError
 from espy.toolkits import Files
+from tests.documents.making import write_pdf, write_word
 from tests.toolkits.servers import named
 
 
@@ -155,3 +156,27 @@ def test_listings_and_searches_are_bounded_and_say_so(tmp_path):
 def test_a_missing_root_fails_at_once(tmp_path):
     with pytest.raises(ValueError, match="existing folder"):
         Files(tmp_path / "nowhere")
+
+
+async def test_documents_are_read_and_searched_but_never_overwritten(tmp_path):
+    pytest.importorskip("pypdfium2", reason="needs the docs extra")
+    write_pdf(tmp_path / "terms.pdf", ["Cover", "Refunds take a week."])
+    write_word(tmp_path / "plans.docx")
+    write_pdf(tmp_path / "scan.pdf", [""])
+    (tmp_path / "~$plans.docx").write_text("lock")
+    (tmp_path / "page.html").write_text("<p>Hello</p>")
+    files = tools(tmp_path, write=True)
+
+    assert await files["read"].run({"path": "terms.pdf"}) == "[Page 1]\nCover\n\n[Page 2]\nRefunds take a week."
+    assert await files["read"].run({"path": "page.html"}) == "<p>Hello</p>"
+    assert (await files["search"].run({"text": "refunds"})).splitlines() == [
+        "plans.docx:5: Refunds take thirty days for plan_b.",
+        "terms.pdf:5: Refunds take a week.",
+        "[Skipped 1 that could not be read as text: scan.pdf]",
+    ]
+    with pytest.raises(ToolError, match=r"Cannot read scan\.pdf: it has no text layer"):
+        await files["read"].run({"path": "scan.pdf"})
+    with pytest.raises(ToolError, match="would destroy it"):
+        await files["write"].run({"path": "plans.docx", "content": "text"})
+    write_pdf(tmp_path / "scan.pdf", ["Now with text."])
+    assert "Now with text." in await files["read"].run({"path": "scan.pdf"})
