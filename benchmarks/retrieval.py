@@ -78,7 +78,9 @@ def report(name, found, right):
     first = sum(each[:1] == [number] for each, number in zip(found, right, strict=True))
     five = sum(number in each for each, number in zip(found, right, strict=True))
     total = len(right)
-    print(f"{name:40} {first / total:6.1%} {five / total:7.1%} {total - first:8} {total - five:5}", flush=True)
+    print(
+        f"{name:40} {first / total:6.1%} {five / total:7.1%} {total - first:8} {total - five:5}", flush=True
+    )
 
 
 async def main(path, vectors):
@@ -104,7 +106,9 @@ async def main(path, vectors):
         paragraphs = [text.lower().translate(CYRILLIC) for text in paragraphs]
         questions = [text.lower().translate(CYRILLIC) for text in questions]
         report("in Cyrillic letters: words", await by_espy(paragraphs, questions, None), right)
-        report("in Cyrillic letters: vectors", await by_espy(paragraphs, questions, local, words=False), right)
+        report(
+            "in Cyrillic letters: vectors", await by_espy(paragraphs, questions, local, words=False), right
+        )
         report("in Cyrillic letters: both", await by_espy(paragraphs, questions, local), right)
 
 

@@ -32,7 +32,9 @@ class Library:
     def list_sources(self, agent: Agent) -> None:
         """List the passages that the answer cited. A small model may cite none, so then list all it read."""
         cited = [(each.source, each.page, each.title) for each in agent.messages[-1].citations]
-        read = [(each["source"], each.get("page"), " > ".join(each.get("heading", ()))) for each in self._found]
+        read = [
+            (each["source"], each.get("page"), " > ".join(each.get("heading", ()))) for each in self._found
+        ]
         self._found = []
         if not (cited or read):
             say("no passage of the documents matched, so the answer has no source")
@@ -59,7 +61,9 @@ async def open_library(args: argparse.Namespace, stack: AsyncExitStack) -> Libra
         added = await index.add_folder(folder, suffixes=_SUFFIXES, prune=True, progress=progress)
     after = set(await index.sources())
     if not after:
-        raise ValueError(f"{args.docs} has no document that can be read. --docs reads {', '.join(_SUFFIXES)}.")
+        raise ValueError(
+            f"{args.docs} has no document that can be read. --docs reads {', '.join(_SUFFIXES)}."
+        )
     say(
         f"indexed {len(after):,} {'file' if len(after) == 1 else 'files'} ({len(added):,} new or changed, "
         f"{len(before - after):,} removed), to search by words{f' and with {embedder}' if embedder else ''}"

@@ -47,7 +47,10 @@ def as_markdown(html: str) -> str:
         tag.extract()
     for table in soup.find_all("table"):
         if table.find(["table", *_HEADINGS]):  # It lays out the page, so its cells are read one by one.
-            for tag in [table, *(cell for cell in table.find_all(_CELLS) if cell.find_parent("table") is table)]:
+            for tag in [
+                table,
+                *(cell for cell in table.find_all(_CELLS) if cell.find_parent("table") is table),
+            ]:
                 tag.name = "div"
     text = _Converter(
         convert=_KEPT, heading_style=markdownify.ATX, escape_asterisks=False, escape_underscores=False

@@ -60,7 +60,8 @@ def test_real_pdfs_are_read_in_order_with_split_words_joined():
 
 @needs_pdfs
 @pytest.mark.parametrize(
-    ("name", "cause"), [("libreoffice-writer-password.pdf", "password"), ("imagemagick-lzw.pdf", "no text layer")]
+    ("name", "cause"),
+    [("libreoffice-writer-password.pdf", "password"), ("imagemagick-lzw.pdf", "no text layer")],
 )
 def test_a_real_pdf_that_cannot_be_read_is_named_with_its_cause(name, cause):
     with pytest.raises(DocumentError, match=f"{name}: .*{cause}") as raised:
@@ -203,7 +204,11 @@ def sparse(size):
         ("a.xlsx", lambda path: path.write_bytes(b"\xd0\xcf\x11\xe0" + bytes(600)), "password"),
         ("a.pdf", lambda path: write_pdf(path, [""] * 20_001), "20,001 pages"),
         ("a.html", lambda path: path.write_text("<div>" * 5000 + "deep"), "nested too deeply"),
-        ("a.html", lambda path: path.write_text("<table><tr><td colspan=9999 rowspan=9999>" + "<tr>" * 999), "cells"),
+        (
+            "a.html",
+            lambda path: path.write_text("<table><tr><td colspan=9999 rowspan=9999>" + "<tr>" * 999),
+            "cells",
+        ),
         ("a.pdf", os.mkfifo, "not a regular file"),
         ("a.doc", Path.touch, "does not end in one of .pdf"),
     ],

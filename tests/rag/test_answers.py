@@ -74,15 +74,22 @@ async def test_a_follow_up_is_rewritten_once_and_replays(per_call, tmp_path):
     await index.add("Annual plans are refunded in 30 days.", source="annual.md")
 
     async def converse(model):
-        listeners = [Retrieve(index, rewrite=True), (Note, lambda note: queries.append(note.data.get("query")))]
+        listeners = [
+            Retrieve(index, rewrite=True),
+            (Note, lambda note: queries.append(note.data.get("query"))),
+        ]
         agent = Agent(None, model, listeners=() if per_call else listeners)
         await agent.ask("Is a monthly plan refunded?", listeners=listeners if per_call else ())
-        await agent.do_action(SelfConsistency(2), prompt="And yearly?", listeners=listeners if per_call else ())
+        await agent.do_action(
+            SelfConsistency(2), prompt="And yearly?", listeners=listeners if per_call else ()
+        )
         return agent
 
     queries = []
     with espy.journal(tmp_path / "run.jsonl"):
-        agent = await converse(ScriptedModel(["No.", "Is an annual plan refunded?", "annual.md", "annual.md"]))
+        agent = await converse(
+            ScriptedModel(["No.", "Is an annual plan refunded?", "annual.md", "annual.md"])
+        )
     assert list(filter(None, queries)) == ["Is a monthly plan refunded?", "Is an annual plan refunded?"]
     [asked] = agent.model.requests[1].messages
     assert "monthly plan" in asked.text and "And yearly?" in asked.text and "<passage" not in asked.text
@@ -96,7 +103,9 @@ async def test_a_follow_up_is_rewritten_once_and_replays(per_call, tmp_path):
 
 async def test_a_rewrite_reads_only_what_listeners_let_through_and_may_come_back_empty():
     def mask(event):
-        event.messages = [attrs.evolve(each, content=each.text.replace("1234", "#")) for each in event.messages]
+        event.messages = [
+            attrs.evolve(each, content=each.text.replace("1234", "#")) for each in event.messages
+        ]
 
     async def search(query, k):
         queries.append(query)

@@ -64,7 +64,9 @@ async def test_a_comment_in_a_file_of_code_is_no_heading(tmp_path):
 @pytest.mark.parametrize(("embedder", "query"), [(None, "cat refund"), (Bag(width=499), "kitten")])
 async def test_a_chunk_is_found_by_its_headings(embedder, query):
     index = Index(":memory:", embedder)
-    await index.add("# dog\n\n## Terms\n\nA refund.\n\n# cat\n\nIntro, and more.\n\n## Terms\n\nrefund", source="a")
+    await index.add(
+        "# dog\n\n## Terms\n\nA refund.\n\n# cat\n\nIntro, and more.\n\n## Terms\n\nrefund", source="a"
+    )
     found = await index.search(query, k=2)
     assert (("cat", "Terms"), "## Terms\n\nrefund") in [(each.heading, each.text) for each in found]
     assert found[0].heading[0] == "cat"
@@ -99,6 +101,8 @@ async def test_no_mixture_of_markdown_loses_a_word_or_passes_the_size():
         size = rng.randrange(1, 120)
         marks = [chr(0x4E00 + n) for n in range(80)]
         text = "".join(mark + rng.choice(pieces) for mark in marks)
-        texts = [each.text for each in await chunks(text, chunk_size=size, overlap=rng.randrange(size // 2 + 1))]
+        texts = [
+            each.text for each in await chunks(text, chunk_size=size, overlap=rng.randrange(size // 2 + 1))
+        ]
         assert all(0 < len(each) <= size for each in texts)
         assert set("".join(texts)) >= set(marks)

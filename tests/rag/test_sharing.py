@@ -186,7 +186,9 @@ def test_a_migration_that_is_killed_leaves_the_old_index_whole(path, other, stat
     def child():
         def migrate_and_die(db, path):
             db.execute("PRAGMA cache_size = 1")  # So that half-done work reaches the file.
-            db.set_trace_callback(lambda sql: sql.startswith(statement) and os.kill(os.getpid(), signal.SIGKILL))
+            db.set_trace_callback(
+                lambda sql: sql.startswith(statement) and os.kill(os.getpid(), signal.SIGKILL)
+            )
             migrate(db, path)
 
         migrate = schema.migrate

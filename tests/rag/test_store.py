@@ -116,7 +116,12 @@ anyio.run(Index(sys.argv[1], Bag(), chunk_size=40).add, "Quite another text. " *
 
 async def test_a_version_1_index_is_migrated_whole_and_embeds_nothing_again(path):
     def contents():
-        tables = ("id, source, text FROM chunks", "* FROM vectors", "* FROM words", "name, digest FROM sources")
+        tables = (
+            "id, source, text FROM chunks",
+            "* FROM vectors",
+            "* FROM words",
+            "name, digest FROM sources",
+        )
         return [run_sql(path, f"SELECT {each}") for each in tables]
 
     before = contents()

@@ -41,7 +41,14 @@ async def test_a_filter_applies_before_ranking(index):
 async def test_a_filter_that_matches_nothing_finds_nothing(index):
     await index.add("cat", source="bare")
     await index.add("cat", source="a", metadata={"tenant": "acme", "n": 1})
-    for where in ({"tenant": "x"}, {"tenant": []}, {"tenant": None}, {"other": "acme"}, {"n": "1"}, {"n": True}):
+    for where in (
+        {"tenant": "x"},
+        {"tenant": []},
+        {"tenant": None},
+        {"other": "acme"},
+        {"n": "1"},
+        {"n": True},
+    ):
         assert await found(index, **where) == set()
     assert await found(index, n=1.0) == {"a"}
 
@@ -92,7 +99,12 @@ async def test_two_tenants_may_add_the_same_text(index):
 
 @pytest.mark.parametrize(
     ("wrong", "words"),
-    [("acme", "maps keys"), ({1: "a"}, "keys"), ({"n": {"$gt": 1}}, "no operators"), ({"n": float("nan")}, "finite")],
+    [
+        ("acme", "maps keys"),
+        ({1: "a"}, "keys"),
+        ({"n": {"$gt": 1}}, "no operators"),
+        ({"n": float("nan")}, "finite"),
+    ],
 )
 async def test_wrong_metadata_or_a_wrong_filter_is_refused(wrong, words):
     index = Index(":memory:")
@@ -131,7 +143,11 @@ async def test_forks_that_share_a_prompt_each_get_their_own_tenants_passages(sha
 
 @pytest.mark.parametrize(
     ("where", "error"),
-    [(lambda agent: agent.data["tenant"], KeyError), (lambda agent: None, ValueError), (lambda agent: {}, ValueError)],
+    [
+        (lambda agent: agent.data["tenant"], KeyError),
+        (lambda agent: None, ValueError),
+        (lambda agent: {}, ValueError),
+    ],
 )
 async def test_a_filter_function_that_fails_stops_the_call(shared, where, error):
     agent = Agent(None, echo(), listeners=[Retrieve(shared, where=where)], data={})
@@ -147,6 +163,8 @@ async def test_your_own_search_gets_the_filter_or_fails():
     async def plain(query, k):
         return ["everything"]
 
-    assert "for a" in await Agent(None, echo(), listeners=[Retrieve(filtering, where={"tenant": "a"})]).ask("q")
+    assert "for a" in await Agent(None, echo(), listeners=[Retrieve(filtering, where={"tenant": "a"})]).ask(
+        "q"
+    )
     with pytest.raises(TypeError, match="where"):
         await Agent(None, echo(), listeners=[Retrieve(plain, where={"tenant": "a"})]).ask("q")

@@ -167,7 +167,9 @@ async def test_documents_are_read_and_searched_but_never_overwritten(tmp_path):
     (tmp_path / "page.html").write_text("<p>Hello</p>")
     files = tools(tmp_path, write=True)
 
-    assert await files["read"].run({"path": "terms.pdf"}) == "[Page 1]\nCover\n\n[Page 2]\nRefunds take a week."
+    assert (
+        await files["read"].run({"path": "terms.pdf"}) == "[Page 1]\nCover\n\n[Page 2]\nRefunds take a week."
+    )
     assert await files["read"].run({"path": "page.html"}) == "<p>Hello</p>"
     assert (await files["search"].run({"text": "refunds"})).splitlines() == [
         "plans.docx:5: Refunds take thirty days for plan_b.",
