@@ -1,4 +1,4 @@
-"""`--docs FOLDER`: keeping an index of the folder, and listing the sources of each answer."""
+"""`--docs FOLDER`: keeping an index of the folder up to date, and searching it for each prompt."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-from espy import Agent, Note
-from espy.cli.terminal import inert, say
+from espy.cli.terminal import say
 from espy.documents import SUFFIXES
 from espy.rag import Index, Retrieve
 from espy.rag.folder import TEXT_SUFFIXES
@@ -22,34 +20,7 @@ _SUFFIXES = (*TEXT_SUFFIXES, *SUFFIXES)
 _LOCAL_EXTRA = ("huggingface_hub", "numpy", "onnxruntime", "tokenizers")
 
 
-class Library:
-    """A folder's index, as an agent uses it. The agent is to be made with its `listeners`."""
-
-    def __init__(self, index: Index) -> None:
-        self.listeners: list[Any] = [Retrieve(index, rewrite=True), (Note, self._remember)]
-        self._found: list[dict[str, Any]] = []
-
-    def list_sources(self, agent: Agent) -> None:
-        """List the passages that the answer cited. A small model may cite none, so then list all it read."""
-        cited = [(each.source, each.page, each.title) for each in agent.messages[-1].citations]
-        read = [
-            (each["source"], each.get("page"), " > ".join(each.get("heading", ()))) for each in self._found
-        ]
-        self._found = []
-        if not (cited or read):
-            say("no passage of the documents matched, so the answer has no source")
-            return
-        say("sources:" if cited else "sources (the answer cites none, so these are all that it was shown):")
-        for source, page, heading in dict.fromkeys(cited or read):
-            line = f"{source}{f', page {page}' if page else ''}{f': {heading}' if heading else ''}"
-            print(f"  {inert(' '.join(line.split()))}", file=sys.stderr, flush=True)
-
-    def _remember(self, note: Note) -> None:
-        if note.name == "retrieved":
-            self._found = note.data["passages"]
-
-
-async def open_library(args: argparse.Namespace, stack: AsyncExitStack) -> Library:
+async def retriever_for(args: argparse.Namespace, stack: AsyncExitStack) -> Retrieve:
     """Bring the index of `args.docs` up to date. It stays open until `stack` closes."""
     folder = Path(os.path.realpath(os.path.expanduser(args.docs)))
     if not folder.is_dir():
@@ -68,7 +39,7 @@ async def open_library(args: argparse.Namespace, stack: AsyncExitStack) -> Libra
         f"indexed {len(after):,} {'file' if len(after) == 1 else 'files'} ({len(added):,} new or changed, "
         f"{len(before - after):,} removed), to search by words{f' and with {embedder}' if embedder else ''}"
     )
-    return Library(index)
+    return Retrieve(index, rewrite=True)
 
 
 def _embedder_of(option: str | None) -> str | None:

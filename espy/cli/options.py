@@ -42,6 +42,8 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--image", action="append", default=[], help="a picture's file or URL; may be repeated")
     add("--file", action="append", default=[], help="a PDF or a text file, or a PDF's URL; may be repeated")
+    add("--docs", metavar="FOLDER", help="answer from this folder's documents, and list the sources")
+    add("--embedder", help="for --docs: PROVIDER:NAME, local or none (default: local, if it is installed)")
     add("--vote", metavar="N", type=_number(int, "a whole number"), help="keep the commonest of N answers")
     add("--budget-usd", metavar="USD", type=_number(float, "a number"), help="the most dollars to spend")
     add("-v", "--verbose", action="store_true", help="show each step on stderr")
@@ -63,7 +65,7 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
             f"--vote would run {', '.join(risky)} once for each sample. Leave out --vote, or mark the tool "
             "@tool(repeatable=True) if running it twice is harmless."
         )
-    options = {"model": model, "tools": tools, "verbose": args.verbose, "listeners": []}
+    options: dict[str, Any] = {"model": model, "tools": tools, "verbose": args.verbose, "listeners": []}
     if args.system is not None:
         options["system"] = args.system
     if args.budget_usd is not None:
@@ -74,6 +76,12 @@ async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict
         paths = (args.trace, os.environ.get("ESPY_TRACE", ""))
         if len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 2:
             options["listeners"] = [stack.enter_context(Trace(args.trace))]
+    if args.docs is not None:
+        from espy.cli.docs import retriever_for
+
+        options["listeners"] = [*options["listeners"], await retriever_for(args, stack)]
+    elif args.embedder is not None:
+        raise ValueError("--embedder is for searching a folder. Name one with --docs.")
     return options
 
 

@@ -25,7 +25,8 @@ def test_it_answers_from_a_folder_and_lists_what_was_cited(espy, server, folder)
     done = espy("ask", "How long do refunds take?", *DOCS)
     assert (done.status, done.out) == (0, "A week (terms.pdf).\n")
     assert done.said == [
-        "espy: warning: Skipped help/scan.pdf: it has no text layer, as a scan has none. Run OCR on it first.",
+        "espy: warning: Skipped help/scan.pdf: it has no text layer, as a scan has none. "
+        "Run OCR on it first.",
         "espy: indexed 2 files (2 new or changed, 0 removed), to search by words",
         "espy: sources:",
         "  help/terms.pdf, page 2",

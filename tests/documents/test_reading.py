@@ -128,7 +128,8 @@ def test_a_title_and_empty_rows_and_columns_do_not_hide_a_sheets_header(tmp_path
 def test_html_keeps_what_a_reader_sees(tmp_path):
     source = """<title>Help</title><style>p {}</style><nav>Home</nav><script>hidden()</script><!-- note -->
     <table><tr><td><h2>Fees &amp; <b>costs</b></h2><p>See <a href="https://example.com">this</a>.
-    <table><caption>Prices</caption><tr><th>Plan<th colspan=2>Cost<tr><td rowspan=2>A<td>1<td>2<tr><td>3<td>4</table>
+    <table><caption>Prices</caption><tr><th>Plan<th colspan=2>Cost
+    <tr><td rowspan=2>A<td>1<td>2<tr><td>3<td>4</table>
     </table><img alt="A chart" src="data:image/png;base64,AAAA"><pre># a comment</pre>"""
     assert text_of(html(tmp_path, source)) == (
         "# Help\n\n## Fees & costs\n\nSee this.\n\nPrices\n\n| Plan | Cost |  |\n| --- | --- | --- |\n"
