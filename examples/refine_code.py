@@ -15,7 +15,7 @@ import anyio
 from espy import Agent, Note, default_model
 from espy.flows import Refine
 
-TASK = "Write a Python function `initials(name)` that gives a name's initials, such as 'A.L.' for 'Ada Lovelace'."
+TASK = "Write a Python function `initials(name)` that gives 'A.L.' for 'Ada Lovelace', and so for any name."
 TESTS = """
 for name, expected in [("Ada Lovelace", "A.L."), ("alan m turing", "A.M.T."), ("", "")]:
     assert initials(name) == expected, f"initials({name!r}) gave {initials(name)!r}, not {expected!r}"
@@ -41,7 +41,9 @@ async def run_tests(fork: Agent, reply: str) -> str | None:
 def show_tries(note: Note) -> None:
     if note.name == "refine":
         for number, each in enumerate(note.data["tries"], 1):
-            print(f"try {number}:", (each["error"] or each["feedback"] or "The tests passed.").splitlines()[0])
+            print(
+                f"try {number}:", (each["error"] or each["feedback"] or "The tests passed.").splitlines()[0]
+            )
 
 
 warnings.filterwarnings("ignore", "No try passed")  # show_tries says so already.
