@@ -34,11 +34,11 @@ LOCAL_COPIES = [
 ]
 KEY = f"sk-{secrets.token_hex(16)}"
 WORDS = [f"word{number} " for number in range(50)]
-ROUNDS = 5
+ROUNDS = 3
 AT_ONCE = 8
 STREAMS = 1000
 # Each workload's prompt, which tells the mock how to reply, and its number of requests in a round.
-WORKLOADS = {"whole": 200, "streamed": 64, "streamed, paced": 64}
+WORKLOADS = {"whole": 120, "streamed": 40, "streamed, paced": 40}
 PACE = 0.01
 
 
@@ -177,7 +177,7 @@ async def compare(proxies: dict[str, Proxy], upstream: Upstream) -> None:
     for prompt, requests in WORKLOADS.items():
         times = {name: [] for name in proxies}
         for proxy in proxies.values():
-            await proxy.cpu_ms(prompt, 3 * AT_ONCE)  # The first requests load modules.
+            await proxy.cpu_ms(prompt, 2 * AT_ONCE)  # The first requests load modules.
         before = upstream.requests
         for _ in range(ROUNDS):
             for name, proxy in proxies.items():
