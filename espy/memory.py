@@ -231,7 +231,8 @@ def _is_summary(message: Message) -> bool:
 def _in_words(message: Message) -> str:
     speaker = f"{message.role} ({message.name})" if message.name else message.role
     calls = [f"[calls {call.name} with {call.args}]" for call in message.tool_calls]
-    pieces = ["[failed]" * message.is_error, message.text, "[image]" * len(message.images), *calls]
+    files = [f"[file: {file.name}]" for file in message.files]
+    pieces = ["[failed]" * message.is_error, message.text, "[image]" * len(message.images), *files, *calls]
     return f"{speaker}: {' '.join(filter(None, pieces))}"
 
 

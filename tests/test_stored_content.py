@@ -72,7 +72,10 @@ async def test_they_replay_and_a_changed_file_or_option_is_a_new_call(tmp_path):
         await converse()
     with journal(path, live=False):
         check((await converse(scripted=False)).messages)
-    changes = [{"file": File(REPORT.data, name="other.pdf")}, {"file": File(REPORT.data + b"\n", name="report.pdf")}]
+    changes = [
+        {"file": File(REPORT.data, name="other.pdf")},
+        {"file": File(REPORT.data + b"\n", name="report.pdf")},
+    ]
     for change in [*changes, {"max_uses": 3}]:
         with journal(path, live=False), pytest.raises(ReplayError):
             await converse(**change)

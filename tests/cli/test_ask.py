@@ -45,6 +45,33 @@ def test_an_image_is_sent(espy, server, home):
     assert "data:image/png;base64,iVBORw0KGgo" in json.dumps(server.requests[0].body)
 
 
+def test_files_are_sent(espy, server, home):
+    (home / "report.pdf").write_bytes(b"%PDF-1.4")
+    (home / "notes.txt").write_bytes("\ufeffcafé\r\n".encode())
+    server.reply("Fine.")
+
+    assert espy("ask", "Sum up.", "--file", "report.pdf", "--file", "notes.txt").out == "Fine.\n"
+    _, report, notes = server.requests[0].messages[0]["content"]
+    assert report["file"] == {
+        "filename": "report.pdf",
+        "file_data": "data:application/pdf;base64,JVBERi0xLjQ=",
+    }
+    assert notes["text"] == '<file name="notes.txt">\ncafé\n\n</file>'
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("gone.pdf", "ollama:m"), ("dot.png", "ollama:m"), ("a.pdf", "local")]
+)
+def test_a_file_that_cannot_be_sent_is_named(espy, server, home, name, model):
+    (home / "dot.png").write_bytes(PNG)
+    (home / "a.pdf").write_bytes(b"%PDF-1.4")
+
+    done = espy("ask", "Sum up.", "--file", name, "-m", model)
+
+    assert (bool(done.status), done.out, server.requests) == (True, "", [])
+    assert name in done.said[-1]
+
+
 def test_tools_run_and_their_chatter_stays_off_stdout(espy, server):
     server.reply("Let me see.", tool_calls=[("Calculator", {"expression": "6*7"}), ("pay", {"to": "ann"})])
     server.reply("Done.")

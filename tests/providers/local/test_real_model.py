@@ -1,5 +1,6 @@
 """The default models, downloaded on first use. One server answers every test."""
 
+import json
 import math
 from pathlib import Path
 from typing import Literal
@@ -13,8 +14,10 @@ from espy import (
     CompletionModel,
     ContextOverflowError,
     EmbeddingModel,
+    File,
     IncompleteReplyError,
     Token,
+    ToolArguments,
     stream_completion,
     tool,
 )
@@ -168,3 +171,27 @@ def test_downloaded_models_start_without_the_network(request):
     with program(code) as process:
         assert process.communicate() == ("4\n", "")
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_text_file_is_read_and_the_answer_has_logprobs():
+    agent = Agent(None, local(max_tokens=20))
+    agent.messages.push([File(b"The code word is walrus.", name="note.txt"), "What is the code word?"])
+    reply = await agent.complete(logprobs=True)
+    assert "walrus" in reply.text.lower()
+    assert "".join(token for token, _ in reply.logprobs).startswith(reply.text)
+    assert all(logprob <= 0 for _, logprob in reply.logprobs)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_calls_arguments_stream():
+    def weather(city: str) -> str:
+        """Get the weather in a city."""
+
+    pieces = []
+    agent = Agent(None, local(), listeners=[(ToolArguments, pieces.append)])
+    agent.messages.push("What is the weather in Oslo?")
+    [call] = (await agent.complete(tools=[weather], tool_choice="weather")).tool_calls
+    assert json.loads("".join(piece.text for piece in pieces)) == call.args
+    assert len(pieces) > 1
+    assert {piece.call_id for piece in pieces} == {call.id}

@@ -58,7 +58,7 @@ async def test_a_reply_comes_with_its_usage_and_cost(server, streamed):
         server.events(response({"text": "Hi"}, usage={"promptTokenCount": 10}), last)
     else:
         server.json(response({"text": "Hi"}, {"text": " there."}, finishReason="STOP", usage=counts))
-    agent = agent_on(server, "gemini:models/gemini-3.8-flash", streamed=streamed, system="Be kind.")
+    agent = agent_on(server, "gemini:gemini-3.8-flash", streamed=streamed, system="Be kind.")
 
     assert await agent.ask("Hello") == "Hi there."
 
