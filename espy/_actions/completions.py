@@ -72,13 +72,19 @@ async def function_completion(agent: Agent, target: Any) -> Any:
         InvalidOutputError: The third reply was invalid too.
         IncompleteReplyError: `max_tokens` cut the value off.
     """
-    form = form_of(target)
+    return await valid_value(agent, form_of(target))
+
+
+async def valid_value(agent: Agent, form: Form, first_try: Message | None = None) -> Any:
+    """What `function_completion` does. `first_try` is a reply that has come, and is not pushed yet."""
     detour: list[Message] = []  # The invalid replies and their corrections, which are not kept.
     try:
-        if agent.messages and agent.messages[-1].role == "assistant":
+        if first_try is None and agent.messages and agent.messages[-1].role == "assistant":
             detour.append(agent.messages.push("Now give the answer in the format asked for.", transient=True))
-        for _ in range(1 + CORRECTIONS):
-            if isinstance(form, Output):
+        for tries in range(1 + CORRECTIONS):
+            if first_try is not None and not tries:
+                reply = first_try
+            elif isinstance(form, Output):
                 reply = await agent.complete(output=form.schema)
             else:
                 reply = await agent.complete(tools=[form.schema], tool_choice=form.name)

@@ -6,7 +6,9 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from espy._actions.completions import form_of, function_completion
+from espy._actions.completions import form_of, valid_value
+from espy._engine.model_call import WishedOutput
+from espy._tools.output import Output
 from espy._values.messages import Message
 from espy._warnings import warn
 from espy.errors import StepLimitError
@@ -40,7 +42,11 @@ async def react(agent: Agent, *, max_steps: int = MAX_STEPS) -> str:
         StepLimitError: The model was called `max_steps` times and gave no answer.
         Paused: A call awaits approval.
     """
-    answer = await loop(agent, lambda: agent.complete(tools=agent.tools), "react", max_steps)
+    return await _react(agent, max_steps)
+
+
+async def _react(agent: Agent, max_steps: int, **options: Any) -> str:
+    answer = await loop(agent, lambda: agent.complete(tools=agent.tools, **options), "react", max_steps)
     written = _CALL_AS_TEXT.match(answer)
     if written and agent.tools.get(written["in_json"] or written["in_tag"]):
         warn(
@@ -51,10 +57,12 @@ async def react(agent: Agent, *, max_steps: int = MAX_STEPS) -> str:
 
 
 async def react_to_value(agent: Agent, target: Any, *, max_steps: int = MAX_STEPS) -> Any:
-    """The tool loop, then a typed value: many servers cannot take tools and a schema at once."""
-    form_of(target)  # A type that no model can be asked for should fail before any tool runs.
-    await react(agent, max_steps=max_steps)
-    return await function_completion(agent, target)
+    """The tool loop, with a typed answer. A model that cannot take tools and a schema at once restates it."""
+    form = form_of(target)  # A type that no model can be asked for should fail before any tool runs.
+    wish = WishedOutput(form.schema) if isinstance(form, Output) else None
+    await _react(agent, max_steps, output=wish)
+    is_typed = wish is not None and wish.sent and agent.messages[-1].role == "assistant"
+    return await valid_value(agent, form, agent.messages.pop() if is_typed else None)
 
 
 async def loop(agent: Agent, step: Callable[[], Awaitable[Message | None]], name: str, max_steps: int) -> str:

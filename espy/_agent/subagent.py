@@ -45,6 +45,8 @@ def as_tool(start: Callable[[], Delegate], **options: Any) -> Tool[[str], Any]:
         run = current()
         if run is not None:
             leave_behind(run, delegate.core)
+            if delegate.agent.data is None:
+                delegate.agent.data = run.agent.data
         # If a user's tool calls this function, there is no call of its own to go on with later.
         call = run if isinstance(run, ToolRun) and run.tool and run.tool.__wrapped__ is ask else None
         resumed = call.resumed.inner if call and call.resumed else None

@@ -13,6 +13,7 @@ from espy._values.messages import Message, ToolCall
 
 INTERRUPTED = "interrupted, outcome unknown"
 OVERTAKEN = "Not run: the conversation moved on before this call was approved."
+AWAITING = "Not run yet: this call awaits approval. Do not make it again. You will be told its result later."
 
 
 @attrs.define(eq=False)
@@ -31,12 +32,18 @@ class Waiting:
         decision: An approval, the reason for a denial, or `None` while it is undecided.
         inner: If the call is to a sub-agent that has paused, that sub-agent's conversation.
         alias: Another id for the user, if two pending calls have the same one.
+        deferred: Whether the conversation has gone on without it. Its result in the buffer is `AWAITING`.
     """
 
     call: ToolCall
     decision: Approval | str | None = None
     inner: Snapshot | None = None
     alias: str | None = None
+    deferred: bool = False
+
+    def __setstate__(self, state: Any) -> None:
+        """An older pickle lacks the last field. attrs saves the others by name or in order."""
+        Waiting.__init__(self, *(state.values() if isinstance(state, dict) else state))
 
     @property
     def id(self) -> str:
@@ -187,6 +194,52 @@ def file_results(messages: MessageStack, call: ToolCall, results: Sequence[Messa
 def refuse(messages: MessageStack, waiting: Sequence[Waiting]) -> None:
     """Answer each paused call that is still open with a refusal."""
     for each in waiting:
-        step = step_of(messages, each.call)
-        if step is not None and all(message.tool_call_id != each.call.id for message in messages[step]):
+        if each.deferred:
+            _replace_last(messages, _stand_in_result(each), refusal_of(each))
+        elif _is_open(messages, each.call):
             file_results(messages, each.call, [refusal_of(each)], last=False)
+
+
+def defer(messages: MessageStack, waiting: Sequence[Waiting]) -> tuple[Waiting, ...]:
+    """Tell the model that these calls await approval. One whose reply has left the buffer is dropped."""
+    kept = []
+    for each in waiting:
+        if each.deferred:
+            kept.append(each)
+        elif _is_open(messages, each.call):
+            file_results(messages, each.call, [_stand_in_result(each)], last=False)
+            kept.append(attrs.evolve(each, deferred=True))
+    return tuple(kept)
+
+
+def recall(messages: MessageStack, waiting: Sequence[Waiting]) -> tuple[Waiting, ...]:
+    """Make the deferred calls that are decided again, at the end, since a result must follow its call."""
+    calls: dict[str, ToolCall] = {}
+    recalled = []
+    for each in waiting:
+        if each.ready:
+            call = each.call
+            while call.id in calls:  # Calls from different replies may have one id, but not those of one.
+                call = attrs.evolve(call, id=f"{call.id}_1")
+            calls[call.id] = call
+            each = attrs.evolve(each, call=call, alias=each.id, deferred=False)
+        recalled.append(each)
+    if calls:
+        messages.append(Message("assistant", tool_calls=calls.values()))
+    return tuple(recalled)
+
+
+def _is_open(messages: MessageStack, call: ToolCall) -> bool:
+    step = step_of(messages, call)
+    return step is not None and all(message.tool_call_id != call.id for message in messages[step])
+
+
+def _stand_in_result(waiting: Waiting) -> Message:
+    return result_of(waiting.call, AWAITING, is_error=True)
+
+
+def _replace_last(messages: MessageStack, old: Message, new: Message) -> None:
+    for index in reversed(range(len(messages))):
+        if messages[index] == old:
+            messages[index] = new
+            return

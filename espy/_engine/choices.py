@@ -10,16 +10,23 @@ from espy._values.request import Model
 from espy.providers.model import as_model, check_params
 
 
-def choose(action: Run, model: Model | str | None, params: Mapping[str, Any] | None) -> None:
+def choose(
+    action: Run,
+    model: Model | str | None,
+    params: Mapping[str, Any] | None,
+    keep_pending: bool | None = None,
+    *,
+    prompted: bool = False,
+) -> None:
     """Make a choice that holds inside `action`, for its agent and that agent's forks."""
-    if model is None and params is None:
+    if model is None and params is None and keep_pending is None:
         return
     if params is not None:
         if not isinstance(params, Mapping):
             raise TypeError(f'params takes a dict, such as {{"temperature": 0}}, not {params!r:.80}.')
         check_params(params)
     model = None if model is None else as_model(model)
-    action.choices += (Choice(action.id, action.host, model, dict(params or {})),)
+    action.choices += (Choice(action.id, action.host, model, dict(params or {}), keep_pending, prompted),)
 
 
 def _choices_for(run: Run | None, host: Host) -> list[Choice]:
@@ -44,6 +51,12 @@ def chosen_params(run: Run, own: dict[str, Any]) -> dict[str, Any]:
     for choice in _choices_for(run, run.host):
         merged |= choice.params
     return merged | own
+
+
+def keeping_pending(run: Run | None, host: Host) -> Choice | None:
+    """The choice by which this agent goes on although calls are pending, if there is one."""
+    stated = [choice for choice in _choices_for(run, host) if choice.keep_pending is not None]
+    return stated[-1] if stated and stated[-1].keep_pending else None
 
 
 def overrule(host: Host) -> None:

@@ -28,9 +28,11 @@ class AgentView(Protocol):
     """The public attributes of an `Agent` that the engine reads."""
 
     name: str | None
-    system: str | None
+    data: Any
     budget: Budget | None
 
+    @property
+    def system(self) -> str | Callable[[Any], object] | None: ...
     @property
     def model(self) -> Model: ...
     @property
@@ -55,9 +57,10 @@ class Host:
         labels: What each kind of wrapper noted about this fork when it was made.
         exempt: The ids of the actions whose choices it ignores, since it is a sub-agent inside them.
         overruled: The ids of the actions whose chosen model it ignores, since it was given one inside them.
+        wrappers: The `Wrapper`s that are attached to this agent, whichever task uses it.
     """
 
-    __slots__ = ("ancestors", "exempt", "labels", "meter", "overruled", "registry", "speculative")
+    __slots__ = ("ancestors", "exempt", "labels", "meter", "overruled", "registry", "speculative", "wrappers")
 
     def __init__(self) -> None:
         self.registry = Registry()
@@ -67,6 +70,7 @@ class Host:
         self.labels: Mapping[type, Any] = {}
         self.exempt: tuple[str, ...] = ()
         self.overruled: tuple[str, ...] = ()
+        self.wrappers: tuple[Any, ...] = ()
 
     def is_fork_of(self, other: Host) -> bool:
         return any(ancestor() is other.meter for ancestor in self.ancestors)
@@ -78,12 +82,18 @@ class Host:
 
 
 class Choice(NamedTuple):
-    """What the action `run_id` chose for the agent `host` and its forks, in place of their own settings."""
+    """What the action `run_id` chose for the agent `host` and its forks, in place of their own settings.
+
+    Attributes:
+        prompted: Whether the action has a prompt.
+    """
 
     run_id: str
     host: Host
     model: Model | None
     params: Mapping[str, Any]
+    keep_pending: bool | None
+    prompted: bool
 
 
 class Run:
@@ -101,6 +111,7 @@ class Run:
         caller: For the call of a listener, the run whose task makes the call.
         muted: The listeners that are running. What they start must not fire them again.
         places: For each kind of wrapper, a name for this spot that is the same each time the program runs.
+        wrappers: The `Wrapper`s of its agent, and of the agents of the runs around it.
         preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
         speculative: Whether only repeatable tools may run.
         toolless: Whether this is inside a `ToolStart` listener, where no tool may run.
@@ -117,6 +128,7 @@ class Run:
     caller: Run | None = None
     muted: tuple[Registration, ...] = ()
     places: Mapping[type, str] = {}
+    wrappers: tuple[Any, ...] = ()
     preparing = False
     speculative = False
     toolless = False
@@ -137,6 +149,7 @@ class Run:
             self.listeners = parent.listeners
             self.muted = parent.muted
             self.places = parent.places
+            self.wrappers = parent.wrappers
             self.speculative = parent.speculative
             self.toolless = parent.toolless
             self.preparing = parent.preparing
@@ -154,6 +167,8 @@ class Run:
         if self.parent is None or self.parent.agent is not self.agent:
             self.meters = tuple(dict.fromkeys([*self.meters, *self.host.meters()]))
             self.speculative |= self.host.speculative
+            if self.host.wrappers:
+                self.wrappers = tuple(dict.fromkeys([*self.wrappers, *self.host.wrappers]))
 
     def ids(self) -> dict[str, Any]:
         """The fields that all of this run's events have."""

@@ -25,6 +25,7 @@ class Core(Host):
         fork.ancestors = tuple(map(weakref.ref, self.meters()))
         fork.speculative = self.speculative or speculative
         fork.labels = self.labels
+        fork.wrappers = self.wrappers
         fork.exempt = self.exempt
         fork.overruled = self.overruled
         return fork

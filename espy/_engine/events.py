@@ -9,8 +9,9 @@ import attrs
 
 from espy._engine.buffer import MessageStack
 from espy._values.messages import Message, ToolCall
-from espy._values.request import Schema
+from espy._values.request import Model, Schema
 from espy._values.usage import Usage
+from espy.providers.model import as_model
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
@@ -54,7 +55,8 @@ class ActionStart(Event):
 class ActionEnd(_End):
     """An action ended with `result` or `error`, after `duration` seconds. `usage` covers all inside it.
 
-    The result of a streamed action is its whole text.
+    A listener may set `result`, which the caller then gets. The buffer stays as it is, and so does text that
+    has been streamed. The result of `stream_completion` is its whole text.
     """
 
     name: str
@@ -62,14 +64,32 @@ class ActionEnd(_End):
     result: Any = None
 
 
+class ModelName(str):
+    """The name of a model that a listener has picked. Later listeners read a name, as they always do."""
+
+    model: Model
+
+
+def _named(current: str, picked: Model | str) -> str:
+    if isinstance(picked, ModelName):
+        return picked
+    if picked == current:
+        return current
+    model = as_model(picked)
+    name = ModelName(model.name)
+    name.model = model
+    return name
+
+
 @attrs.define(kw_only=True, eq=False)
 class ModelStart(Event):
     """A model is about to be called.
 
     Changing `system`, `messages`, `tools` or `params` edits this request and leaves the agent alone.
+    `model` is the model's name. Setting it to a `Model` or a spec sends this request there.
     """
 
-    model: str
+    model: str | Any = attrs.field(on_setattr=lambda event, field, model: _named(event.model, model))
     system: str | None
     messages: MessageStack = attrs.field(converter=MessageStack, on_setattr=attrs.setters.convert)
     tools: list[Schema]
@@ -81,6 +101,7 @@ class ModelStart(Event):
 class ModelEnd(_End):
     """A model call ended with `message` or `error`, after `duration` seconds.
 
+    A listener may set `message` to another reply, or to its text. What has been streamed stays as it was.
     `usage` covers its retries too. `model` is the last one tried, so a fallback if that answered.
     `replayed` says that the reply came from a journal.
     """

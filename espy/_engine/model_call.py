@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
@@ -13,10 +14,11 @@ import attrs
 
 from espy._engine import steps
 from espy._engine.attempts import Attempt, delay_after, usage_of
+from espy._engine.choices import chosen_model, chosen_params
 from espy._engine.context import AgentView, current
 from espy._engine.core import Core
 from espy._engine.deltas import DeltaEvents
-from espy._engine.events import ModelEnd, ModelStart, Token
+from espy._engine.events import ModelEnd, ModelName, ModelStart, Token
 from espy._engine.ledger import DEFAULT_MAX_TOKENS, Need
 from espy._engine.listeners import emit, grace, hearing
 from espy._engine.prefixes import place_of
@@ -30,7 +32,7 @@ from espy._values.request import Model, Request, Schema
 from espy._values.tokens import NO_TOKENS, size_of
 from espy._values.usage import Usage, completed
 from espy.errors import BudgetError, IncompleteReplyError, ProviderError
-from espy.providers.model import check_params
+from espy.providers.model import check_params, takes_tools_with_output
 
 ADJUSTED = "request_adjusted"  # The code of an error after which the model leaves out a refused field.
 
@@ -39,12 +41,30 @@ class CutByBudgetError(BudgetError, IncompleteReplyError):
     """The reply was cut off because a budget had lowered its `max_tokens`."""
 
 
+@attrs.define
+class WishedOutput:
+    """An `output` that is asked for only where the model can still call tools under it.
+
+    Attributes:
+        sent: Whether the latest call asked for it.
+    """
+
+    schema: Schema
+    sent: bool = False
+
+    def schema_for(self, model: Model) -> Schema | None:
+        is_taken = all(map(takes_tools_with_output, _with_fallbacks(model)))
+        self.sent = is_taken and not steps.version_1_requests()
+        return self.schema if self.sent else None
+
+
 class ModelCall(ModelStep):
     """One call, streamed or not. Any task may read a stream, so nothing is kept in the task's context."""
 
     def __init__(self, agent: AgentView, core: Core) -> None:
         super().__init__(agent, core, current())
-        self.model = agent.model
+        self.model = chosen_model(self, core, agent.model) if self.choices else agent.model
+        self._wish: WishedOutput | None = None
         self._state = core.state
         self._wrappers = steps.begin(self)
         self._hurry: Callable[[], None] | None = None
@@ -55,6 +75,12 @@ class ModelCall(ModelStep):
         """The request for the arguments of `complete` and `stream`, on the buffer as it is now."""
         if params:
             check_params(params)
+        if self.choices:
+            params = chosen_params(self, params)
+        if isinstance(output, WishedOutput):
+            self._wish = output
+            output = output.schema_for(self.model)
+        system = self.agent.system
         schemas = self._schemas_of(tools)
         tool_choice = getattr(tool_choice, "name", tool_choice)
         choices = (None, "auto", "none", "required", *(schema.name for schema in schemas))
@@ -63,7 +89,7 @@ class ModelCall(ModelStep):
                 f"tool_choice is 'auto', 'none', 'required' or an offered tool's name, not {tool_choice!r}."
             )
         return Request(
-            system=self.agent.system,
+            system=None if callable(system) else system,
             messages=self._state.messages_to_send(),
             tools=schemas,
             tool_choice=tool_choice if schemas else None,
@@ -96,6 +122,8 @@ class ModelCall(ModelStep):
         began = time.perf_counter()
         reply = None
         self._hurry = hurry
+        if callable(self.agent.system):
+            request = attrs.evolve(request, system=await self._write_system(self.agent.system))
         try:
             request = await self._announce_start(request)
             if rewrite is not None:
@@ -122,8 +150,16 @@ class ModelCall(ModelStep):
             await self._announce_end(began, None, error)
             raise
         assert reply is not None
-        await self._announce_end(began, reply, None)
-        yield reply
+        yield _as_reply(await self._announce_end(began, reply, None), reply)
+
+    async def _write_system(self, write: Callable[[Any], object]) -> str | None:
+        text = write(self.agent)
+        if inspect.isawaitable(text):
+            text = await text
+        if not isinstance(text, str | None):
+            raise TypeError(f"A system prompt's function returns text, not {type(text).__name__}.")
+        self._state.system_text = text
+        return text
 
     async def _announce_start(self, request: Request) -> Request:
         """Fire `ModelStart`, and return the request as its listeners have left it."""
@@ -140,6 +176,10 @@ class ModelCall(ModelStep):
             output=request.output,
         )
         await emit(self, listeners, event)
+        if isinstance(event.model, ModelName):
+            self.model = event.model.model
+            if self._wish is not None:
+                request = attrs.evolve(request, output=self._wish.schema_for(self.model))
         tools = tuple(getattr(each, "schema", each) for each in event.tools)
         return attrs.evolve(
             request,
@@ -150,7 +190,8 @@ class ModelCall(ModelStep):
             params=event.params,
         )
 
-    async def _announce_end(self, began: float, reply: Message | None, error: BaseException | None) -> None:
+    async def _announce_end(self, began: float, reply: Message | None, error: BaseException | None) -> object:
+        """Fire `ModelEnd`, and return the reply as its listeners have left it."""
         try:
             listeners = hearing(self, ModelEnd)
             if listeners:
@@ -165,6 +206,8 @@ class ModelCall(ModelStep):
                 )
                 with grace(error):
                     await emit(self, listeners, event)
+                return event.message
+            return reply
         finally:
             self.ended = True
             self._hurry = None
@@ -276,6 +319,15 @@ def _checked(reply: object, model: Model) -> Message:
         return reply
     usage = completed(reply.usage, getattr(model, "price", None))
     return reply if usage is reply.usage else attrs.evolve(reply, usage=usage)
+
+
+def _as_reply(given: object, reply: Message) -> Message:
+    """What a `ModelEnd` listener put in the place of `reply`."""
+    if isinstance(given, Message):
+        return given
+    if isinstance(given, str):
+        return Message("assistant", given, usage=reply.usage, finish_reason="stop")
+    raise TypeError(f"ModelEnd.message takes a Message or text, not {type(given).__name__}.")
 
 
 def _cut_off(reply: Message, attempt: Attempt) -> IncompleteReplyError:

@@ -26,14 +26,29 @@ class State:
         messages: The buffer. It also knows which messages are prompts, and which are transient.
         waiting: The tool calls that are paused.
         committed: The conversation as it was after its latest side effect, if it has had one.
+        system_text: What the system prompt last said, if it is a function.
     """
 
-    __slots__ = ("_aside", "_marks", "committed", "messages", "waiting")
+    __slots__ = (
+        "_aside",
+        "_marks",
+        "_stand_ins",
+        "_steps",
+        "committed",
+        "messages",
+        "system_text",
+        "waiting",
+    )
 
     def __init__(self, messages: Iterable[Message] = (), waiting: WaitingCalls = ()) -> None:
         self.messages = MessageStack(messages)
         self.waiting = waiting
         self.committed: Snapshot | None = None
+        self.system_text: str | None = None
+        # For each step of tool calls that is running, a function that ends it in a copy of this state.
+        self._steps: dict[object, Callable[[State], None]] = {}
+        # The forks on which `around` listeners run its actions, each with its `committed` from before.
+        self._stand_ins: tuple[tuple[ActionScope, State, Snapshot | None], ...] = ()
         # For each step of tool calls that is running, those of its calls that are paused.
         self._aside: dict[object, WaitingCalls] = {}
         # For each action that is running, what a failure rolls back to.
@@ -45,7 +60,9 @@ class State:
         """An independent copy, in which no action is running. It copies no message."""
         if self.messages:
             memo_of(self.messages[-1])["forked"] = True
-        return State(self.messages, self.waiting)
+        fork = State(self.messages, self.waiting)
+        fork.system_text = self.system_text
+        return fork
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages.copy(), self.waiting)
@@ -54,12 +71,35 @@ class State:
         """A snapshot that also has the paused calls of the steps that are running."""
         return Snapshot(self.messages.copy(), self._all_waiting())
 
+    def if_interrupted(self, ending: ActionScope | None = None) -> Snapshot:
+        """The conversation as it would be if every running action but `ending` were cancelled now."""
+        if self._steps:
+            copy = self._copy_with(self._aside)
+            for end_step in reversed(self._steps.values()):
+                end_step(copy)
+            return copy.snapshot()
+        for action, fork, before in self._stand_ins:
+            if action is not ending and fork.has_acted_since(before):
+                return fork.if_interrupted()
+        marks = [mark for action, mark in self._marks.items() if action is not ending]
+        return marks[0] if marks else self.snapshot()
+
+    def _copy_with(self, aside: dict[object, WaitingCalls]) -> State:
+        copy = State(self.messages, self.waiting)
+        for step, waiting in aside.items():
+            copy.set_aside(step, waiting, waiting)
+        return copy
+
+    def has_acted_since(self, committed: Snapshot | None) -> bool:
+        return bool(self._steps) or self.committed is not committed
+
     def restore(self, snapshot: Snapshot) -> None:
         buffer_of(self.messages).become(buffer_of(snapshot.messages))
         self.waiting = snapshot.waiting
 
     def adopt(self, fork: State) -> None:
         self.restore(fork.snapshot())
+        self.system_text = fork.system_text
         if fork.committed is not None:
             self._commit(fork.committed)
 
@@ -76,9 +116,15 @@ class State:
     def mark_of(self, action: ActionScope) -> Snapshot | None:
         return self._marks.get(action)
 
-    def push_prompt(self, prompt: Content | Message) -> Message:
-        """Add a prompt. The conversation has then moved on, so the paused calls are refused first."""
-        if self.waiting:
+    def add_stand_in(self, action: ActionScope, fork: State) -> None:
+        """Note that `action` runs on `fork`, whose side effects this state will adopt if it fails."""
+        self._stand_ins += ((action, fork, fork.committed),)
+
+    def push_prompt(self, prompt: Content | Message, *, keep_pending: bool = False) -> Message:
+        """Add a prompt. The conversation has then moved on, so the paused calls are refused, or deferred."""
+        if keep_pending:
+            self.waiting = approval.defer(self.messages, self.waiting)
+        elif self.waiting:
             approval.refuse(self.messages, self.waiting)
             self.waiting = ()
             self._amend_marks(approval.withdraw)
@@ -96,10 +142,13 @@ class State:
 
     def end(self, action: ActionScope) -> None:
         self._marks.pop(action, None)
+        if self._stand_ins:
+            self._stand_ins = tuple(each for each in self._stand_ins if each[0] is not action)
 
     def _commit(self, snapshot: Snapshot) -> None:
         """Make `snapshot` the furthest that any running action can roll back to."""
         self.committed = snapshot
+        self._stand_ins = ()
         self._marks = dict.fromkeys(self._marks, snapshot)
 
     def _amend_marks(self, change: Callable[[WaitingCalls], WaitingCalls]) -> None:
@@ -128,8 +177,12 @@ class State:
         if not self.waiting:
             return tuple(self.messages)
         messages = self.messages.copy()
-        approval.refuse(messages, self.waiting)
+        approval.refuse(messages, self.blocking())
         return tuple(messages)
+
+    def blocking(self) -> WaitingCalls:
+        """The paused calls that the conversation has not gone on without."""
+        return tuple(each for each in self.waiting if not each.deferred)
 
     def _all_waiting(self) -> WaitingCalls:
         return sum(self._aside.values(), self.waiting)
@@ -137,10 +190,19 @@ class State:
     # A step of tool calls
 
     def drop_overtaken(self) -> None:
-        """Refuse the paused calls if the conversation has moved on since they were made."""
-        if self.waiting and approval.moved_on(self.messages, self.waiting[0].call):
-            approval.refuse(self.messages, self.waiting)
-            self.waiting = ()
+        self.calls_to_resume(keep_pending=False)
+
+    def calls_to_resume(self, *, keep_pending: bool) -> list[ToolCall]:
+        """The paused calls to go on with. Those that the conversation has overtaken are refused first."""
+        blocking = self.blocking()
+        is_overtaken = bool(blocking) and approval.moved_on(self.messages, blocking[0].call)
+        if is_overtaken and not keep_pending:
+            approval.refuse(self.messages, blocking)
+            self.waiting = tuple(each for each in self.waiting if each.deferred)
+        must_defer = keep_pending and (is_overtaken or not all(each.ready for each in blocking))
+        if must_defer or any(each.deferred and each.ready for each in self.waiting):
+            self.waiting = approval.recall(self.messages, approval.defer(self.messages, self.waiting))
+        return [each.call for each in self.blocking()]
 
     def take_paused(self) -> WaitingCalls:
         """Take the paused calls out, so that actions started by tools and listeners cannot run them."""
@@ -156,6 +218,9 @@ class State:
         if waiting:
             self._aside = {**self._aside, step: approval.told_apart(waiting, earlier)}
 
+    def begin_step(self, step: object, end: Callable[[State], None]) -> None:
+        self._steps[step] = end
+
     def end_step(
         self,
         step: object,
@@ -167,6 +232,7 @@ class State:
         had_effect: bool,
     ) -> None:
         """File the results of a step. If it ran or paused a call, no rollback can take them away."""
+        self._steps.pop(step, None)
         aside = self._aside.get(step, ())  # These carry the decisions that were made meanwhile.
         self._aside = {other: waiting for other, waiting in self._aside.items() if other is not step}
         order = {call.id: index for index, call in enumerate(calls)}
@@ -175,6 +241,7 @@ class State:
         if not calls:
             return
         ends_with_reply = bool(self.messages) and self.messages[-1].role == "assistant"
-        approval.file_results(self.messages, calls[0], results, last=bool(self.waiting) or ends_with_reply)
-        if self.waiting or had_effect:
+        is_paused = bool(self.waiting and self.blocking())
+        approval.file_results(self.messages, calls[0], results, last=is_paused or ends_with_reply)
+        if is_paused or had_effect:
             self._commit(self.snapshot())

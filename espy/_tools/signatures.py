@@ -42,7 +42,7 @@ class Signature:
         fields = {}
         for param in self._params:
             hint = _hint(param, function, names)
-            if hint is hidden or hidden in typing.get_args(hint):
+            if any(hidden in (each, typing.get_origin(each)) for each in (hint, *typing.get_args(hint))):
                 self.hidden.add(param.name)
             elif param.kind is not Parameter.VAR_KEYWORD:
                 fields[param.name] = _field(param, hint, descriptions.get(param.name))

@@ -38,6 +38,10 @@ class Provider:
         picked_by_default: `default_model()` picks it when its key is set. An earlier row wins.
         run_by_espy: espy runs the model itself, so there is no address or key to give.
             A spec may leave out the model's name.
+        tools_with_output: Its models can call tools in a request that also has a schema for the answer.
+        older_models: That is not so for the models whose names start with one of these.
+        output_stops_tools_elsewhere: That is not known of other servers that it is pointed at. Many of them
+            hold the whole reply to the schema, and then no tool is ever called.
         quirks: How it departs from its wire.
     """
 
@@ -54,6 +58,9 @@ class Provider:
     has_embeddings: bool = False
     picked_by_default: bool = False
     run_by_espy: bool = False
+    tools_with_output: bool = False
+    older_models: tuple[str, ...] = ()
+    output_stops_tools_elsewhere: bool = False
     quirks: Quirks = attrs.field(factory=Quirks)
 
     def key_variable_in_use(self) -> str | None:
@@ -137,6 +144,7 @@ LOCAL = Provider(
 _ROWS = (
     Provider(
         name="openai",
+        tools_with_output=True,
         wire=_responses,
         url="https://api.openai.com/v1",
         url_variable="OPENAI_BASE_URL",
@@ -157,6 +165,8 @@ _ROWS = (
     ),
     Provider(
         name="openai-chat",
+        tools_with_output=True,
+        output_stops_tools_elsewhere=True,
         wire=_chat,
         url="https://api.openai.com/v1",
         url_variable="OPENAI_BASE_URL",
@@ -178,6 +188,7 @@ _ROWS = (
     ),
     Provider(
         name="anthropic",
+        tools_with_output=True,
         wire=_messages,
         url="https://api.anthropic.com",
         url_variable="ANTHROPIC_BASE_URL",
@@ -207,6 +218,8 @@ _ROWS = (
     ),
     Provider(
         name="gemini",
+        tools_with_output=True,
+        older_models=("gemini-1", "gemini-2", "gemma"),
         wire=_gemini,
         url="https://generativelanguage.googleapis.com/v1beta",  # Only v1beta has the "-latest" names.
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),

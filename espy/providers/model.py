@@ -19,7 +19,14 @@ from espy.providers.wires.caching import CacheRules, rules_for
 if TYPE_CHECKING:
     from espy.providers.session import Session
 
-__all__ = ["CompletionModel", "as_model", "check_params", "default_model", "has_standard_server"]
+__all__ = [
+    "CompletionModel",
+    "as_model",
+    "check_params",
+    "default_model",
+    "has_standard_server",
+    "takes_tools_with_output",
+]
 
 
 class CompletionModel:
@@ -149,6 +156,19 @@ def has_standard_server(model: Model) -> bool:
     That is not so for a model with its own address or client, or for a class of the user's.
     """
     return isinstance(model, CompletionModel) and model.has_standard_server
+
+
+def takes_tools_with_output(model: Model) -> bool:
+    """Whether it is known to call tools in a request that also has a schema for the answer."""
+    if not isinstance(model, CompletionModel):
+        return False
+    prefix, _, name = model.name.partition(":")
+    provider = PROVIDERS.get(prefix)
+    if provider is None or not provider.tools_with_output:
+        return False
+    if name.removeprefix("models/").startswith(provider.older_models):
+        return False
+    return model.has_standard_server or not provider.output_stops_tools_elsewhere
 
 
 def as_model(model: Model | str) -> Model:
