@@ -10,10 +10,12 @@ import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
+from espy._concurrency import in_forked_child
+from espy._engine import interrupts
 from espy._engine.approval import Approval
 from espy._engine.context import AgentView, Host, Run
 from espy._engine.core import Core
@@ -22,6 +24,8 @@ from espy._tools.tool import Tool
 from espy._values.messages import Content, Message, ToolCall
 from espy._values.request import Model, Request
 from espy._values.usage import Usage
+
+W = TypeVar("W", bound="Wrapper")
 
 Reply: TypeAlias = AsyncGenerator[str | Message, None]
 """The pieces of a reply's text, if it streams, and then the whole message."""
@@ -33,10 +37,12 @@ class ModelStep(Run):
     Attributes:
         streamed: Whether the caller wants the text in pieces.
         replayed: A wrapper sets this if it gives the reply itself.
+        reused: The usage of such a reply, if it counts toward the agent's usage and toward no budget.
     """
 
     model: Model
     streamed = False
+    reused = Usage()
     replayed = False
 
     def used(self) -> Usage:
@@ -80,8 +86,22 @@ class ToolStep(Run):
 
 
 @attrs.frozen
+class OtherStep:
+    """A request for embeddings, or a value that `espy.recorded` makes.
+
+    Attributes:
+        request: JSON values that say what the step asks for.
+        server: Where the request goes.
+    """
+
+    kind: Literal["embedding", "value"]
+    request: Any
+    server: str = ""
+
+
+@attrs.frozen
 class Paid:
-    """The outcome of any other step, such as an embedding request: JSON values, and what they cost."""
+    """The outcome of an `OtherStep`: JSON values, and what they cost."""
 
     value: Any
     usage: Usage
@@ -94,9 +114,11 @@ class Wrapper:
     an outcome of its own and never call it.
 
     Attributes:
+        depth: A wrapper with a greater depth stands inside this one, nearer to the step itself.
         needs_version_1_requests: Whether it holds records in the first format; see `version_1_requests`.
     """
 
+    depth = 0
     needs_version_1_requests = False
 
     def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
@@ -106,8 +128,7 @@ class Wrapper:
         """`inner` leaves the outcome on `run`. To give another, call `run.finish`."""
         await inner()
 
-    async def other_step(self, request: Any, inner: Callable[[], Awaitable[Paid]]) -> Paid:
-        """`request` is JSON values that say what the step asks for."""
+    async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[Paid]]) -> Paid:
         return await inner()
 
     def fork_made(self, agent: AgentView, parent: Host, fork: Host) -> None:
@@ -115,6 +136,9 @@ class Wrapper:
 
     def run_began(self, run: Run) -> None:
         """An action, a model call or a tool call is beginning. The wrapper may give it a place."""
+
+    def request_made(self, call: ModelStep, request: Request) -> None:
+        """A model call has its final request. This is called even if an outer wrapper will answer it."""
 
     def will_replay(self, run: ToolStep) -> bool:
         """Whether `tool_call` will give this call's outcome without running the tool."""
@@ -124,6 +148,10 @@ class Wrapper:
         """What to show the model of a result that `ToolEnd` listeners have made into `content`."""
         return content
 
+    def stays_after_fork(self) -> bool:
+        """Whether to stay attached in a process that `fork` has just made."""
+        return False
+
     def is_fatal(self, error: BaseException) -> bool:
         """Whether this error, raised inside a tool, must stop the run and not become the tool's result."""
         return False
@@ -131,17 +159,23 @@ class Wrapper:
 
 WRAPPERS: ContextVar[tuple[Wrapper, ...]] = ContextVar("espy.wrappers", default=())
 """The wrappers that are attached here, outermost first."""
+in_forked_child(lambda: WRAPPERS.set(tuple(each for each in WRAPPERS.get() if each.stays_after_fork())))
 
 
 @contextmanager
 def attached(wrapper: Wrapper) -> Iterator[None]:
     """Wrap the steps inside the block. It takes the place of an outer wrapper of the same class."""
     others = [each for each in WRAPPERS.get() if type(each) is not type(wrapper)]
-    token = WRAPPERS.set((*others, wrapper))
+    token = WRAPPERS.set(tuple(sorted([*others, wrapper], key=lambda each: each.depth)))
     try:
         yield
     finally:
         WRAPPERS.reset(token)
+
+
+def find(kind: type[W]) -> W | None:
+    """The wrapper of this class that is attached here, if there is one."""
+    return next((wrapper for wrapper in WRAPPERS.get() if isinstance(wrapper, kind)), None)
 
 
 def version_1_requests() -> bool:
@@ -154,6 +188,7 @@ def version_1_requests() -> bool:
 
 def begin(run: Run) -> tuple[Wrapper, ...]:
     """Bring a new run under its agent and under the wrappers, and return those."""
+    interrupts.tell_trio()
     run.join_agent()
     wrappers = WRAPPERS.get()
     for wrapper in wrappers:
@@ -165,6 +200,7 @@ def model_call(
     wrappers: tuple[Wrapper, ...], call: ModelStep, request: Request, send: Callable[[], Reply]
 ) -> Reply:
     for wrapper in reversed(wrappers):
+        wrapper.request_made(call, request)
         send = functools.partial(wrapper.model_call, call, request, send)
     return send()
 
@@ -177,7 +213,7 @@ async def tool_call(
     await invoke()
 
 
-async def other_step(request: Any, perform: Callable[[], Awaitable[Paid]]) -> Paid:
+async def other_step(step: OtherStep, perform: Callable[[], Awaitable[Paid]]) -> Paid:
     for wrapper in reversed(WRAPPERS.get()):
-        perform = functools.partial(wrapper.other_step, request, perform)
+        perform = functools.partial(wrapper.other_step, step, perform)
     return await perform()
