@@ -32,6 +32,7 @@ class CallOptions(TypedDict, total=False):
     listeners: Iterable[ListenerSpec]
     model: Model | str | None
     params: Mapping[str, Any] | None
+    keep_pending: bool | None
 
 
 class AskOptions(CallOptions, total=False):
@@ -66,6 +67,7 @@ async def ask_stream(
     listeners: Iterable[ListenerSpec] = (),
     model: Model | str | None = None,
     params: Mapping[str, Any] | None = None,
+    keep_pending: bool | None = None,
 ) -> Stream | PartialStream[Any]:
     """Start the action that `ask` would run, and return its stream."""
     form = None if output is None else form_of(output)
@@ -73,7 +75,7 @@ async def ask_stream(
         raise TypeError("ask_stream takes a type as its output. For a tool or a Function, use ask.")
     action, args = answering(output, max_steps, with_tools=bool(agent.tools))
     run = StreamedAction(agent, core_of, action, args, trigger, timeout, cancel, listeners)
-    choose(run, model, params)
+    choose(run, model, params, keep_pending, prompted=True)
     run.results = []
     if form is not None:
         run.typed = True

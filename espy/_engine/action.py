@@ -13,6 +13,7 @@ from espy._concurrency import Signal, Waiter
 from espy._engine import listeners, steps
 from espy._engine.approval import Snapshot
 from espy._engine.buffer import OutsideEdits
+from espy._engine.choices import keeping_pending
 from espy._engine.context import CURRENT, ActionScope, Run, current
 from espy._engine.core import Core
 from espy._engine.events import ActionEnd, ActionStart
@@ -68,7 +69,7 @@ class ActionRun(ActionScope):
         name = _name_of(fn)
         self.core = core_of(agent)
         super().__init__(agent, self.core, _parent_for(agent, origin), name, Limits(name, timeout, cancel))
-        steps.begin(self)
+        self._wrappers = steps.begin(self)
         self.core_of = core_of
         self.fn = fn
         self.args = args
@@ -98,9 +99,8 @@ class ActionRun(ActionScope):
                 result = await self._act()
                 reader = unfinished_reader(result)
                 if reader is None:
-                    await self._succeed(result)
-                else:
-                    self._last_until_end_of(reader)
+                    return await self._succeed(result)
+                self._last_until_end_of(reader)
                 return result
         except BaseException as raised:
             error = ungroup(raised)
@@ -122,7 +122,10 @@ class ActionRun(ActionScope):
         self.turn = turn
 
     async def _announce_start(self, prompt: Content | Message | None) -> None:
-        pushed = None if prompt is None else self.core.state.push_prompt(prompt)
+        pushed = None
+        if prompt is not None:
+            keep = bool(self.choices and keeping_pending(self, self.core))
+            pushed = self.core.state.push_prompt(prompt, keep_pending=keep)
         self.began = time.perf_counter()
         heard = hearing(self, ActionStart)
         if heard:
@@ -177,6 +180,7 @@ class ActionRun(ActionScope):
             core = self.core_of(agent)
             if core.is_fork_of(self.core) and not core.speculative:
                 stand_ins.append((agent, core.state.committed))
+                self.core.state.add_stand_in(self, core.state)
             run = ActionRun(agent, self.core_of, self.fn, self.args)
             run.arounds = self.arounds[1:]
             run.muted = self.muted
@@ -224,13 +228,17 @@ class ActionRun(ActionScope):
             await self._fail(later)
             raise
 
-    async def _succeed(self, result: Any) -> None:
+    async def _succeed(self, result: Any) -> Any:
+        """End the action, and return its result as the `ActionEnd` listeners have left it."""
         await self._wait_for_leftovers()
         self.limits.check()
         self._settle()
-        await self._announce_end(result, None)
+        result = await self._announce_end(result, None)
         await self._wait_for_leftovers()
+        for wrapper in self._wrappers:
+            await wrapper.action_ending(self)
         self._release()
+        return result
 
     async def _fail(self, error: BaseException) -> None:
         try:
@@ -242,7 +250,11 @@ class ActionRun(ActionScope):
                 self.core.state.roll_back(self)
                 self._settle()
             with grace(error):
-                await self._announce_end(None, error)
+                try:
+                    await self._announce_end(None, error)
+                finally:
+                    for wrapper in self._wrappers if self.turn else ():
+                        await wrapper.action_ending(self)
         finally:
             self._release()
 
@@ -272,10 +284,10 @@ class ActionRun(ActionScope):
             cleanup = self.cleanups.pop()
             cleanup()
 
-    async def _announce_end(self, result: Any, error: BaseException | None) -> None:
+    async def _announce_end(self, result: Any, error: BaseException | None) -> Any:
         began = self.began
         if began is None:  # Its start was never announced, or its end already has been.
-            return
+            return result
         self.began = None
         heard = hearing(self, ActionEnd)
         if heard:
@@ -289,6 +301,8 @@ class ActionRun(ActionScope):
                 usage=self.meter.total,
             )
             await emit(self, heard, event)
+            return event.result
+        return result
 
     def _release(self) -> None:
         self._settle()

@@ -189,9 +189,6 @@ class State:
 
     # A step of tool calls
 
-    def drop_overtaken(self) -> None:
-        self.calls_to_resume(keep_pending=False)
-
     def calls_to_resume(self, *, keep_pending: bool) -> list[ToolCall]:
         """The paused calls to go on with. Those that the conversation has overtaken are refused first."""
         blocking = self.blocking()

@@ -17,7 +17,7 @@ import attrs
 from espy._concurrency import in_forked_child
 from espy._engine import interrupts
 from espy._engine.approval import Approval
-from espy._engine.context import AgentView, Host, Run
+from espy._engine.context import ActionScope, AgentView, Host, Run
 from espy._engine.core import Core
 from espy._tools.json_schema import as_content
 from espy._tools.tool import Tool
@@ -140,6 +140,12 @@ class Wrapper:
     def request_made(self, call: ModelStep, request: Request) -> None:
         """A model call has its final request. This is called even if an outer wrapper will answer it."""
 
+    async def tool_ended(self, run: ToolStep) -> None:
+        """A call that was let run has its final result, which its `ToolEnd` listeners have seen."""
+
+    async def action_ending(self, action: ActionScope) -> None:
+        """An action has succeeded or has rolled back, and still has its turn. An error here fails it."""
+
     def will_replay(self, run: ToolStep) -> bool:
         """Whether `tool_call` will give this call's outcome without running the tool."""
         return False
@@ -190,7 +196,7 @@ def begin(run: Run) -> tuple[Wrapper, ...]:
     """Bring a new run under its agent and under the wrappers, and return those."""
     interrupts.tell_trio()
     run.join_agent()
-    wrappers = WRAPPERS.get()
+    wrappers: tuple[Wrapper, ...] = run.wrappers + WRAPPERS.get()
     for wrapper in wrappers:
         wrapper.run_began(run)
     return wrappers

@@ -61,8 +61,7 @@ class StreamedAction(ActionRun):
         return Stream(functools.partial(self._read, super()._act, contextvars.copy_context()))
 
     async def _succeed(self, text: Any) -> None:
-        await super()._succeed(self._result)
-        self.results.append(self._result)
+        self.results.append(await super()._succeed(self._result))
 
     async def relay(self, call: ModelCall, request: Request, rewrite: Any) -> Message:
         """Make one of the action's model calls, and stop at each piece of its text until that is read."""

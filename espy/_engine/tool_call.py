@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,6 +13,9 @@ import anyio
 from espy._concurrency import LOCK, run_together
 from espy._engine import approval, steps
 from espy._engine.approval import INTERRUPTED, Approval, Snapshot, Waiting
+from espy._engine.choices import keeping_pending
+from espy._engine.state import State
+from espy._tools.gate import needs_approval
 from espy._engine.context import CURRENT, current
 from espy._engine.core import Core
 from espy._engine.events import ToolEnd, ToolStart
@@ -26,6 +30,8 @@ from espy.errors import Paused, ReplayError, ToolError, ungroup
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
+
+_log = logging.getLogger("espy")
 
 
 class Suspended(Exception):
@@ -45,11 +51,11 @@ async def run_tools(
     With no `calls`, it goes on with the paused ones.
     """
     state = core.state
+    keeping = keeping_pending(current(), core)
     if calls is None:
-        state.drop_overtaken()
-        calls = [each.call for each in state.waiting]
-        if not calls:
+        if not state.waiting or (keeping and keeping.prompted and not state.blocking()):
             return []
+        calls = state.calls_to_resume(keep_pending=keeping is not None)
     paused = state.take_paused()
     runs: list[ToolRun] = []
     try:
@@ -63,6 +69,18 @@ async def run_tools(
         raise
 
     step = object()
+
+    def end_step(state: State) -> None:
+        state.end_step(
+            step,
+            calls,
+            [run.message() for run in runs if run.waiting is None],
+            newly_paused=[run.waiting for run in runs if run.allowed and run.waiting],
+            earlier=paused,
+            had_effect=any(run.allowed or run.resumed for run in runs),
+        )
+
+    state.begin_step(step, end_step)
     untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
     state.set_aside(step, [*untouched, *(run.waiting for run in runs if run.waiting)], paused)
     try:
@@ -71,22 +89,14 @@ async def run_tools(
         else:
             await run_together(run.perform for run in runs)
     finally:
-        results = [run.message() for run in runs if run.waiting is None]
-        state.end_step(
-            step,
-            calls,
-            results,
-            newly_paused=[run.waiting for run in runs if run.allowed and run.waiting],
-            earlier=paused,
-            had_effect=any(run.allowed or run.resumed for run in runs),
-        )
+        end_step(state)
 
     for run in runs:
         if run.failure is not None:
             raise run.failure
-    if state.waiting:
+    if state.blocking() if keeping else state.waiting:
         raise Paused(agent, agent.pending)
-    return results
+    return [run.message() for run in runs]
 
 
 async def _announce_ends(runs: list[ToolRun], error: BaseException) -> None:
@@ -119,13 +129,14 @@ class ToolRun(ToolStep):
         self.args = call.args
         self.tools = Toolbox() if self.toolless else tools
         self.tool = self.tools.get(call.name)
-        self.resumed = next((each for each in paused if each.call == call), None)
+        self.resumed = next((each for each in paused if each.call == call and not each.deferred), None)
         decision = self.resumed.decision if self.resumed else None
         self.approval = decision if isinstance(decision, Approval) else None
         self.waiting: Waiting | None = None
         self.failure: Exception | None = None
         self.allowed = False
         self._announced = False
+        self._message: Message | None = None
         self.began = time.perf_counter()
         self.finish(INTERRUPTED, ToolError(INTERRUPTED))  # This stands unless the call gets to its end.
         if self.tool is not None:
@@ -147,7 +158,7 @@ class ToolRun(ToolStep):
         self._announced = True
         listeners = hearing(self, ToolStart)
         if not listeners:
-            self.allowed = True
+            await self._ask_tool()
             return
         # Listeners get a copy to change, since the buffer and every fork share the call's own arguments.
         args = self.args if all(each.passive for each in listeners) else copy.deepcopy(self.args)
@@ -160,9 +171,34 @@ class ToolRun(ToolStep):
         elif event.paused:
             self.waiting = Waiting(self.call)
         else:
+            await self._ask_tool()
+
+    async def _ask_tool(self) -> None:
+        """Let the call run, unless its tool wants approval for these arguments."""
+        tool = self.tool
+        if tool is None or not tool.approval or self.resumed is not None:
             self.allowed = True
+        elif self._is_readable():
+            try:
+                must_wait = await needs_approval(tool, self.args, ToolContext(self.agent, self.call.id))
+            except ToolError as error:  # Nobody should be asked to approve arguments that are not valid.
+                self._fail(error)
+                return
+            self.waiting = Waiting(self.call) if must_wait else None
+            self.allowed = not must_wait
 
     async def perform(self) -> None:
+        if self.allowed and self.tool is not None and self.tool.shield:
+            # asyncio's own cancellation passes through a shield, but not into a task of a task group.
+            await run_together([self._perform_shielded])
+        else:
+            await self._perform()
+
+    async def _perform_shielded(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._perform()
+
+    async def _perform(self) -> None:
         self.began = time.perf_counter()
         token = CURRENT.set(self)
         try:
@@ -181,6 +217,8 @@ class ToolRun(ToolStep):
             CURRENT.reset(token)
         try:
             await self.announce_end(None)
+            for wrapper in self._wrappers if self.allowed else ():
+                await wrapper.tool_ended(self)
         except Exception as error:
             self.failure = self.failure or error
 
@@ -202,8 +240,7 @@ class ToolRun(ToolStep):
             names = ", ".join(each.name for each in self.tools) or "none"
             self._fail(ToolError(f"Unknown tool {call.name!r:.80}. The tools are: {names}."))
             return
-        if call.malformed is not None and not self.args:
-            self._fail(ToolError(f"The arguments are not a valid JSON object: {call.malformed:.500}"))
+        if not self._is_readable():
             return
         try:
             self.finish(await self.tool.run(self.args, ToolContext(self.agent, call.id)))
@@ -211,7 +248,17 @@ class ToolRun(ToolStep):
             error = ungroup(raised)
             if self._stops_the_run(error):
                 raise error from error.__cause__
+            if not isinstance(error, ToolError):
+                _log.error("The tool %s crashed. The model is told, and goes on.", call.name, exc_info=error)
             self._fail(error)
+
+    def _is_readable(self) -> bool:
+        """Whether the call has arguments. If the model wrote something else, the call fails."""
+        malformed = self.call.malformed
+        if malformed is None or self.args:
+            return True
+        self._fail(ToolError(f"The arguments are not a valid JSON object: {malformed:.500}"))
+        return False
 
     def _stops_the_run(self, error: BaseException) -> bool:
         """Most errors go to the model as the tool's result. These are not the tool's own, so they don't."""
@@ -255,4 +302,10 @@ class ToolRun(ToolStep):
         return [agent.system, agent.model, list(agent.tools), list(agent.messages)]
 
     def message(self) -> Message:
-        return approval.result_of(self.call, self.content, is_error=self.error is not None)
+        """Its result. That stays unknown until the `ToolEnd` listeners, which may redact it, have run."""
+        if not self.ended:
+            known = self.content if not self.allowed else INTERRUPTED
+            return approval.result_of(self.call, known, is_error=True)
+        if self._message is None:
+            self._message = approval.result_of(self.call, self.content, is_error=self.error is not None)
+        return self._message

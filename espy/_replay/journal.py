@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from espy._engine.approval import INTERRUPTED
+from espy._engine.budget import ledger_of
 from espy._engine.context import Meter, Run, current, next_number
 from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
 from espy._replay import keys, records
@@ -90,7 +91,7 @@ class Journal(PlacingWrapper):
         if run is not None:
             run.charge(entry.usage)
             for budget in run.budgets:
-                budget.charge(entry.charged or entry.usage)
+                ledger_of(budget).charge(entry.charged or entry.usage)
 
     def _note_failure(self, key: str, run: Run) -> None:
         self._failed[key] = (next_number(), {each.number for each in run.lineage()})

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
+D = TypeVar("D", default=Any)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 MAX_THREADS = 100
 
@@ -37,11 +38,16 @@ _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.Wea
 
 
 @attrs.frozen
-class ToolContext:
+class ToolContext(Generic[D]):
     """A tool's parameter of this type is hidden from the model, and gets the calling agent and call id."""
 
-    agent: Agent
+    agent: Agent[D]
     call_id: str
+
+    @property
+    def data(self) -> D:
+        """The calling agent's `data`. `ToolContext[User]` gives it a type."""
+        return self.agent.data
 
 
 class ToolOptions(TypedDict, total=False):
@@ -50,6 +56,8 @@ class ToolOptions(TypedDict, total=False):
     return_direct: bool
     timeout: float | None
     repeatable: bool
+    approval: bool | Callable[..., Any] | None
+    shield: bool
     parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None
 
 
@@ -81,9 +89,15 @@ class Tool(Generic[P, R]):
         return_direct: Whether its result ends the tool loop, as the answer.
         timeout: Seconds after which the model is told that it timed out.
         repeatable: Whether running it twice is harmless.
+        approval: Whether each call pauses until it is approved, on any agent. A sync or async function
+            decides for each call, and gets the validated arguments that it names, as keywords.
+        shield: Whether a call that has started finishes, even if its action is cancelled or times out.
         parameters: A ready JSON Schema, or a function that makes one, in place of the signature's.
             `fn` then gets the model's JSON as keywords, checked only for the required ones.
     """
+
+    approval: bool | Callable[..., Any] = False
+    shield = False
 
     def __init__(
         self,
@@ -94,6 +108,8 @@ class Tool(Generic[P, R]):
         return_direct: bool = False,
         timeout: float | None = None,
         repeatable: bool = False,
+        approval: bool | Callable[..., Any] | None = None,
+        shield: bool = False,
         parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None = None,
     ) -> None:
         if not callable(fn):
@@ -105,10 +121,16 @@ class Tool(Generic[P, R]):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, '_' or '-'; not {name!r:.80}.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"A tool's timeout is a number of seconds above 0, not {timeout!r}.")
+        if approval is None:
+            approval = _approval_of(fn)
+        elif not (isinstance(approval, bool) or callable(approval)):
+            raise TypeError(f"approval is True, False or a function of the arguments, not {approval!r:.80}.")
         self.name = name
         self.return_direct = return_direct
         self.timeout = timeout
         self.repeatable = repeatable
+        self.approval = approval
+        self.shield = shield
         self.__wrapped__ = fn
         self.__name__ = name
         self.__doc__ = fn.__doc__
@@ -212,9 +234,20 @@ _definition_of: Callable[[Tool[..., Any]], _Definition] = attrgetter("_definitio
 _signature_of: Callable[[Tool[..., Any]], Signature] = attrgetter("_signature")
 
 
+def _approval_of(fn: Any) -> bool | Callable[..., Any]:
+    """A tool that is wrapped in a partial, a decorator or another tool must not lose its need for approval."""
+    while fn is not None and not isinstance(fn, Tool):
+        fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__dict__", {}).get("__wrapped__")
+    return False if fn is None else fn.approval
+
+
 def takes_context(tool: Tool[..., Any]) -> bool:
     """Whether it has a `ToolContext` parameter, through which it can change its agent."""
     return _definition_of(tool).parameters is None and bool(_signature_of(tool).hidden)
+
+
+def context_parameters(tool: Tool[..., Any]) -> set[str]:
+    return _signature_of(tool).hidden if takes_context(tool) else set()
 
 
 def is_resumable(tool: Tool[..., Any]) -> bool:
@@ -279,7 +312,8 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
             return made
         old = _definition_of(fn)
         if type(fn) is Tool:  # Change its options, and don't wrap it twice.
-            kept: Any = {key: getattr(fn, key) for key in ("name", "return_direct", "timeout", "repeatable")}
+            attributes = ("name", "return_direct", "timeout", "repeatable", "approval", "shield")
+            kept: Any = {key: getattr(fn, key) for key in attributes}
             kept |= {"description": old.description, "parameters": old.parameters, **options}
             made = Tool(fn.__wrapped__, **kept)
             _definition_of(made).resumable = old.resumable
