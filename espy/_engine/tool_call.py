@@ -14,15 +14,15 @@ from espy._concurrency import LOCK, run_together
 from espy._engine import approval, steps
 from espy._engine.approval import INTERRUPTED, Approval, Snapshot, Waiting
 from espy._engine.choices import keeping_pending
-from espy._engine.state import State
-from espy._tools.gate import needs_approval
 from espy._engine.context import CURRENT, current
 from espy._engine.core import Core
 from espy._engine.events import ToolEnd, ToolStart
 from espy._engine.interrupts import interruptible, protected
 from espy._engine.listeners import emit, grace, hearing
+from espy._engine.state import State
 from espy._engine.steps import ToolStep
 from espy._engine.toolbox import Toolbox, offer
+from espy._tools.gate import needs_approval
 from espy._tools.json_schema import as_content
 from espy._tools.tool import ToolContext
 from espy._values.messages import Content, Message, ToolCall

@@ -41,13 +41,14 @@ _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.Wea
 class ToolContext(Generic[D]):
     """A tool's parameter of this type is hidden from the model, and gets the calling agent and call id."""
 
-    agent: Agent[D]
+    agent: Agent
     call_id: str
 
     @property
     def data(self) -> D:
         """The calling agent's `data`. `ToolContext[User]` gives it a type."""
-        return self.agent.data
+        data: D = self.agent.data
+        return data
 
 
 class ToolOptions(TypedDict, total=False):
@@ -235,7 +236,7 @@ _signature_of: Callable[[Tool[..., Any]], Signature] = attrgetter("_signature")
 
 
 def _approval_of(fn: Any) -> bool | Callable[..., Any]:
-    """A tool that is wrapped in a partial, a decorator or another tool must not lose its need for approval."""
+    """A tool that is wrapped in a partial, a decorator or another tool must still need approval."""
     while fn is not None and not isinstance(fn, Tool):
         fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__dict__", {}).get("__wrapped__")
     return False if fn is None else fn.approval
