@@ -5,12 +5,15 @@ default model plays both parts.
 """
 
 import sys
-from functools import partial
 
 import anyio
 
-from espy import Agent, Note, default_model, function_completion
+from espy import Agent, CompletionModel, Note, default_model, function_completion
 from espy.flows import Cascade, SelfConsistency, Vote
+
+
+async def number(fork: Agent) -> int:
+    return await fork.do_action(function_completion, int)
 
 
 def is_unanimous(fork: Agent, vote: Vote[int]) -> bool:
@@ -23,9 +26,8 @@ def show_steps(note: Note) -> None:
 
 
 async def main() -> None:
-    models = sys.argv[1:] or [default_model(), default_model()]
-    vote_of_three = SelfConsistency(3, partial(function_completion, target=int)).vote
-    cascade = Cascade(models, is_unanimous, vote_of_three)
+    models = [CompletionModel(spec) for spec in sys.argv[1:]] or [default_model()] * 2
+    cascade = Cascade(models, is_unanimous, SelfConsistency(3, number).vote)
 
     agent = Agent("You do arithmetic.", models[0], listeners=[(Note, show_steps)])
     for question in ("What is 3 + 4?", "What is 487 * 362 - 9041?"):

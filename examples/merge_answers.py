@@ -8,13 +8,13 @@ import sys
 
 import anyio
 
-from espy import Agent, Model, ProviderError, default_model, io_completion
+from espy import Agent, CompletionModel, Model, ProviderError, default_model, io_completion
 from espy.flows import fan_out
 
-MODELS = sys.argv[1:] or [default_model()] * 3
+MODELS = [CompletionModel(spec) for spec in sys.argv[1:]] or [default_model()] * 3
 
 
-async def draft(fork: Agent, model: Model | str) -> str | ProviderError:
+async def draft(fork: Agent, model: Model) -> str | ProviderError:
     fork.model = model
     try:
         return await io_completion(fork)
