@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -188,7 +189,8 @@ class Runner:
             return Outcome(store.usage, stop=unpriced)
         try:
             with self.recording.item(index, item, store, store.notice):
-                fork = self.agent.fork()
+                # In a copy of the context it counts as a first fork, so earlier items don't change its seed.
+                fork = contextvars.copy_context().run(self.agent.fork)
                 store.follow(fork, budgets)
                 if len(budgets) < 2:
                     fork.budget = budget or fork.budget

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, redirect_stdout
 from typing import Any
 
-from espy import Agent, Budget, File, Image, Model, Toolbox, Usage
+from espy import Agent, Budget, File, Image, Model, Toolbox, Usage, cache
 from espy.cli.targets import load_model, load_object
 
 
@@ -47,6 +47,7 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vote", metavar="N", type=_number(int, "a whole number"), help="keep the commonest of N answers")
     add("--budget-usd", metavar="USD", type=_number(float, "a number"), help="the most dollars to spend")
     add("-v", "--verbose", action="store_true", help="show each step on stderr")
+    add("--cache", metavar="PATH", help="reuse the model replies in this file, and add to them")
     add("--trace", metavar="FILE", help="append the run to this trace, for `espy view`")
 
 
@@ -56,6 +57,8 @@ def attachments_of(args: argparse.Namespace) -> list[Image | File]:
 
 async def agent_options(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Any]:
     """The arguments for `Agent` or `Agent.load`. What they open stays open until `stack` closes."""
+    if args.cache:
+        stack.enter_context(cache(args.cache))
     with redirect_stdout(sys.stderr):  # A user's file may print, and stdout is for the answer.
         tools = await _tools(args.tool, stack)
         model = load_model(args.model)
