@@ -38,7 +38,9 @@ async def test_forks_made_by_hand_and_a_seed_given_to_one_call_differ_too():
 async def test_the_sub_agents_of_samples_differ():
     inner = seeded_model()
     helper = tool(Agent(None, inner, name="helper").as_tool(), repeatable=True)
-    outer = ScriptedModel(lambda messages: "ok" if messages[-1].role == "tool" else ToolCall("1", "helper", {"prompt": "Hi"}))
+    outer = ScriptedModel(
+        lambda messages: "ok" if messages[-1].role == "tool" else ToolCall("1", "helper", {"prompt": "Hi"})
+    )
     await fan_out(Agent(None, outer, tools=[helper]), Agent.ask, ["Go."] * 4)
     assert len(set(seeds_of(inner))) == 4
 
@@ -54,7 +56,9 @@ async def test_an_agent_keeps_its_seed_and_no_seed_is_invented():
 
 async def test_an_items_seed_does_not_depend_on_the_items_before_it(tmp_path):
     model = seeded_model()
-    await run_batch(Agent.ask, list("abcd"), tmp_path / "out", agent=Agent(None, model), concurrency=2, progress=False)
+    await run_batch(
+        Agent.ask, list("abcd"), tmp_path / "out", agent=Agent(None, model), concurrency=2, progress=False
+    )
     assert seeds_of(model) == [1] * 4
 
 

@@ -37,6 +37,7 @@ from espy import (
     journal,
     react,
     react_text,
+    recorded,
     stream_completion,
     tool,
 )
@@ -715,3 +716,24 @@ def test_a_journal_is_no_decorator(path):
     with pytest.raises(TypeError, match=r"with espy\.journal"):
         journal(path)(react)
     assert not path.exists()
+
+
+async def version_2_run(model, paid):
+    """The run that the version 2 sample recorded. Its keys are pinned, as the first sample's are."""
+
+    async def today():
+        return "Monday"
+
+    clerk = Agent("You pay.", model, name="clerk", tools=[paying(paid)])
+    agent = Agent("Be terse.", model, tools=[clerk.as_tool("clerk", "Ask the clerk.")])
+    return await agent.ask(f"Settle this on {await recorded('day', today)}.")
+
+
+async def test_a_version_2_journal_replays_and_knows_its_side_effects(path):
+    with journal(SAMPLE.with_name("journal-v2.jsonl"), live=False):
+        assert await version_2_run(silent(), paid := []) == "Settled."
+
+    path.write_bytes(SAMPLE.with_name("journal-v2.jsonl").read_bytes())
+    with journal(path):
+        await Agent("Changed.", ScriptedModel([PAY, "Paid."]), tools=[paying(paid)]).ask("Pay ann")
+    assert paid == []
