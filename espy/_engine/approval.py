@@ -41,9 +41,11 @@ class Waiting:
     alias: str | None = None
     deferred: bool = False
 
-    def __setstate__(self, state: Any) -> None:
-        """An older pickle lacks the last field. attrs saves the others by name or in order."""
-        Waiting.__init__(self, *(state.values() if isinstance(state, dict) else state))
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Waiting.__init__(self, **state)  # An older pickle lacks some fields, which then get their defaults.
 
     @property
     def id(self) -> str:
