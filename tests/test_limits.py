@@ -1,10 +1,10 @@
 """Each limit at its real size, in a process that may have 1 GiB of memory and a minute of CPU."""
 
-import subprocess
 import sys
 
 import pytest
 
+from tests.forked import run_python
 from tests.loopback import KEY, STALL, Raw
 from tests.providers.rendering import delta, sse
 
@@ -29,8 +29,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's r
 @pytest.fixture
 def refusal_of(server, tmp_path):
     def run(code):
-        command = [sys.executable, "-c", CAPPED, code, server.url, KEY]
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
+        done = run_python("-c", CAPPED, code, server.url, KEY, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     return run
 

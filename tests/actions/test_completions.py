@@ -201,6 +201,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(
     JSON.map(json.dumps)

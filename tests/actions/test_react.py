@@ -264,6 +264,7 @@ WORDS = [
 ]
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     st.lists(st.sampled_from([*WORDS, *"{}[]()\"':,\\\0", '{"a":', "[" * 2000]) | st.text(max_size=3)).map(

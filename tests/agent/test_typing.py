@@ -49,6 +49,7 @@ async def main() -> None:
 
 def test_mypy_infers_each_actions_result(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", tmp_path / "program.py"]
+    # With the project's own settings, this shares the cache of its type check.
+    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

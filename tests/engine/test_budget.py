@@ -546,7 +546,7 @@ def random_budget(rng):
     return Budget(**{name: limit for name, limit in limits.items() if rng.random() < 0.5})
 
 
-@pytest.mark.parametrize("seeds", [range(n, n + 50) for n in range(0, 200, 50)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 120), marks=pytest.mark.soak)], ids=str)
 async def test_any_fan_out_order_failure_and_cancellation_keeps_the_limits_and_ends(seeds):
     for seed in seeds:
         await weather(seed)

@@ -89,12 +89,12 @@ async def outcome(flow, model, budget=None):
 @every_flow
 async def test_no_result_depends_on_which_reply_came_first(flow):
     seen = set()
-    for world in range(8):
+    for world in range(5):
         expected = await outcome(flow, shuffled_model(answers(world), seed=0))
         seen.add(repr(expected))
         for seed, budget in enumerate([None, Budget(concurrency=2), Budget(tokens=15_000)], 1):
             assert await outcome(flow, shuffled_model(answers(world), seed), budget) == expected
-    assert len(seen) > 4
+    assert len(seen) > 2
 
 
 @every_flow

@@ -13,6 +13,11 @@ from espy.flows import SelfConsistency, TreeOfThought
 from espy.testing import ScriptedModel
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"  # These are thousands of calls, and test_any_order.py shows that order cannot matter.
+
+
 @pytest.fixture(scope="module")
 def puzzles(shared):
     return [json.loads(line) for line in (shared / "data/game24.jsonl").read_text("utf-8").splitlines()]

@@ -121,6 +121,7 @@ async def windowed(agent, turns):
 
 
 @pytest.mark.parametrize("run", [chat, same_prompts, side_questions, transient_hints, windowed])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_it_grows_with_the_new_text_and_not_with_the_history(run, tmp_path):
     sizes = []
     for turns in (50, 200):

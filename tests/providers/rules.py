@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tests.providers import gemini
@@ -22,12 +22,22 @@ def problems(wire, body):
     """Each reason for which the API would answer 400."""
     found = []
     if wire in _BODIES and SPEC.exists():
-        with _loading:
-            validator = _validator(_BODIES[wire])
-        found += [f"{error.json_path}: {error.message[:300]}" for error in validator.iter_errors(body)]
+        found += violations(_BODIES[wire], body)
     checks = {"chat": _chat, "responses": _responses, "anthropic": _anthropic}
     checks |= {"gemini": gemini.problems, "gemini-embeddings": gemini.embedding_problems}
     return found or list(checks.get(wire, _none)(body))
+
+
+def violations(name, value):
+    """Each way in which `value` departs from the schema of this name in OpenAI's spec."""
+    return _violations(name, json.dumps(value))
+
+
+@lru_cache(maxsize=2000)  # Many tests send the same body, and validating it is most of a request's cost.
+def _violations(name, text):
+    with _loading:
+        validator = _validator(name)
+    return [f"{error.json_path}: {error.message[:300]}" for error in validator.iter_errors(json.loads(text))]
 
 
 @cache

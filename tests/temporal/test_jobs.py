@@ -145,12 +145,14 @@ async def test_payloads_stay_within_temporals_limits(cluster, out):
     assert "over Temporal's limit of 1 MiB" in rows(out)[1]["error"]
 
 
-async def test_an_item_outlasts_the_heartbeat_timeout_and_no_key_reaches_temporal(cluster, address, server):
+# The SDK gives up on a silent item 5 seconds after the server's 10.
+@pytest.mark.parametrize("seconds", [0, pytest.param(16, marks=pytest.mark.soak)])
+async def test_an_item_runs_once_however_long_and_no_key_reaches_temporal(cluster, address, server, seconds):
     runs = []
 
     async def slow(agent, item):
         runs.append(await agent.ask(item))
-        await anyio.sleep(16)  # The SDK gives up 5 seconds after the server's 10.
+        await anyio.sleep(seconds)
 
     server.reply("fine")
     async with cluster(slow, Agent(None, server.model())) as submit:

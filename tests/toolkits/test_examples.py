@@ -1,10 +1,9 @@
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.forked import run_python
 from tests.loopback import KEY
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -19,10 +18,7 @@ def run(server, web):
             "SERPAPI_API_KEY": "test-key",
             "WIKIPEDIA_BASE_URL": web.url,
         }
-        command = [sys.executable, "-W", "error", EXAMPLES / name, *arguments]
-        done = subprocess.run(
-            command, env=os.environ | variables, capture_output=True, text=True, check=False
-        )
+        done = run_python(EXAMPLES / name, *arguments, env=os.environ | variables)
         assert done.returncode == 0, done.stderr
         assert "Warning" not in done.stderr
         return done.stdout

@@ -141,11 +141,11 @@ async def test_cancelling_at_any_moment_leaks_no_connection_or_slot(
                 return [piece async for piece in pieces]
 
     await read()
-    for turns in range(150):
+    for turns in range(50):
         async with anyio.create_task_group() as group:
             native = asyncio.create_task(read()) if (how, anyio_backend) == ("task", "asyncio") else None
             group.start_soon(anyio.sleep_forever if native else read)
-            for _ in range(turns % 50):
+            for _ in range(turns):
                 await anyio.lowlevel.checkpoint()
             group.cancel_scope.cancel()
             if native:

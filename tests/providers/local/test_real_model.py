@@ -30,6 +30,12 @@ pytestmark = [
     pytest.mark.timeout(900),
     pytest.mark.usefixtures("extra"),
 ]
+both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"  # The model takes seconds, and the mock server covers each wire on trio too.
 
 
 @pytest.fixture(params=["local", "openai", "openai-chat", "anthropic"])
@@ -101,7 +107,7 @@ async def test_a_streamed_reply(model):
     assert agent.usage.output_tokens >= len(pieces)
 
 
-@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("streamed", [pytest.param(False, marks=pytest.mark.soak), True])
 async def test_a_tool_is_called_and_its_result_is_used(model, streamed):
     listeners = [(Token, lambda event: None)] if streamed else []
     agent = Agent("You are terse.", model, tools=[weather], listeners=listeners)
@@ -119,6 +125,7 @@ async def test_a_call_that_max_tokens_cuts_off_is_refused(model):
         await agent.complete(tools=[weather], max_tokens=16)
 
 
+@both_loops
 async def test_a_typed_reply():
     agent = Agent("You are terse.", local())
     review = await agent.ask("Read this review: 'Alien is wonderful. I liked it a lot.'", output=Review)
@@ -135,6 +142,7 @@ async def test_the_choice_of_tool_is_obeyed():
     assert "<tool_call>" not in forbidden.text
 
 
+@pytest.mark.soak
 async def test_many_forks_at_once_all_get_an_answer():
     agent = Agent("You are terse.", local(max_tokens=2))
     answers = await anyio.gather(*(agent.fork().ask("Say hello.") for _ in range(25)))
@@ -147,6 +155,7 @@ async def test_too_long_a_prompt_is_a_context_overflow(model):
         await Agent("You are terse.", model).ask("word " * 40_000)
 
 
+@both_loops
 async def test_texts_that_mean_the_same_have_close_vectors():
     embedder = EmbeddingModel(f"local:{DEFAULT_EMBEDDING}")
     texts = [
@@ -155,10 +164,10 @@ async def test_texts_that_mean_the_same_have_close_vectors():
         "Tax is due in April.",
         "long " * 5000,
     ]
-    vectors = await embedder.embed(texts * 5)
-    cat, kitten, tax, _ = vectors[:4]
-    assert vectors == vectors[:4] * 5
-    assert [math.hypot(*vector) for vector in vectors] == pytest.approx([1] * 20)
+    vectors = await embedder.embed(texts[:3] * 6 + texts)
+    cat, kitten, tax = vectors[:3]
+    assert vectors[:-1] == vectors[:3] * 7
+    assert [math.hypot(*vector) for vector in vectors] == pytest.approx([1] * 22)
     assert len(cat) == 384
     assert math.dist(cat, kitten) < 1 < 1.3 < math.dist(cat, tax)
 

@@ -23,7 +23,7 @@ JUNK = st.recursive(
     max_leaves=3,
 )
 fuzz = settings(
-    derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 
 

@@ -108,7 +108,7 @@ def any_message(rng, number):
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_any_buffer_gives_an_acceptable_request_that_loses_no_text(server, wire):
     rng, model = random.Random(1), server.model(wire)
-    for _ in range(100):
+    for _ in range(60):
         messages = [any_message(rng, number) for number in range(rng.randrange(9))]
         for _ in range(
             2

@@ -21,7 +21,9 @@ def kits(shared):
     }
 
 
-@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize(
+    "name", ["petstore.yaml", "slack.json", pytest.param("openai.yaml", marks=pytest.mark.soak)]
+)
 def test_every_operation_has_a_legal_name_and_a_valid_schema(kits, name):
     operations, checked = kits[name].operations, set()
     assert len({each.name for each in operations}) == len(operations) == COUNTS[name]
