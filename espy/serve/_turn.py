@@ -10,13 +10,14 @@ from typing import Any
 import attrs
 
 from espy import ActionEnd, Agent, InvalidOutputError, Message, ModelEnd, Schema, StepLimitError, ToolCall
+from espy._actions.react import MAX_STEPS
 from espy._agent.agent import listeners_of
 from espy._engine.events import Trigger
+from espy._engine.model_call import WishedOutput
 from espy._tools.json_schema import Mismatch, as_content, drop_nulls
 from espy._tools.output import read_json
 from espy.serve._refusals import Refusal
 
-MAX_STEPS = 25
 FORMAT_TRIES = 3
 
 
@@ -98,14 +99,17 @@ class Turn:
         tools = [*own_tools, *question.tools.values()]
         if question.output is not None and not tools:
             return await self._formatted(agent, question.output)
+        wish = None if question.output is None else WishedOutput(question.output)
         for _ in range(MAX_STEPS):
-            reply = await self._complete(agent, tools=tools, tool_choice=question.tool_choice)
+            reply = await self._complete(agent, tools=tools, tool_choice=question.tool_choice, output=wish)
             theirs = [self._cleaned(call) for call in reply.tool_calls if call.name in question.tools]
             if theirs:
                 # The agent's own calls in this reply are dropped, as the client's history could not hold
                 # their results. The model makes them again in the next request.
                 calls = theirs[:1] if question.one_call else theirs
                 return agent.messages.push(attrs.evolve(reply, tool_calls=calls))
+            if wish is not None and wish.sent and not reply.tool_calls:
+                return await self._formatted(agent, wish.schema, reply)
             agent.messages.push(reply)
             if reply.tool_calls:
                 results = await agent.run_tools(reply.tool_calls, tools=own_tools)
@@ -130,12 +134,17 @@ class Turn:
         assert stream.message is not None
         return stream.message
 
-    async def _formatted(self, agent: Agent, output: Schema) -> Message:
-        """A reply that is bare JSON. An invalid one goes back to the model with the reason."""
-        if agent.messages and agent.messages[-1].role == "assistant":
+    async def _formatted(self, agent: Agent, output: Schema, first: Message | None = None) -> Message:
+        """A reply that is bare JSON. An invalid one goes back to the model with the reason.
+
+        Args:
+            first: The first try, if the tool loop has already asked for this format.
+        """
+        if first is None and agent.messages and agent.messages[-1].role == "assistant":
             agent.messages.push("Now give the answer in the format asked for.", transient=True)
         for _ in range(FORMAT_TRIES):
-            reply = await self._complete(agent, output=output)
+            reply = first or await self._complete(agent, output=output)
+            first = None
             try:
                 value = _read(reply.text, output.parameters)
             except Mismatch as error:

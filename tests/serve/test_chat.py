@@ -35,7 +35,7 @@ from espy.testing import ScriptedModel
 from tests.cli.driving import PNG
 from tests.helpers import echoing, scripted
 from tests.loopback import KEY, RESET, WIRES
-from tests.providers.rules import _validator
+from tests.providers.rules import violations
 from tests.serve.driving import HI, WEATHER, Stuck, events, http, post, raw_call, sdk, text_of
 
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -197,6 +197,14 @@ async def test_json_mode_takes_any_object_and_fails_on_anything_else(server, wir
     assert (await post(app, response_format=JSON)).json()["error"]["code"] == "invalid_output"
 
 
+async def test_a_format_beside_tools_costs_no_extra_call_where_the_provider_takes_both(server):
+    server.reply(tool_calls=[adding()])
+    server.reply('{"name": "Oslo", "people": 3}')
+    client = sdk(create_app(Agent(None, server.model("openai"), tools=[add])))
+    reply = await client.chat.completions.parse(model="espy", messages=HI, response_format=City)
+    assert (reply.choices[0].message.parsed.people, len(server.requests)) == (3, 2)
+
+
 # Tools
 
 
@@ -274,6 +282,19 @@ async def test_a_stream_does_not_get_round_a_guardrail(event):
 
     response = await post(create_app(scripted("The secret is 7.", listeners=[(event, refuse)])), stream=True)
     assert (response.status_code, response.json()["error"]["message"]) == (403, "Not that.")
+
+
+async def test_a_stream_gives_the_text_that_a_listener_put_in_the_answers_place():
+    agent = scripted("The secret is 7.")
+    agent.on(ActionEnd, lambda event: setattr(event, "result", "Withheld."))
+    assert text_of(await post(create_app(agent), stream=True)) == "Withheld."
+
+
+async def test_a_clients_system_message_follows_a_prompt_that_is_a_function():
+    agent = Agent(lambda fork: f"You help {fork.data}.", ScriptedModel(["Hello."]))
+    app = create_app(agent, prepare=lambda request, fork: setattr(fork, "data", "Ann"))
+    await post(app, messages=[{"role": "system", "content": "Be kind."}, *HI])
+    assert agent.model.requests[0].system == "You help Ann.\n\nBe kind."
 
 
 async def test_a_flow_may_return_any_value():
@@ -367,8 +388,7 @@ async def test_a_failure_in_mid_stream_is_an_error_for_the_sdk(server):
 
 async def test_a_call_that_needs_approval_is_an_error_and_does_not_run():
     ran = []
-    agent = scripted(ToolCall("1", "pay"), tools=[tool(lambda: ran.append(1), name="pay")])
-    agent.on(ToolStart, ToolStart.pause)
+    agent = scripted(ToolCall("1", "pay"), tools=[tool(lambda: ran.append(1), name="pay", approval=True)])
     with pytest.raises(openai.UnprocessableEntityError, match="needs approval"):
         await complete(create_app(agent), False)
     assert (ran, agent.pending) == ([], [])
@@ -418,10 +438,6 @@ async def test_requests_at_once_do_not_wait_for_each_other_or_mix():
     async with anyio.create_task_group() as group:
         for number in range(20):
             group.start_soon(ask, number)
-
-
-def violations(name, value):
-    return [error.message for error in _validator(name).iter_errors(value)]
 
 
 async def test_replies_fit_openais_published_spec(shared):

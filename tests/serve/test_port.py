@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import threading
 import time
 
@@ -14,6 +12,7 @@ import pytest
 from espy import Agent, CompletionModel
 from espy.flows import SelfConsistency
 from espy.serve import create_app
+from tests.forked import run_python
 from tests.helpers import echoing
 from tests.loopback import STALL, Raw
 from tests.serve.driving import HI, WEATHER, http
@@ -71,9 +70,9 @@ def test_the_llm_command_runs_its_own_tool_through_a_vote(port, server, tmp_path
     (tmp_path / "extra-openai-models.yaml").write_text(json.dumps([entry]))
     (tmp_path / "keys.json").write_text(json.dumps({"espy": "k3y"}))
     function = "def double(n: int) -> int:\n    return 2 * n"
-    command = [sys.executable, "-m", "llm", "-m", "desk", "--no-log", "--functions", function, "Double 21."]
+    command = ["-m", "llm", "-m", "desk", "--no-log", "--functions", function, "Double 21."]
     variables = os.environ | {"LLM_USER_PATH": str(tmp_path)}
-    done = subprocess.run(command, env=variables, input="", capture_output=True, text=True)
+    done = run_python(*command, env=variables)
     assert (done.returncode, done.stdout.strip()) == (0, "It is 42."), done.stderr
     assert len(server.requests) == 6
 
