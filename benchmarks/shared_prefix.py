@@ -74,7 +74,9 @@ async def measure(work, spec, **options):
         server.validate = False
         model = server.model(spec, **options)
         server.reply("ok")
-        await Agent(None, model).ask("Load the SDK.")
+        warming = Agent(None, model)
+        await warming.ask("Load the SDK.")
+        assert warming.usage.cost is not None  # This loads the price list.
         server.respond = billing = Billing(BEGINS, ENDS, least=512 if "claude" in spec else 1024)
         began = time.perf_counter()
         await work(model)
