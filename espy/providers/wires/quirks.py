@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import attrs
 
 from espy.providers.wires.caching import AUTOMATIC, CacheRules
@@ -21,11 +23,22 @@ class Quirks:
             Completions only when `reasoning_effort` is `"none"`.
         calls_need_reasoning: It rejects an earlier tool call that has no `reasoning_content`.
         base64_embeddings: It can send vectors as base64, which is a quarter of the size of JSON numbers.
+        embedding_wire: The API through which it gives embeddings.
+        most_embedding_texts: How many texts go in one embedding request. OpenAI takes 2,048, but that many
+            long vectors would pass the limit on a reply's size.
         gets_openai_account: It may be sent the organization, project and custom headers that OpenAI's SDK
             reads from the environment.
         caching: The rules of its prompt cache, for each family of models. The first that fits is used.
         tpm_counts_output_limit: A request counts for at least its `max_tokens` against a limit of tokens.
         tpm_counts_cache_reads: Tokens that are read from the cache count against that limit.
+        file_types: The media types of the files that it takes, or how they begin. Text files go anywhere.
+        fetches_files: It fetches a file that is given by its URL.
+        most_file_bytes: The limit on the files of one request, before base64 makes them a third larger.
+        provider_tools: The names of the `ProviderTool`s that it runs.
+        lacks: The params and optional fields of its wire that it is known to reject.
+        seed_field: The Chat Completions field in which `seed` is sent.
+        logprobs_value: What its Chat Completions takes in the field `logprobs`.
+        reports_cost: The `cost` in a reply's usage is what it charged, in dollars.
     """
 
     output_limit_field: str = "max_tokens"
@@ -33,7 +46,17 @@ class Quirks:
     no_reasoning_with_tools: tuple[str, ...] = ()
     calls_need_reasoning: bool = False
     base64_embeddings: bool = False
+    embedding_wire: Literal["openai", "gemini"] = "openai"
+    most_embedding_texts: int = 1024
     gets_openai_account: bool = False
     caching: tuple[CacheRules, ...] = (AUTOMATIC,)
     tpm_counts_output_limit: bool = False
     tpm_counts_cache_reads: bool = True
+    file_types: tuple[str, ...] = ()
+    fetches_files: bool = False
+    most_file_bytes: int = 50 * 10**6
+    provider_tools: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    seed_field: str = "seed"
+    logprobs_value: int = True
+    reports_cost: bool = False
