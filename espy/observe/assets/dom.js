@@ -22,14 +22,60 @@ function el(spec, ...children) {
 
 const isObject = (value) => value != null && Object.getPrototypeOf(value) === Object.prototype;
 const listOf = (value) => (Array.isArray(value) ? value : []);
-const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
+const asText = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? ""));
 const oneLine = (value) => asText(value).slice(0, 200).trim().replace(/\s*\n\s*/g, " ↵ ");
+
+/** A value laid out as JSON is, but with its strings unescaped, so that code and paths read as they were written. */
+function readable(value, indent = "") {
+  const inner = `${indent}  `;
+  if (typeof value === "string") {
+    if (!indent) return value;
+    return value.includes("\n") ? `"""\n${inner}${value.replaceAll("\n", `\n${inner}`)}\n${indent}"""` : `"${value}"`;
+  }
+  if (!Array.isArray(value) && !isObject(value)) return asText(value);
+  const [open, close] = Array.isArray(value) ? "[]" : "{}";
+  const lines = Object.entries(value).map(([key, item]) => `${inner}${open === "{" ? `"${key}": ` : ""}${readable(item, inner)}`);
+  return lines.length ? `${open}\n${lines.join(",\n")}\n${indent}${close}` : open + close;
+}
+
+/** A line for each text. Of texts that begin alike at length, it shows the place where they part. */
+function toldApart(texts) {
+  const sorted = [...new Set(texts)].sort();
+  const alike = (one, other = "") => {
+    let length = 0;
+    while (length < one.length && one[length] === other[length]) length += 1;
+    return length;
+  };
+  const labels = new Map();
+  sorted.forEach((text, place) => {
+    const shared = Math.max(alike(text, sorted[place - 1]), alike(text, sorted[place + 1]));
+    // It starts a few characters early, at the start of a word if one is near.
+    const from = Math.max(text.lastIndexOf(" ", shared - 6) + 1, shared - 14);
+    labels.set(text, shared > 24 ? `…${oneLine(text.slice(from))}` : oneLine(text));
+  });
+  return texts.map((text) => labels.get(text));
+}
 
 const thousands = new Intl.NumberFormat("en");
 const figures = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const abridged = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const plural = (count, noun, ending = "s") => `${thousands.format(count)} ${noun}${count === 1 ? "" : ending}`;
 const dollars = (cost) => `$${cost >= 1 ? cost.toFixed(2) : figures.format(cost)}`;
+
+/** A function that writes these scores with the fewest digits that tell them apart, and rounds no whole number. */
+function scoreWriter(scores) {
+  const distinct = [...new Set(scores.filter(Number.isFinite))];
+  const withDigits = (digits) => {
+    const options = { maximumSignificantDigits: digits, maximumFractionDigits: 0, roundingPriority: "morePrecision" };
+    const plain = new Intl.NumberFormat("en", options);
+    const isExtreme = (score) => score !== 0 && (Math.abs(score) >= 1e15 || Math.abs(score) < 1e-6);
+    return (score) => (isExtreme(score) ? Number(score.toPrecision(digits)).toExponential() : plain.format(score));
+  };
+  let digits = 3;
+  while (digits < 17 && new Set(distinct.map(withDigits(digits))).size < distinct.length) digits += 1;
+  const write = withDigits(digits);
+  return (score) => (Number.isFinite(score) ? write(score) : score == null ? "" : oneLine(score).replace(/^(-?)inf$/, "$1∞"));
+}
 
 function timeSpan(seconds) {
   if (seconds < 0.9995) return `${seconds < 0.01 ? +(seconds * 1000).toFixed(1) : Math.round(seconds * 1000)} ms`;
@@ -48,14 +94,23 @@ function marked(text) {
 /** Text or JSON. A long one shows its beginning, and the first match if that comes later. */
 function textBlock(value) {
   const LIMIT = 3000;
-  const text = asText(value, 2);
+  const text = readable(value);
   const block = el(typeof value === "string" ? "div.text" : "div.text.code");
   const found = sought ? text.search(sought) : -1;
   const shown = found < LIMIT - 100 ? text.slice(0, LIMIT) : `${text.slice(0, 500)}\n…\n${text.slice(found - 200, found + 500)}`;
-  const showAll = () => block.replaceChildren(el("span", marked(text)));
+  const showAll = () => {
+    block.replaceChildren(el("span", marked(text)));
+    keepFocusAt(block);
+  };
   block.append(el("span", marked(shown)));
   if (shown !== text) block.append(el("button.more", { click: showAll }, `Show all ${plural(text.length, "character")}`));
   return block;
+}
+
+/** Put the keyboard's focus on what has taken the place of the button that had it. */
+function keepFocusAt(node) {
+  node.tabIndex = -1;
+  node.focus({ preventScroll: true });
 }
 
 /** A list of `[term, value]`, without those that have no value. */

@@ -1,16 +1,28 @@
 // The totals, the controls and the keyboard.
 
+/** Whether a call was made in this run, or why not. */
+function outcomeOf(step) {
+  if (step.replayed) return "replayed";
+  const unsent = step.kind === "model" && !step.usage.requests;
+  if (step.status === "denied" || (unsent && step.status === "error")) return "refused";
+  return step.status === "paused" || (unsent && step.status === "cancelled") ? "not made" : "made";
+}
+
 function showTotals() {
-  const usage = totalUsage(roots);
-  const count = (test) => thousands.format(steps.filter(test).length);
-  const failed = count((step) => step.status === "error" && step.kind !== "action");
-  const tools = count((step) => step.kind === "tool");
+  const usage = totalUsage(roots.map((root) => root.paid));
+  const calls = Object.groupBy(steps.filter((step) => step.kind === "model" || step.kind === "tool"), outcomeOf);
+  const count = (list) => list?.length > 0 && thousands.format(list.length);
+  const made = calls.made ?? [];
+  const failed = count(made.filter((step) => step.status === "error"));
   const totals = facts("dl", [
-    ["Model calls", count((step) => step.kind === "model")],
-    ["Tool calls", tools !== "0" && tools],
-    ["Failed calls", failed !== "0" && el("span.bad", failed)],
+    ["Model calls", count(made.filter((step) => step.kind === "model")) || "0"],
+    ["Tool calls", count(made.filter((step) => step.kind === "tool"))],
+    ["Failed calls", failed && el("span.bad", failed)],
+    ["Refused", count(calls.refused)],
+    ["Replayed", count(calls.replayed)],
     ["Tokens", thousands.format(usage.input_tokens + usage.output_tokens)],
     ["Cost", costText(usage)],
+    ["Cache saved", savingsView(usage)],
     ["Time", timeSpan(activeTime)],
   ]);
   $("totals").replaceChildren(...totals.children);
@@ -126,8 +138,8 @@ new ResizeObserver(() => drawRows()).observe($("steps"));
 
 showTotals();
 drawAxis();
-// The branches of a search or a vote start folded, so that they can be compared.
-for (const step of steps) step.collapsed = hasNote(step.above, "search", "vote");
+// The branches of a flow start folded, so that they can be compared.
+for (const step of steps) step.collapsed = hasNote(step.above, ...FLOWS);
 listRows();
-select(steps.find((step) => hasNote(step, "search", "vote")) ?? steps[0]);
+select(steps.find((step) => hasNote(step, ...FLOWS)) ?? steps[0]);
 $("steps").focus();

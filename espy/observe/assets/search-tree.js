@@ -3,13 +3,14 @@
 const NODE = { height: 26, row: 32, gap: 36, narrowest: 130, widest: 320 };
 const MANY_NODES = 120; // Past this, a node's weakest dead ends start folded.
 const KEPT_ENDS = 2;
+const MOST_CALLS = 10; // Of those that proposed or scored a node.
 
 function isSearch(data) {
   return Array.isArray(data?.nodes) && data.nodes.length > 0 && data.nodes.every(isObject);
 }
 
 /** The nodes, parents first, each with its `children`, `depth` and `verdict`. */
-function searchNodes(data) {
+function searchNodes(data, step, note) {
   const byId = new Map();
   const nodes = data.nodes.map((given) => {
     const node = { ...given, above: byId.get(given.parent), children: [] };
@@ -20,13 +21,20 @@ function searchNodes(data) {
     return node;
   });
   const best = byId.get(data.best);
-  for (let node = best; node; node = node.above) node.verdict = "winning";
+  // Only a search that was solved has a winner. Any other ends with the best that it found.
+  for (let node = best; node; node = node.above) node.verdict = data.stopped === "solved" ? "winning" : "leading";
+  linkNodes(nodes, step, note);
+  const write = scoreWriter(nodes.map((node) => node.score));
+  for (const node of nodes) node.scoreText = write(node.score);
   return { nodes, best };
 }
 
-/** The children to draw: all that lead on, the best dead ends, and one stand-in for the rest. */
+const isOnBestPath = (node) => node.verdict === "winning" || node.verdict === "leading";
+const isSought = (node) => Boolean(sought?.test(`${asText(thoughtOf(node))}\n${asText(node.error ?? "")}`));
+
+/** The children to draw: all that lead on or are sought, the best dead ends, and one stand-in for the rest. */
 function shownChildren(node) {
-  const ends = node.children.filter((child) => !child.children.length && child.verdict !== "winning");
+  const ends = node.children.filter((child) => !child.children.length && !isOnBestPath(child) && !isSought(child));
   if (!node.folded || ends.length <= KEPT_ENDS + 1) return node.children;
   const strength = (end) => (Number.isFinite(end.score) ? end.score : -Number.MAX_VALUE);
   const hidden = new Set(ends.sort((a, b) => strength(b) - strength(a)).slice(KEPT_ENDS));
@@ -61,8 +69,6 @@ function layOut(nodes) {
   return { drawn, columns: free.length, rows: drawn.reduce((most, node) => Math.max(most, node.row + 1), 0) };
 }
 
-const scoreText = (score) => (Number.isFinite(score) ? figures.format(score) : score == null ? "" : oneLine(score));
-
 /** A state often repeats its parent's and adds a line, and only that line tells it from its siblings. */
 function thoughtOf(node) {
   const [before, state] = [node.above?.state, node.state];
@@ -75,23 +81,43 @@ function thoughtOf(node) {
 /** As wide as each column's text needs, but narrower, down to a point, if the tree then fits the room. */
 function columnWidths(drawn, columns, room) {
   const needs = Array(columns).fill(70);
+  const least = Array(columns).fill(0); // A score is never cut short.
   const ruler = el("canvas").getContext("2d");
   ruler.font = `600 12px ${getComputedStyle(document.body).fontFamily}`;
   for (const node of drawn) {
-    const { width } = ruler.measureText(oneLine(thoughtOf(node)) + (node.error ? "error" : scoreText(node.score)));
-    needs[node.depth] = Math.max(needs[node.depth], Math.ceil(width) + 26);
+    const score = ruler.measureText(node.error ? "error" : (node.scoreText ?? "")).width;
+    const thought = ruler.measureText(oneLine(thoughtOf(node))).width;
+    needs[node.depth] = Math.max(needs[node.depth], Math.ceil(thought + score) + 26);
+    least[node.depth] = Math.max(least[node.depth], Math.ceil(score) + 70);
   }
-  const capped = (cap) => needs.map((need) => Math.min(need, cap));
+  const capped = (cap) => needs.map((need, column) => Math.min(need, Math.max(cap, least[column])));
   let cap = NODE.widest;
   while (cap > NODE.narrowest && capped(cap).reduce((sum, width) => sum + NODE.gap + width) > room) cap -= 5;
   return capped(cap);
 }
 
-function searchView(data) {
-  const { nodes, best } = searchNodes(data);
+/** The model calls inside a step of a search, each with what it was asked and what it replied. */
+function callsView(title, step) {
+  if (!step) return null;
+  const calls = [step];
+  for (const each of calls) calls.push(...each.children);
+  const asked = calls.filter((each) => each.kind === "model").sort((a, b) => a.time - b.time);
+  const exchanges = asked.slice(0, MOST_CALLS).map((call) => [
+    latestIds(call).map((id) => messageView(values.get(id))),
+    call.reply ? messageView(valueOf(call.reply)) : call.error && el("div.failure", textBlock(valueOf(call.error).message)),
+  ]);
+  const link = el("button.link", { click: () => goTo(step) }, step.name);
+  const about = asked.length ? plural(asked.length, "model call") : "no model call";
+  const more = asked.length > MOST_CALLS && el("p.aside", `The other ${asked.length - MOST_CALLS} are inside its step.`);
+  return el("div.calls", el("h4", title, link, el("small", about)), exchanges.flat(), more);
+}
+
+function searchView(data, step, note) {
+  const { nodes, best } = searchNodes(data, step, note);
   for (const node of nodes) node.folded = nodes.length > MANY_NODES;
   const canvas = el("div.canvas");
-  const chosen = el("div.chosen", { "aria-live": "polite" });
+  const frame = el("div.search-tree", canvas);
+  const chosen = el("div.chosen");
   const count = (verdict) => nodes.filter((node) => node.verdict === verdict).length;
 
   function choose(node) {
@@ -99,12 +125,30 @@ function searchView(data) {
     node.button?.setAttribute("aria-current", "true");
     const path = [];
     for (let each = node; each; each = each.above) path.push(each);
-    const thoughts = path.reverse().map((each) => el("li", textBlock(thoughtOf(each)), el("b", scoreText(each.score))));
+    const thoughts = path.reverse().map((each) => el("li", textBlock(thoughtOf(each)), el("b", each.scoreText)));
+    const bestTitle = node.verdict === "winning" ? "Winning path" : "Best path found";
     chosen.replaceChildren(
-      el("h4", node === best ? "Winning path" : `Path to this ${node.verdict} node`),
+      el("h4", { "aria-live": "polite" }, node === best ? bestTitle : `Path to this ${node.verdict} node`),
       el(`ol.path.${node.verdict}`, thoughts),
       node.error ? el("div.failure", textBlock(node.error)) : "",
+      callsView("Scored by", node.scored) ?? "",
+      callsView("Proposed by", proposerOf(node)) ?? "",
+      (node.error && callsView("Expanded by", node.expanded.at(-1))) || "",
     );
+  }
+
+  function center(node) {
+    const { offsetLeft, offsetTop, offsetWidth } = node.button;
+    frame.scrollTo(offsetLeft + 14 - (frame.clientWidth - offsetWidth) / 2, offsetTop + 14 - (frame.clientHeight - NODE.height) / 2);
+  }
+
+  /** Scroll so that what was chosen begins just below the tree, which sticks to the top of the pane. */
+  function showChosen() {
+    const pane = $("details");
+    const { top } = chosen.getBoundingClientRect();
+    const room = pane.getBoundingClientRect();
+    const covered = top < frame.getBoundingClientRect().bottom - 1;
+    if (covered || top > room.bottom - room.height / 3) pane.scrollTop += top - room.top - frame.offsetHeight;
   }
 
   function nodeButton(node, place) {
@@ -116,12 +160,16 @@ function searchView(data) {
       };
       return el("button.node.more", { style: place, click: unfold }, `${node.hides} more`);
     }
+    const click = () => {
+      choose(node);
+      showChosen();
+    };
     const title = `${asText(node.state).slice(0, 1000)}\n${node.verdict}`;
     node.button = el(
       `button.node.${node.verdict}.${node === best ? "best" : ""}`,
-      { style: place, title, click: () => choose(node) },
+      { style: place, title, click },
       el("span", marked(oneLine(thoughtOf(node)))),
-      el("b", node.error ? "error" : scoreText(node.score)),
+      el("b", node.error ? "error" : node.scoreText),
     );
     return node.button;
   }
@@ -137,7 +185,7 @@ function searchView(data) {
       const [from, to, bend] = [middle(node.above), middle(node), left(node) - NODE.gap / 2];
       return `M${left(node) - NODE.gap} ${from}C${bend} ${from} ${bend} ${to} ${left(node)} ${to}`;
     };
-    const edges = ["pruned", "failed", "kept", "winning"].map((verdict) => {
+    const edges = ["pruned", "failed", "kept", "leading", "winning"].map((verdict) => {
       const children = drawn.filter((node) => node.above && node.verdict === verdict);
       return el(`path.${verdict}`, { d: children.map(curve).join("") });
     });
@@ -149,12 +197,15 @@ function searchView(data) {
   }
 
   draw();
-  if (best) choose(best);
-  const summary = [oneLine(data.strategy), plural(nodes.length, "node"), data.stopped && `stopped: ${oneLine(data.stopped)}`];
-  const key = ["winning", "kept", "pruned", "failed"].filter(count).map((verdict) => el(`li.${verdict}`, `${count(verdict)} ${verdict}`));
-  return section(
-    ["Search", el("small", summary.filter(Boolean).join(" · ")), el("ul.key", key)],
-    el("div.search-tree", canvas),
-    chosen,
-  );
+  const first = nodes.find(isSought) ?? best;
+  if (first) {
+    choose(first);
+    whenShown.push(() => {
+      center(first);
+      first.button.scrollIntoView({ block: "nearest", inline: "nearest" });
+    });
+  }
+  const summary = [oneLine(data.strategy), plural(nodes.length, "node"), data.solved === false && "not solved"];
+  const key = ["winning", "leading", "kept", "pruned", "failed"].filter(count).map((verdict) => el(`li.${verdict}`, `${count(verdict)} ${verdict}`));
+  return section([...flowTitle("Search", summary, data.stopped), el("ul.key", key)], frame, chosen);
 }

@@ -19,6 +19,7 @@ function listRows() {
     if (!step.collapsed) for (const child of step.children.toReversed()) todo.push(child);
   }
   $("rows").style.height = `${view.rows.length * ROW}px`;
+  $("fold").textContent = canCollapse() ? "Collapse" : "Expand";
   drawRows();
 }
 
@@ -41,6 +42,14 @@ function foldedCalls(step) {
   const inside = step.collapsed ? step.children.slice(0, 40) : [];
   for (const each of inside) inside.push(...each.children.slice(0, 40 - inside.length));
   return inside.filter((each) => each.kind !== "action");
+}
+
+function scoreBadge(step) {
+  const isScored = (each) => each.name === "evaluate" && hasNote(each.above, "search");
+  const scoreOf = (each) => (isScored(each) ? each.result : each.sample?.score);
+  if (scoreOf(step) == null) return null;
+  step.above.writeScore ??= scoreWriter(step.above.children.map(scoreOf));
+  return el("span.badge", step.above.writeScore(scoreOf(step)));
 }
 
 function rowView(step) {
@@ -67,7 +76,8 @@ function rowView(step) {
       statusBadge(step),
       [...new Set(step.notes.map((note) => note.name))].slice(0, 2).map((name) => el("span.badge.note", oneLine(name))),
       el("span.preview", marked(previewOf(step))),
-      hasNote(step.above, "search") && Number.isFinite(step.result) && el("span.badge", scoreText(step.result)),
+      scoreBadge(step),
+      step.sample && step.status === "ok" && fateBadge(step.sample),
     ),
     el("span.number", step.tokens > 0 && abridged.format(step.tokens)),
     el("span.number", step.end !== undefined && timeSpan(step.duration)),
@@ -118,13 +128,19 @@ function collapse(step, collapsed) {
   listRows();
 }
 
+/** Select a step that the details lead to. The button that was pressed goes, so the focus needs a new place. */
+function goTo(step) {
+  select(step);
+  $("details").focus();
+}
+
+// A lone root stays open: folded, the whole trace would be one row.
+const isFoldable = (step) => step.children.length > 0 && (Boolean(step.above) || roots.length > 1);
+const canCollapse = () => view.rows.some((step) => isFoldable(step) && !step.collapsed);
+
 function collapseAll() {
-  // A lone root stays open: folded, the whole trace would be one row.
-  const foldable = steps.filter((step) => step.children.length && (step.above || roots.length > 1));
-  const collapsed = foldable.some((step) => !step.collapsed && isListed(step));
-  for (const step of steps) step.collapsed = false;
-  for (const step of foldable) step.collapsed = collapsed;
-  $("fold").textContent = collapsed ? "Expand" : "Collapse";
+  const collapsed = canCollapse();
+  for (const step of steps) step.collapsed = collapsed && isFoldable(step);
   listRows();
   let step = view.selected;
   while (step && !isListed(step)) step = step.above;

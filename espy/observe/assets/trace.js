@@ -80,19 +80,40 @@ for (const step of steps) {
   stepsById.set(step.id, step);
 }
 
-function totalUsage(parts) {
+function totalUsage(usages) {
   const total = { requests: 0, input_tokens: 0, output_tokens: 0, cached_tokens: 0, reasoning_tokens: 0, cost: 0 };
-  for (const { usage } of parts) {
-    for (const name in total) total[name] += Number(usage[name]) || 0;
+  Object.assign(total, { cache_write_tokens: 0, cache_savings: 0 });
+  const names = Object.keys(total);
+  for (const usage of usages) {
+    for (const name of names) total[name] += Number(usage[name]) || 0;
     total.unpriced ||= usage.unpriced || usage.cost === null;
   }
   return total;
 }
 
+/** What the step used, less what was replayed inside it. */
+function paidUsage(step) {
+  if (step.replayed) return totalUsage([]);
+  const paid = { ...step.usage };
+  for (const child of step.children.filter((each) => each.paid !== each.usage)) {
+    for (const name in paid) if (name !== "unpriced") paid[name] -= child.usage[name] - child.paid[name];
+  }
+  if (paid.requests === step.usage.requests) return step.usage;
+  return paid.requests > 0 ? paid : totalUsage([]);
+}
+
 for (const step of steps.toReversed()) {
-  step.usage = totalUsage(step.usage ? [step] : step.children);
+  step.usage = totalUsage(step.usage ? [step.usage] : step.children.map((child) => child.usage));
+  step.paid = paidUsage(step);
   step.tokens = step.usage.input_tokens + step.usage.output_tokens;
   if (step.above) step.above.last = Math.max(step.above.last, step.last);
+}
+
+/** What a provider's prompt cache did: the dollars if they are known, and the share of the input that it held. */
+function savingsView({ cache_savings: saved, cached_tokens: read, input_tokens: input }) {
+  const share = read > 0 && `${Math.round((100 * read) / input)}% of input`;
+  if (Math.abs(saved) < 1e-12) return share;
+  return [saved > 0 ? dollars(saved) : `−${dollars(-saved)}`, el("small", share || "written, not yet read")];
 }
 
 function costText({ cost, unpriced, requests }) {
@@ -124,11 +145,24 @@ let activeTime = 0;
 const callText = (call) => `${call?.name}(${asText(call?.malformed ?? call?.args)})`;
 const saidIn = (message) => [textOf(message), ...listOf(message?.tool_calls).map(callText)].join(" ");
 
+/** All that the page shows of a message, as texts. */
+function shownOf(message) {
+  const calls = listOf(message?.tool_calls).flatMap((call) => [call?.id, callText(call), readable(call?.malformed ?? call?.args)]);
+  const cited = listOf(message?.citations).flatMap((citation) => [citation?.source, citation?.title, citation?.text]);
+  const files = partsOf(message).map((part) => part?.name);
+  return [textOf(message), message?.reasoning, message?.name, message?.tool_call_id, ...calls, ...cited, ...files].map((each) => asText(each ?? ""));
+}
+
 const hasNote = (step, ...names) => Boolean(step?.notes.some((note) => names.includes(note.name)));
 
 function previewOf(step) {
   // The states of a search tend to begin alike.
   if (step.args && hasNote(step.above, "search")) return oneLine(asText(valueOf(step.args)).trim().split("\n").at(-1));
+  // The samples of a flow are all given the same, and differ in what they give.
+  if (step.sample?.answer != null) return step.sample.label;
+  if (step.kind === "action" && hasNote(step.above, ...SAMPLES_IN.keys())) {
+    return oneLine(step.error ? valueOf(step.error).message : valueOf(step.result));
+  }
   if (step.kind === "model") return oneLine(step.reply ? saidIn(valueOf(step.reply)) : valueOf(step.error)?.message);
   if (step.kind === "tool") return oneLine(valueOf(step.args));
   return oneLine(step.prompt ? textOf(valueOf(step.prompt)) : valueOf(step.args ?? step.result));
@@ -136,23 +170,24 @@ function previewOf(step) {
 
 const replies = new Set(steps.map((step) => step.reply?.$ref));
 
-/** The steps that hold what is sought. A message counts where it is new, and not in every later call. */
+/** The steps that show what is sought. A message or a tool counts where it is new, and not in every later call. */
 function stepsMatching(pattern) {
-  const holds = (value) =>
-    value !== null && typeof value === "object" && !JSON.isRawJSON?.(value)
-      ? Object.entries(value).some(([key, item]) => (!Array.isArray(value) && pattern.test(key)) || holds(item))
-      : value != null && pattern.test(asText(value));
+  // A row shows a value as compact JSON, and the details lay it out.
+  const holds = (value) => value != null && (pattern.test(readable(value)) || pattern.test(asText(value)));
   const tested = new Map();
   const says = (id) => {
-    const message = values.get(id);
-    if (!tested.has(id)) tested.set(id, holds([saidIn(message), message?.reasoning]));
+    if (!tested.has(id)) tested.set(id, shownOf(values.get(id)).some(holds));
     return tested.get(id);
   };
+  const offered = new Set();
   return steps.filter((step) => {
     const error = valueOf(step.error);
-    const notes = step.notes.map((note) => [note.name, valueOf(note.data)]);
-    const fields = [step.name, step.agent, step.trigger, step.system, step.args, step.result].map(valueOf);
-    if (holds([fields, error?.type, error?.message, notes])) return true;
+    const schemas = [...listOf(valueOf(step.tools)), step.output?.$ref].filter((id) => id && !offered.has(id) && offered.add(id));
+    const fields = [step.name, step.agent, step.trigger, step.call_id, step.answered_by, step.system, step.args, step.result];
+    const shown = [...fields.map(valueOf), error?.type, error?.message, ...Object.entries(valueOf(step.params) ?? {}).flat()];
+    for (const note of step.notes) shown.push(note.name, ...Object.entries(valueOf(note.data) ?? {}).flat());
+    for (const id of schemas) shown.push(...Object.values(values.get(id) ?? {}));
+    if (shown.some(holds)) return true;
     const ids = step.list ? [...latestIds(step), ...lists.get(step.list).parts.map((part) => part.id)] : [];
     return [...ids.filter((id) => !replies.has(id)), step.prompt?.$ref, step.reply?.$ref].some((id) => id && says(id));
   });
