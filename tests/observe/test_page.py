@@ -1,17 +1,20 @@
 """The page, in headless Chromium. Every test also checks that it asks for nothing and logs no error."""
 
+import dataclasses
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import anyio
 import pytest
 
-from espy import Agent, Image, Message, ToolCall
+from espy import Agent, Budget, BudgetError, Image, Message, Price, ToolCall, Usage, journal
 from espy.flows import SelfConsistency, TreeOfThought, fan_out
 from espy.observe import Trace, write_page
 from espy.testing import ScriptedModel
 from tests.helpers import echoing
+from tests.observe import flowing
 from tests.observe.runs import SAMPLE, crossing
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
@@ -89,7 +92,8 @@ def test_the_run_is_a_tree_with_totals(show):
         [2, "io_completion"],
     ]
     totals = facts(tab, "#totals")
-    assert (totals["Model calls"], totals["Tool calls"], totals["Failed calls"]) == ("7", "3", "1")
+    assert (totals["Model calls"], totals["Tool calls"], totals["Failed calls"]) == ("7", "2", "1")
+    assert totals["Refused"] == "1"
     assert (totals["Tokens"], totals["Cost"]) == ("10,949", "$0.0113")
     assert tab.title() == "trace-v1.jsonl · espy"
 
@@ -173,10 +177,10 @@ def test_a_vote_shows_its_counts(show):
     assert most == pytest.approx(3 * less, abs=1)
 
 
-def test_a_search_shows_its_scores_pruned_branches_and_winning_path(show):
+def test_a_search_shows_its_scores_pruned_branches_and_best_path(show):
     tab = show()
     choose(tab, "TreeOfThought")
-    expect(tab.locator(".node.winning")).to_have_text(["camp", "east0.6", "east>cave0.95"])
+    expect(tab.locator(".node.leading")).to_have_text(["camp", "east0.6", "east>cave0.95"])
     expect(tab.locator(".node.pruned")).to_have_text(["north>hill0.3", "north>lake0.1", "south0.2"])
     expect(tab.locator(".path .text")).to_have_text(["camp", "east", "east>cave"])
     assert tab.locator(".node > span").evaluate_all("all => all.every(s => s.scrollWidth <= s.clientWidth)")
@@ -200,6 +204,159 @@ def test_a_large_search_folds_its_weakest_ends(show):
     expect(tab.locator(".node > span")).to_have_text(["0", "148", "149", "150"])
     tab.get_by_role("button", name="147 more").click()
     expect(tab.locator(".node")).to_have_count(151)
+
+
+def in_view(tab, locator, pane="#details"):
+    """Whether the middle of the element is on the screen, inside the pane and under nothing else."""
+    test = """(node, pane) => {
+        const { x, y, width, height } = node.getClientRects()[0];
+        const top = document.elementFromPoint(x + width / 2, y + height / 2);
+        return node.contains(top) && Boolean(top.closest(pane));
+    }"""
+    return locator.evaluate(test, pane)
+
+
+def test_a_node_shows_the_calls_that_proposed_and_scored_it(show):
+    tab = show(flowing.search)
+    tab.locator(".node", has_text="('go', 1, 2)").click()
+    expect(tab.locator(".calls .message .text")).to_have_text(
+        [
+            "How good is ('go', 1, 2)?",
+            "On: How good is ('go', 1, 2)?",
+            "What can follow ('go', 1)?",
+            "On: What can follow ('go', 1)?",
+        ]
+    )
+    assert in_view(tab, tab.locator(".node[aria-current]"))
+    expect(tab.locator(".node b")).to_contain_text(["", "-∞", "15,001", "-∞", "15,002", "15,003"])
+    assert tab.locator(".node b").evaluate_all("all => all.every(b => b.scrollWidth <= b.clientWidth)")
+    tab.get_by_role("button", name="evaluate").click()
+    expect(tab.locator(SELECTED)).to_contain_text('["go",1,2]')
+
+
+@pytest.mark.parametrize(("goal", "title"), [(("go", 2, 1), "Winning path"), (None, "Best path found")])
+def test_only_a_solved_search_has_a_winner(show, goal, title):
+    tab = show(partial(flowing.search, solved=lambda state: state == goal))
+    expect(tab.locator(".chosen > h4")).to_have_text(title)
+    expect(tab.locator(".node.winning")).to_have_count(3 if goal else 0)
+
+
+def test_the_page_scrolls_to_the_best_node_to_a_choice_and_to_a_match(show):
+    tab = show(flowing.large_search)
+    best = tab.locator(".node.best")
+    assert in_view(tab, best)
+    tab.set_viewport_size({"width": 400, "height": 700})
+    choose(tab, "TreeOfThought")
+    assert in_view(tab, best)
+    best.click()
+    assert in_view(tab, best) and in_view(tab, tab.locator(".path li").first)
+
+    tab.fill("#search", "('go', 1, 1)")  # A weak end, which was folded away.
+    expect(tab.locator(".node[aria-current] span")).to_have_text("('go', 1, 1)")
+    assert in_view(tab, tab.locator(".node[aria-current]"))
+
+
+def test_a_typed_vote_shows_each_answer_and_what_became_of_it(show):
+    tab = show(flowing.typed_vote)
+    expect(tab.locator(".row.sample .preview")).to_have_text(["7", "42", "-1", "42", "0"])
+    for place in (".row.sample", ".ballots"):
+        expect(tab.locator(f"{place} .badge")).to_have_text(["adopted", "left out", "abstained"])
+    expect(tab.locator(".why")).to_contain_text("A count is never negative.")
+    tab.get_by_role("button", name="#3").click()
+    expect(tab.locator(SELECTED)).to_contain_text("-1")
+
+
+def test_long_answers_are_shown_where_they_differ(show):
+    tab = show(flowing.long_vote)
+    expect(tab.locator(".vote .answer")).to_have_text(["…answer is 42", "…answer is 41"])
+
+
+def test_best_of_n_shows_its_scores(show):
+    tab = show(flowing.best_of)
+    expect(tab.locator(".samples b")).to_have_text(["1,231", "1,234", "1,226", "-∞", ""])
+    expect(tab.locator(".samples .winner .answer")).to_have_text("Rest, assured")
+    expect(tab.locator(".samples .badge")).to_have_text(["adopted", "failed"])
+
+
+def test_refine_shows_each_try_with_its_feedback(show):
+    tab = show(flowing.refine)
+    expect(tab.locator(".tries > li > .text")).to_have_text(list(map(flowing.CODE.format, "-*+")))
+    expect(tab.locator(".feedback .text")).to_have_text(["add(2, 3) must be 5."] * 2)
+    expect(tab.locator("#details h3").first).to_contain_text("passed the check")
+
+
+def test_a_cascade_shows_each_model_and_why_it_moved_on(show):
+    tab = show(flowing.cascade)
+    expect(tab.locator(".tries .link")).to_have_text(["acme:tiny", "acme:small", "acme:large"])
+    expect(tab.locator(".tries .badge")).to_have_text(["failed", "rejected", "adopted"])
+
+
+def test_the_header_counts_what_was_paid_for_and_what_the_cache_saved(show, tmp_path):
+    usage = Usage(requests=1, input_tokens=1_000_000, cached_tokens=500_000)
+
+    async def run(trace):
+        model = ScriptedModel(lambda _: Message("assistant", "ok", usage=usage), price=Price(4, 0, cached=1))
+
+        async def talk(agent, prompts):
+            for prompt in prompts:
+                await agent.ask(prompt)
+
+        with journal(tmp_path / "journal.jsonl"):
+            await Agent(None, model).do_action(talk, ["One"])
+        with journal(tmp_path / "journal.jsonl"):
+            await Agent(None, model, listeners=[trace]).do_action(talk, ["One", "Two"])
+        with pytest.raises(BudgetError):
+            await Agent(None, model, listeners=[trace], budget=Budget(requests=0)).ask("Three")
+
+    totals = facts(show(run), "#totals")
+    del totals["Time"]
+    assert totals == {
+        "Model calls": "1",
+        "Refused": "1",
+        "Replayed": "1",
+        "Tokens": "1,000,000",
+        "Cost": "$2.50",
+        "Cache saved": "$1.50" + "50% of input",
+    }
+
+
+def test_whatever_is_shown_can_be_found_and_is_scrolled_to(show):
+    @dataclasses.dataclass
+    class Report:
+        text: str
+
+    def pack(item: str, path: str, code: str) -> str:
+        """Stow a thing."""
+        return "packed"
+
+    async def report(agent):
+        await agent.ask("Pack.")
+        return Report("line\n" * 9000 + "the very end")
+
+    async def run(trace):
+        args = {"item": "nuts", "path": "C:\\Users\\me", "code": "if ready:\n    go()\n" + "wait()\n" * 99 + "halt()"}
+        model = ScriptedModel([ToolCall("call_x7", "pack", args), "Done."])
+        await Agent(None, model, tools=[pack], listeners=[trace]).do_action(report)
+
+    tab = show(run)
+    for text in ('"item": "nuts"', "call_x7", "C:\\Users\\me", "halt()", "Stow a thing", "the very end"):
+        tab.fill("#search", text)
+        expect(tab.locator("#details mark").first).to_have_text(text)
+        assert in_view(tab, tab.locator("#details mark").first), text
+    tab.get_by_role("button", name="Show all").press("Enter")
+    expect(tab.locator("#details .text:focus")).to_contain_text("the very end")
+    press(tab, "Escape", "Escape")
+    tab.locator(".row:has(.dot.tool)").click()
+    assert "    if ready:\n        go()\n" in tab.inner_text(".box")
+
+
+def test_the_fold_button_says_what_it_will_do(show):
+    tab = show(flowing.long_vote)
+    for label, rows in [("Expand", 7), ("Collapse", 4)]:
+        tab.get_by_role("button", name=label).click()
+        expect(tab.locator(".row")).to_have_count(rows)
+    press(tab, "j", "l")
+    expect(tab.locator("#fold")).to_have_text("Collapse")
 
 
 def test_a_note_shows_its_fields(show):
@@ -290,7 +447,10 @@ def test_text_stays_text_wherever_it_stands(show):
         await agent.ask([ATTACK, Image("https://pictures.invalid/a.png"), Image(b"<svg/>", "image/svg+xml")])
         await agent.do_action(SelfConsistency(1, key=str), prompt=ATTACK)
         await agent.do_action(TreeOfThought(lambda *_: [ATTACK], lambda *_: 1, depth=1), "root")
-        for name in (ATTACK, "vote", "search"):
+        sample = dict.fromkeys(["answer", "key", "score", "feedback", "model", "error"], ATTACK)
+        for name, field in {"vote": "ballots", "best_of": "samples", "refine": "tries", "cascade": "steps"}.items():
+            await agent.note(name, **{field: [sample]}, counts=[[ATTACK, 1]], stopped=ATTACK)
+        for name in (ATTACK, "vote", "search", "best_of"):
             await agent.note(name, **{ATTACK: {"constructor": 1}}, counts=[{"1": 1}], nodes=[ATTACK])
 
     tab = show(run)

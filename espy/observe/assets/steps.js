@@ -56,7 +56,7 @@ function rowView(step) {
   const parent = step.children.length > 0;
   const around = view.matches && !view.matches.has(step);
   return el(
-    `div.row.${around ? "around" : ""}`,
+    `div.row.${around ? "around" : ""}.${step.sample ? "sample" : ""}`,
     {
       id: `row-${step.row}`,
       role: "treeitem",
