@@ -14,7 +14,16 @@ from espy.observe.reading import read_trace
 from espy.storage import write_atomically
 
 ASSETS = Path(__file__).parent / "assets"
-SCRIPTS = ("dom.js", "trace.js", "links.js", "notes.js", "search-tree.js", "details.js", "steps.js", "main.js")
+SCRIPTS = (
+    "dom.js",
+    "trace.js",
+    "links.js",
+    "notes.js",
+    "search-tree.js",
+    "details.js",
+    "steps.js",
+    "main.js",
+)
 
 
 def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[str]) -> None:

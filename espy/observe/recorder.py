@@ -291,6 +291,9 @@ def _usage(usage: Usage) -> str:
             f',"cached_tokens":{usage.cached_tokens},"reasoning_tokens":{usage.reasoning_tokens},'
             f'"cache_write_tokens":{usage.cache_write_tokens}'
         )
+        savings = usage.cache_savings
+        if savings and math.isfinite(savings):
+            fields += f',"cache_savings":{float(savings)}'
     return f',"usage":{{{fields}}}'
 
 

@@ -53,7 +53,9 @@ async def refine(trace):
 
 async def cascade(trace):
     replies = {"tiny": ProviderError("No such model."), "small": "I am not sure.", "large": "Canberra."}
-    models = [ScriptedModel([reply], name=f"acme:{name}", price=Price(1, 5)) for name, reply in replies.items()]
+    models = [
+        ScriptedModel([reply], name=f"acme:{name}", price=Price(1, 5)) for name, reply in replies.items()
+    ]
     flow = Cascade(models, lambda _, answer: "not sure" not in answer)
     await run_flow(agent_saying(trace, []), flow, prompt="The capital of Australia?")
 

@@ -334,7 +334,11 @@ def test_whatever_is_shown_can_be_found_and_is_scrolled_to(show):
         return Report("line\n" * 9000 + "the very end")
 
     async def run(trace):
-        args = {"item": "nuts", "path": "C:\\Users\\me", "code": "if ready:\n    go()\n" + "wait()\n" * 99 + "halt()"}
+        args = {
+            "item": "nuts",
+            "path": "C:\\Users\\me",
+            "code": "if ready:\n    go()\n" + "wait()\n" * 99 + "halt()",
+        }
         model = ScriptedModel([ToolCall("call_x7", "pack", args), "Done."])
         await Agent(None, model, tools=[pack], listeners=[trace]).do_action(report)
 
@@ -448,7 +452,12 @@ def test_text_stays_text_wherever_it_stands(show):
         await agent.do_action(SelfConsistency(1, key=str), prompt=ATTACK)
         await agent.do_action(TreeOfThought(lambda *_: [ATTACK], lambda *_: 1, depth=1), "root")
         sample = dict.fromkeys(["answer", "key", "score", "feedback", "model", "error"], ATTACK)
-        for name, field in {"vote": "ballots", "best_of": "samples", "refine": "tries", "cascade": "steps"}.items():
+        for name, field in {
+            "vote": "ballots",
+            "best_of": "samples",
+            "refine": "tries",
+            "cascade": "steps",
+        }.items():
             await agent.note(name, **{field: [sample]}, counts=[[ATTACK, 1]], stopped=ATTACK)
         for name in (ATTACK, "vote", "search", "best_of"):
             await agent.note(name, **{ATTACK: {"constructor": 1}}, counts=[{"1": 1}], nodes=[ATTACK])

@@ -2,6 +2,7 @@
 
 const STATUSES = { error: "failed", paused: "paused", cancelled: "cancelled", denied: "denied", unfinished: "never ended" };
 const PAGE_OF_MESSAGES = 100;
+const whenShown = []; // What views want done once they are in the document, and so have a size.
 
 const statusClass = (step) => (Object.hasOwn(STATUSES, step.status) ? step.status : "ok");
 const statusBadge = (step) => statusClass(step) !== "ok" && el(`span.badge.${step.status}`, STATUSES[step.status]);
@@ -18,13 +19,13 @@ function partView(part) {
   if (!("file" in part)) return imageView(part.image);
   const url = asText(part.file);
   const where = url.startsWith("data:") ? asText(part.media_type) : `not loaded: ${oneLine(url)}`;
-  return el("p.aside", `File ${oneLine(asText(part.name))}, ${where}`);
+  return el("p.aside", marked(`File ${oneLine(asText(part.name))}, ${where}`));
 }
 
 function citationView(citation) {
   // A source is shown as text, never as a link, because a model's search chose it.
   const about = [citation?.title !== citation?.source && citation?.title, citation?.page && `page ${citation.page}`];
-  const label = el("small", about.filter(Boolean).map(asText).join(" · "));
+  const label = el("small", marked(about.filter(Boolean).map(asText).join(" · ")));
   return el("div.call", el("b", marked(asText(citation?.source))), label, citation?.text && textBlock(citation.text));
 }
 
@@ -37,11 +38,11 @@ function messageView(message) {
   const role = ["system", "user", "assistant", "tool"].includes(message?.role) ? message.role : "user";
   const parts = partsOf(message).filter((part) => part !== "");
   const calls = listOf(message?.tool_calls).map((call) =>
-    el("div.call", el("b", marked(asText(call?.name))), el("small", asText(call?.id)), textBlock(call?.malformed ?? call?.args)),
+    el("div.call", el("b", marked(asText(call?.name))), el("small", marked(asText(call?.id))), textBlock(call?.malformed ?? call?.args)),
   );
   return el(
     `div.message.${role}.${message?.is_error ? "error" : ""}`,
-    el("h4", role, el("small", [message?.name, message?.tool_call_id, message?.is_error && "error"].filter(Boolean).join(" · "))),
+    el("h4", role, el("small", marked([message?.name, message?.tool_call_id, message?.is_error && "error"].filter(Boolean).join(" · ")))),
     message?.reasoning && el("div.reasoning", textBlock(message.reasoning)),
     parts.map(partView),
     calls,
@@ -57,17 +58,20 @@ function conversation(step) {
   const views = (from, to) => idsIn(list, from, to).map((id) => messageView(values.get(id)));
   let first = Math.max(0, list.length - Math.max(4, latestIds(step).length));
   // A search also finds messages further back, if this call was the first to send them.
-  const found = sought && list.parts.find((part) => part.id && sought.test(saidIn(values.get(part.id))));
+  const found = sought && list.parts.find((part) => part.id && shownOf(values.get(part.id)).some((text) => sought.test(text)));
   const early = found && found.at < first ? messageView(values.get(found.id)) : null;
   const label = () => `Show earlier messages (${thousands.format(first)})`;
   const earlier = el("button.more", { click: showEarlier }, label());
   function showEarlier() {
     const end = first;
     first = Math.max(0, end - PAGE_OF_MESSAGES);
-    earlier.after(...views(first, end));
+    const added = views(first, end);
+    earlier.after(...added);
     earlier.textContent = label();
     if (first <= found?.at) early?.remove();
-    if (!first) earlier.remove();
+    if (first) return;
+    earlier.remove();
+    keepFocusAt(added[0]);
   }
   const system = valueOf(step.system);
   return section(
@@ -81,13 +85,13 @@ function conversation(step) {
 
 function schemaView(schema) {
   const about = schema?.runs_at_provider ? "Runs at the provider" : oneLine(schema?.description);
-  const summary = el("summary", el("b", asText(schema?.name)), el("span", about));
+  const summary = el("summary", el("b", marked(asText(schema?.name))), el("span", about));
   return el("details.schema", summary, schema?.description && textBlock(schema.description), textBlock(schema?.parameters));
 }
 
 function modelSections(step) {
   const tools = listOf(valueOf(step.tools)).map((id) => schemaView(values.get(id)));
-  const params = Object.entries(valueOf(step.params) ?? {}).map(([name, value]) => [name, textBlock(value)]);
+  const params = Object.entries(valueOf(step.params) ?? {}).map(([name, value]) => [marked(name), textBlock(value)]);
   const reply = valueOf(step.reply);
   return [
     conversation(step),
@@ -113,6 +117,7 @@ function measures(step) {
   const { usage } = step;
   const including = (total, part, name) =>
     step.tokens > 0 && [thousands.format(total), part > 0 && el("small", `${thousands.format(part)} ${name}`)];
+  const line = (value) => value != null && marked(oneLine(value));
   return facts("dl.measures", [
     ["Started", el("time", { title: new Date(step.time * 1000).toString() }, new Date(step.time * 1000).toLocaleTimeString())],
     ["Took", step.end !== undefined && timeSpan(step.duration)],
@@ -120,11 +125,12 @@ function measures(step) {
     ["Requests", usage.requests > (step.kind === "model" ? 1 : 0) && thousands.format(usage.requests)],
     ["Tokens in", including(usage.input_tokens, usage.cached_tokens, "cached")],
     ["Tokens out", including(usage.output_tokens, usage.reasoning_tokens, "reasoning")],
-    ["Cost", costText(usage)],
-    ["Agent", step.agent],
-    ["Trigger", oneLine(step.trigger)],
-    ["Answered by", oneLine(step.answered_by)],
-    ["Call", oneLine(step.call_id)],
+    ["Cost", costText(usage) && [costText(usage), step.paid !== usage && el("small", `${costText(step.paid) ?? "nothing"} paid in this run`)]],
+    ["Cache saved", savingsView(usage)],
+    ["Agent", line(step.agent)],
+    ["Trigger", line(step.trigger)],
+    ["Answered by", line(step.answered_by)],
+    ["Call", line(step.call_id)],
   ]);
 }
 
@@ -142,9 +148,21 @@ function showDetails(step) {
     measures(step),
     step.status === "unfinished" && el("p.aside", "The trace has no end for this step: it was still running, or its process was killed."),
     error && el(`div.failure.${statusClass(step)}`, el("b", marked(asText(error.type))), textBlock(error.message)),
-    step.notes.map(noteView),
+    step.notes.map((note) => noteView(note, step)),
     step.kind === "model" ? modelSections(step) : callSections(step),
   );
   $("details").replaceChildren(view);
   $("details").scrollTop = 0;
+  for (const finish of whenShown.splice(0)) finish();
+  showFirstMatch();
+}
+
+function showFirstMatch() {
+  const match = $("details").querySelector("mark");
+  if (!match) return;
+  const folded = match.closest("details");
+  if (folded && !match.closest("summary")) folded.open = true;
+  const room = $("details").getBoundingClientRect();
+  // A search's tree has already scrolled to its own match.
+  if (match.getBoundingClientRect().bottom > room.bottom) match.scrollIntoView({ block: "center", inline: "nearest" });
 }
