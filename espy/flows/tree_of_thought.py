@@ -143,6 +143,11 @@ def _question(agent: Agent, state: Any) -> Any:
     return state
 
 
+def _repr_field(state: Any) -> dict[str, str]:
+    """A trace has a step's state by its `repr`, so the page needs that to find a node's steps."""
+    return {} if isinstance(state, str) or repr(state) == str(state) else {"repr": repr(state)}
+
+
 def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
     """The tree as traces keep it. JSON has no infinity, so such a score is text, under `infinite`."""
     ids: dict[Node[Any] | None, int] = {node: number for number, node in enumerate(root.walk())}
@@ -157,6 +162,7 @@ def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
         }
         | ({"finished": True} if node.finished else {})
         | ({"infinite": str(node.score)} if node.score in (math.inf, -math.inf) else {})
+        | _repr_field(node.state)
         for node in root.walk()
     ]
     return {"best": ids[frontier[0]] if frontier else None, "nodes": nodes}

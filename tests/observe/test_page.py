@@ -241,6 +241,23 @@ def test_only_a_solved_search_has_a_winner(show, goal, title):
     expect(tab.locator(".node.winning")).to_have_count(3 if goal else 0)
 
 
+def test_a_state_that_prints_in_its_own_way_keeps_its_steps(show):
+    @dataclasses.dataclass(frozen=True)
+    class Room:
+        number: int
+
+        def __str__(self):
+            return f"Door {self.number}"
+
+    async def run(trace):
+        flow = TreeOfThought(lambda *_: [Room(1)], lambda *_: 1, finished=lambda room: room.number == 1)
+        await echoing(listeners=[trace]).do_action(flow, Room(0))
+
+    tab = show(run)
+    expect(tab.locator(".node.finished span")).to_have_text("Door 1")
+    expect(tab.locator(".calls .link")).to_have_text(["evaluate", "propose"])
+
+
 def test_the_page_scrolls_to_the_best_node_to_a_choice_and_to_a_match(show):
     tab = show(flowing.large_search)
     best = tab.locator(".node.best")

@@ -13,7 +13,7 @@ function isSearch(data) {
 function searchNodes(data, step, note) {
   const byId = new Map();
   const nodes = data.nodes.map((given) => {
-    const node = { ...given, above: byId.get(given.parent), children: [] };
+    const node = { ...given, score: given.score ?? given.infinite, above: byId.get(given.parent), children: [] };
     node.depth = node.above ? node.above.depth + 1 : 0;
     node.verdict = node.error ? "failed" : node.pruned ? "pruned" : "kept";
     node.above?.children.push(node);
@@ -164,9 +164,9 @@ function searchView(data, step, note) {
       choose(node);
       showChosen();
     };
-    const title = `${asText(node.state).slice(0, 1000)}\n${node.verdict}`;
+    const title = `${asText(node.state).slice(0, 1000)}\n${node.verdict}${node.finished ? ", finished" : ""}`;
     node.button = el(
-      `button.node.${node.verdict}.${node === best ? "best" : ""}`,
+      `button.node.${node.verdict}.${node === best ? "best" : ""}.${node.finished ? "finished" : ""}`,
       { style: place, title, click },
       el("span", marked(oneLine(thoughtOf(node)))),
       el("b", node.error ? "error" : node.scoreText),
@@ -205,7 +205,9 @@ function searchView(data, step, note) {
       first.button.scrollIntoView({ block: "nearest", inline: "nearest" });
     });
   }
-  const summary = [oneLine(data.strategy), plural(nodes.length, "node"), data.solved === false && "not solved"];
+  const summary = [oneLine(data.strategy), plural(nodes.length, "node")];
   const key = ["winning", "leading", "kept", "pruned", "failed"].filter(count).map((verdict) => el(`li.${verdict}`, `${count(verdict)} ${verdict}`));
+  const finished = nodes.filter((node) => node.finished).length;
+  if (finished) key.push(el("li.finished", `${finished} finished`));
   return section([...flowTitle("Search", summary, data.stopped), el("ul.key", key)], frame, chosen);
 }
