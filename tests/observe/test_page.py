@@ -191,7 +191,7 @@ def test_a_search_shows_its_scores_pruned_branches_and_best_path(show):
         ] == [one]
 
     tab.locator(".node", has_text="lake").click()
-    expect(tab.locator(".chosen h4")).to_have_text("Path to this pruned node")
+    expect(tab.locator(".chosen > h4")).to_have_text("Path to this pruned node")
     expect(tab.locator(".path .text")).to_have_text(["camp", "north", "north>lake"])
 
 
