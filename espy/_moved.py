@@ -10,7 +10,7 @@ from types import ModuleType
 
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.context import Meter
-from espy._engine.model_call import CutByBudgetError
+from espy._engine.output_limit import CutByBudgetError
 from espy._engine.registry import Registration
 from espy._engine.turn_lock import Turn
 from espy._tools.json_schema import Mismatch

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from espy._engine.attempts import metered
+from espy._engine.ledger import Need
+from espy._engine.steps import OtherStep, Paid, other_step
 from espy._values.prices import ListPrice, Price
 from espy._values.tokens import estimate_tokens
-from espy._values.usage import Usage
+from espy._values.usage import REFUSED, Usage
 from espy.errors import ProviderError
 from espy.providers.catalog import check_retries, parse_spec
 from espy.providers.endpoint import Endpoint
@@ -31,12 +33,15 @@ class EmbeddingModel:
     The other arguments are as for `CompletionModel`.
     """
 
+    _most_texts: int | None = None  # How many texts the server takes at once, if it has refused more.
+
     def __init__(
         self,
         spec: str,
         *,
         base_url: str | None = None,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         client: Any = None,
         timeout: float | None = None,
         max_retries: int = 2,
@@ -58,7 +63,7 @@ class EmbeddingModel:
         self.max_retries = check_retries(max_retries)
         self.price: Price | ListPrice = provider.price(model, price)
         self._model = model
-        self._endpoint = Endpoint(provider, base_url, api_key, client, timeout)
+        self._endpoint = Endpoint(provider, base_url, api_key, client, timeout, headers)
 
     async def embed(self, texts: Iterable[str]) -> list[list[float]]:
         """One vector for each text, in order. Many texts go in as few requests as the API allows.
@@ -76,15 +81,37 @@ class EmbeddingModel:
             if not text:
                 raise ValueError(f"texts[{index}] is empty, and an empty text has no embedding.")
         vectors: list[list[float]] = []
-        for batch, bound in _batches(texts, self._endpoint.provider.quirks.most_embedding_texts):
-            estimate = sum(map(estimate_tokens, batch))
-            send = partial(self._send, batch)
-            request = [self.dimensions, batch]
-            server = self._endpoint.server
-            vectors += await metered(
-                self, send, tokens=bound, estimate=estimate, request=request, server=server
-            )
+        for batch in _batches(texts, self._endpoint.provider.quirks.most_embedding_texts):
+            step = OtherStep("embedding", [self.name, [self.dimensions, batch]], self._endpoint.server)
+            paid = await other_step(step, partial(self._embed_batch, batch))
+            vectors += paid.value
         return vectors
+
+    async def _embed_batch(self, texts: list[str]) -> Paid:
+        """Embed one batch, in several requests if the server takes fewer texts. A journal sees one step."""
+        vectors: list[list[float]] = []
+        total = Usage()
+        first_size = self._most_texts or len(texts)
+        size = first_size
+        while len(vectors) < len(texts):
+            part = texts[len(vectors) : len(vectors) + size]
+            need = Need(self.name, self.price, sum(map(_most_tokens, part)), sum(map(estimate_tokens, part)))
+            try:
+                paid = await metered(self, partial(self._send, part), need)
+            except ProviderError as error:
+                from espy.providers.embeddings import smaller_batch
+
+                smaller = smaller_batch(error, len(part), is_first_refusal=size == first_size)
+                if smaller is None:
+                    raise
+                size = smaller
+                total += REFUSED
+            else:
+                vectors += paid.value
+                total += paid.usage
+        if size < first_size:  # Only now is it known that the cause was not one text that is too long.
+            self._most_texts = size
+        return Paid(vectors, total)
 
     async def _send(self, texts: list[str]) -> tuple[list[list[float]], Usage | None]:
         """Make one attempt. The usage is `None` if the server counted no tokens."""
@@ -116,18 +143,22 @@ class EmbeddingModel:
         return f"EmbeddingModel({self.name!r})"
 
 
-def _batches(texts: list[str], most_texts: int) -> Iterator[tuple[list[str], int]]:
-    """Split the texts into batches that each fit one request. Each comes with the most tokens it can have."""
+def _most_tokens(text: str) -> int:
+    """A text has at most one token for each byte, plus a start token and an end token."""
+    return len(text.encode(errors="replace")) + 2
+
+
+def _batches(texts: list[str], most_texts: int) -> Iterator[list[str]]:
+    """Split the texts into batches that each fit one request of the provider's."""
     batch: list[str] = []
     total = 0
     for text in texts:
-        # A text has at most one token for each byte, plus a start token and an end token.
-        bound = len(text.encode(errors="replace")) + 2
+        bound = _most_tokens(text)
         if batch and (len(batch) == most_texts or total + bound > _BATCH_TOKENS):
-            yield batch, total
+            yield batch
             batch = []
             total = 0
         batch.append(text)
         total += bound
     if batch:
-        yield batch, total
+        yield batch

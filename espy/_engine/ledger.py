@@ -149,6 +149,17 @@ class Ledger:
         behind = [hold for hold, turn in self.behind_turns if turn.holder in runs]
         return [hold for hold in (*behind, *outer_holds) if hold in hold.ledger.holds]
 
+    def has_room_for(self, need: Need, calls: int, *, after_waiting: bool = False) -> bool:
+        """Whether this many such calls fit: beside those in flight, or `after_waiting` for those to end."""
+        budget = self.budget
+        if budget.requests is not None and self.spent.requests + len(self.holds) >= budget.requests:
+            return False
+        tokens = self.spent.total_tokens + (0 if after_waiting else self._reserved_tokens)
+        usd = self.spent_usd + (0 if after_waiting else self._reserved_usd)
+        if budget.tokens is not None and tokens + calls * (need.estimate + need.output) > budget.tokens:
+            return False
+        return budget.usd is None or usd + calls * need.cost(need.estimate, need.output) <= budget.usd
+
     def offer(self, need: Need, waiting: list[Hold], blocked_threads: tuple[int, ...]) -> Hold | None:
         """A hold to `grant` if there is room now, or `None` if there may be room later.
 

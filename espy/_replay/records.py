@@ -15,7 +15,7 @@ import attrs
 from espy import errors
 from espy._agent.saving import load_message
 from espy._engine.context import ActionScope, Run
-from espy._engine.model_call import CutByBudgetError
+from espy._engine.output_limit import CutByBudgetError
 from espy._engine.steps import ModelStep, ToolStep
 from espy._tools.json_schema import as_content
 from espy._values.messages import Content, Message

@@ -10,6 +10,15 @@ import attrs
 from espy._values.memo import Memoized
 from espy._values.messages import Message
 
+OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+"""The names that the wires have for `max_tokens`, any of which may stand in `extra_body`."""
+
+PAUSED = "paused"
+"""The `finish_reason` of a reply that the server has paused. The engine has the model go on with it."""
+
+PAUSED_REPLY = "paused_reply"
+"""The hint that holds such a reply. The model's next reply is the whole turn, with that part in it."""
+
 
 @attrs.frozen
 class Schema(Memoized):
@@ -73,8 +82,9 @@ class Model(Protocol):
     """What an agent needs of a model. Each method makes one attempt, and fails with a `ProviderError`.
 
     The agent retries, falls back and keeps the budget. For that it reads these attributes, where a
-    model has them: `max_retries` (an int), `fallback` (a sequence of models), `price` (a `Price`) and
-    `params` (a mapping, for its `max_tokens`).
+    model has them: `max_retries` (an int), `fallback` (a sequence of models), `price` (a `Price`),
+    `params` (a mapping, for its `max_tokens`) and `longest_reply` (the most tokens that it writes when
+    it is sent no `max_tokens`).
     """
 
     @property

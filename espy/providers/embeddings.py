@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import base64
 import math
+import re
 import struct
 from typing import Any
 
 import attrs
 
 from espy._values.usage import REFUSED
+from espy.errors import ContextOverflowError, ProviderError
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange
-from espy.providers.failures import garbled, reported
+from espy.providers.failures import SHORTEN_THE_CONVERSATION, garbled, reported
 from espy.providers.wires.gemini import resource
 from espy.providers.wires.wire import count, dump
+
+_TOO_MANY = re.compile(
+    r"batch|too many (inputs|texts|items)|number of (inputs|texts)|(tokens|inputs|texts).per.request"
+    r"|(at most|more than|up to|maximum of) \d+ (inputs|texts|items|elements|entries)"
+    r"|array (length|too long)",
+    re.IGNORECASE,
+)
 
 
 async def embed(
@@ -32,7 +41,21 @@ async def embed(
         failure = exchange.explain(error)
     finally:
         await exchange.close()
+    if isinstance(failure, ContextOverflowError):
+        failure.args = (str(failure).replace(SHORTEN_THE_CONVERSATION, "Split the text into shorter ones."),)
     raise failure
+
+
+def smaller_batch(error: ProviderError, size: int, *, is_first_refusal: bool) -> int | None:
+    """How many texts to send at once after `error` for `size` of them, or `None` if fewer would not help."""
+    complaint = str(error).partition(f"HTTP {error.status}:")[2]
+    is_too_many = error.status == 413 or (error.status in (400, 422) and _TOO_MANY.search(complaint))
+    if size == 1 or not is_too_many:
+        return None
+    # The server's limit is usually the largest number in its words that is below the size.
+    numbers = map(int, re.findall(r"(?<![\w.,-])\d{1,4}(?![\w-]|[.,]\d)", complaint))
+    stated = max((number for number in numbers if 1 < number < size), default=0)
+    return stated if stated and is_first_refusal else size // 2
 
 
 @attrs.frozen

@@ -11,9 +11,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import attrs
+
 from espy._values.usage import REFUSED, Usage
 from espy.errors import AuthError, ProviderError
 from espy.providers.catalog import Provider
+from espy.providers.wires.quirks import Quirks
 
 if TYPE_CHECKING:
     import httpx2
@@ -171,6 +174,15 @@ class Endpoint:
     def server(self) -> str:
         """Its address, without a password or a query, which may hold a key. A local model has none."""
         return "" if self.provider.run_by_espy else _origin(self._url) + urlsplit(self._url).path.rstrip("/")
+
+    @property
+    def quirks(self) -> Quirks:
+        """How this server departs from its wire."""
+        provider = self.provider
+        if provider.key_optional_elsewhere and self.origin != _origin(provider.url):
+            # It may be any compatible server. Many ignore the newer field, but none ignores this one.
+            return attrs.evolve(provider.quirks, output_limit_field="max_tokens")
+        return provider.quirks
 
     def point_at(self, url: str, key: str) -> None:
         """Use the server that espy has started for a local model. A restarted one has a new URL and key."""

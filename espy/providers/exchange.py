@@ -21,6 +21,7 @@ from espy.providers.wires.wire import Decoder
 
 MAX_REPLY_BYTES = 128 * 2**20
 _DRAIN_SECONDS = 0.5  # How long to wait for the end of a body after its last event.
+_KEEP_ALIVES = ("ping", "keepalive", "keep_alive", "heartbeat", "response.in_progress", "response.queued")
 _NETWORK_PACKAGES = {"httpx2", "httpx", "httpcore2", "h11", "openai", "anthropic", "ssl", "anyio"}
 
 
@@ -58,7 +59,11 @@ class Exchange:
 
     async def send(self, path: str, body: bytes) -> str:
         """Send the request, and return the response's content type."""
-        self._response = await self._endpoint.post(path, body)
+        # Interim responses, or an error's body that trickles in, would keep resetting the socket's timeout.
+        with anyio.move_on_after(2 * self._endpoint.timeout):
+            self._response = await self._endpoint.post(path, body)
+        if self._response is None:
+            raise failures.stalled(self._endpoint.origin)
         content_type: str = self._response.headers.get("content-type", "")
         return content_type.lower()
 
@@ -66,12 +71,18 @@ class Exchange:
         """Read the whole body, and parse it."""
         assert self._response is not None
         content = bytearray()
+        last_heard = time.monotonic()
         blocks = _blocks(self._response)
         async with aclosing(blocks):
             async for block in blocks:
                 content += block
                 if len(content) > MAX_REPLY_BYTES:
                     raise failures.too_large("The reply", MAX_REPLY_BYTES)
+                # Some servers send blank lines while they wait, which reset the socket's timeout.
+                if not block.isspace():
+                    last_heard = time.monotonic()
+                elif time.monotonic() - last_heard > self._endpoint.timeout:
+                    raise failures.stalled(self._endpoint.origin)
         try:
             return from_json(content)
         except ValueError as error:
@@ -198,8 +209,8 @@ def _feed(decoder: Decoder, events: list[bytes], texts: list[str]) -> bool:
         data = sse.parse(event)
         if data is None:
             continue
-        made_progress = made_progress or data.get("type") != "ping"
         piece = decoder.feed(data)
+        made_progress = made_progress or bool(piece) or not _is_keep_alive(data)
         if decoder.deltas:
             texts += decoder.deltas
             decoder.deltas.clear()
@@ -208,6 +219,15 @@ def _feed(decoder: Decoder, events: list[bytes], texts: list[str]) -> bool:
         if decoder.closed:
             break
     return made_progress
+
+
+def _is_keep_alive(event: Any) -> bool:
+    choices = event.get("choices")
+    if not choices:
+        return choices is not None or event.get("type") in _KEEP_ALIVES
+    # On Chat Completions, a keep-alive is a chunk with nothing in it.
+    delta = choices[0].get("delta") or {}
+    return not (choices[0].get("finish_reason") or any(delta[name] for name in delta if name != "role"))
 
 
 def _blocks(response: httpx2.Response) -> Any:

@@ -32,6 +32,8 @@ from espy.errors import (
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 """The exceptions that a decoder raises when the JSON does not have the shape that it expects."""
 
+SHORTEN_THE_CONVERSATION = "Shorten the conversation, with espy.memory's Window or Summarize."
+
 _QUOTA = re.compile(r"insufficient_quota|exceeded_current_quota|billing_|spend_limit")
 # "You exceeded your current quota" is not here, because Google says that of a limit for each minute too.
 _NO_CREDIT = re.compile(
@@ -167,9 +169,7 @@ def _classify(status: int, names: str, reason: str) -> _Kind:
     if _BAD_SAMPLE.search(words):
         return _Kind(ProviderError, retryable=True)
     if status == 413 or _OVERFLOW.search(words):
-        return _Kind(
-            ContextOverflowError, "Shorten the conversation, with espy.memory's Window or Summarize."
-        )
+        return _Kind(ContextOverflowError, SHORTEN_THE_CONVERSATION)
     if _REFUSAL.search(names):
         return _Kind(RefusalError)
     if status in (404, 405) or status < 400:

@@ -1,9 +1,7 @@
-"""Fits a request to what a model accepts, and learns what that is from the requests that it rejects."""
+"""Fits a request to what a model accepts."""
 
 from __future__ import annotations
 
-import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +9,10 @@ import attrs
 
 from espy._values.messages import Message
 from espy._values.request import Request
-from espy.errors import ProviderError
-from espy.providers.wires.caching import plan_of
+from espy._warnings import warn
+from espy.providers import adapting
 from espy.providers.wires.wire import Wire
 
-_UNSUPPORTED = re.compile(
-    r"unsupported|unrecognized|unknown|not support|not (allowed|permitted|compatible)|incompatible"
-    r"|may not be|extra_forbidden",
-    re.IGNORECASE,
-)
 _MOST_STOPS = 4  # OpenAI's limit. Only hints are held to it.
 
 
@@ -35,11 +28,41 @@ def fit_request(
         params = _merge(model_params, request.params)
         _drop_unaccepted(wire, params, warned)
         params = _with_hints(wire, params, request.hints)
-    if _forces_a_call(request) and not (wire.can_force(params) and _names_a_function(request)):
+    request = _adapted(wire, request)
+    if request.tools and "reasoning_with_tools" in wire.refused:
+        _turn_reasoning_off(wire, params, warned)
+    if adapting.forces_a_call(request) and not (wire.can_force(params) and _names_a_function(request)):
         which = "one of the tools" if request.tool_choice == "required" else f"the tool {request.tool_choice}"
         ask = Message("user", f"Reply by calling {which}.")
         request = attrs.evolve(request, tool_choice="auto", messages=(*request.messages, ask))
     return request, params
+
+
+def _adapted(wire: Wire, request: Request) -> Request:
+    """The request without what the server is known to ignore or refuse."""
+    quirks = wire.quirks
+    refused = wire.refused
+    if request.tools and quirks.ignores_tool_choice:
+        request = adapting.with_choice_in_words(request)
+    if request.tools and quirks.drops_references:
+        request = adapting.without_references(request)
+    if request.output:
+        enforced = wire.takes_a_format and not (request.tools and "output_with_tools" in refused)
+        if not enforced or "json_schema" in refused or quirks.hides_output_schema:
+            request = adapting.with_schema_in_words(request, enforced=enforced)
+    if "system_role" in refused:
+        request = adapting.with_system_as_message(request)
+    return request
+
+
+def _turn_reasoning_off(wire: Wire, params: dict[str, Any], warned: set[str]) -> None:
+    if params.get("reasoning_effort", "none") != "none" and "reasoning_with_tools" not in warned:
+        warned.add("reasoning_with_tools")
+        warn(
+            f'{wire.provider}:{wire.model} takes tools only with reasoning_effort="none", so that is sent '
+            "with them. To have both, use its Responses API."
+        )
+    params["reasoning_effort"] = "none"
 
 
 def _merge(model_params: Mapping[str, Any], call_params: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +84,7 @@ def _drop_unaccepted(wire: Wire, params: dict[str, Any], warned: set[str]) -> No
         del params[name]
         if name not in warned:
             warned.add(name)
-            warnings.warn(f"{wire.provider}:{wire.model} has no {name}, so it is left out.", stacklevel=3)
+            warn(f"{wire.provider}:{wire.model} has no {name}, so it is left out.")
 
 
 def _with_hints(wire: Wire, params: dict[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,58 +107,6 @@ def _as_list(stop: Any) -> list[str]:
     return [each for each in stop or () if each]
 
 
-def _forces_a_call(request: Request) -> bool:
-    return bool(request.tools) and request.tool_choice not in (None, "auto", "none")
-
-
 def _names_a_function(request: Request) -> bool:
     """Whether a function can meet the `tool_choice`. Not every wire can force a provider's own tool."""
     return any(request.tool_choice in ("required", tool.name) for tool in request.functions)
-
-
-def learn_from_rejection(
-    wire: Wire,
-    request: Request,
-    params: Mapping[str, Any],
-    already_refused: frozenset[str],
-    error: ProviderError,
-) -> None:
-    """If `error` rejects a field that the request can do without, remember that and make `error` retryable.
-
-    `already_refused` is what `wire.refused` held when this request was encoded. Another call may have
-    added the same field since then, and this call must still be retried.
-    """
-    if error.status not in (400, 422) or type(error) is not ProviderError:
-        return
-    complaint = f"{error.code} {str(error).partition(': HTTP ')[2]}"
-    if not _UNSUPPORTED.search(complaint):
-        return
-    for field in _optional_fields(request, params, complaint):
-        if field in already_refused or field in params.get("extra_body", ()):
-            continue
-        if re.search(rf"\b{field}\b", complaint):
-            wire.refused.add(field)
-            error.retryable = True
-            error.retry_after = 0.0
-            error.code = "request_adjusted"
-            error.add_note(f"The model rejects {field} as it was sent, so the next attempt does without it.")
-            return
-
-
-def _optional_fields(request: Request, params: Mapping[str, Any], complaint: str) -> list[str]:
-    """The fields that the next attempt could leave out."""
-    required = ["max_tokens", "extra_body"]
-    # A wrong value for the effort is the user's mistake, so it stays an error. A rejected temperature
-    # is still dropped, because some models allow only one value.
-    if "value" in complaint:
-        required.append("reasoning_effort")
-    fields = ["tool_choice"] if _forces_a_call(request) else []
-    fields += [name for name in params if name not in required]
-    fields += ["stream_options", "cache_control"]
-    plan = plan_of(request)
-    if plan is not None:
-        fields += ["prompt_cache_breakpoint", "prompt_cache_options"]
-        fields += ["stream"] if plan.awaited else []
-    if "max_tokens" in params:
-        fields.append("max_completion_tokens")
-    return fields

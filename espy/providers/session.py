@@ -9,25 +9,29 @@ from typing import Any
 from espy._values.deltas import WANTS_DELTAS
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
-from espy._values.request import Request
-from espy.errors import ProviderError
+from espy._values.request import PAUSED_REPLY, Request
+from espy.errors import ProviderError, mark_unsent
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange, finished_reply
-from espy.providers.negotiation import fit_request, learn_from_rejection
+from espy.providers.negotiation import fit_request
 from espy.providers.pacing import Rates
+from espy.providers.refusals import learn_from_rejection
 from espy.providers.wires.abilities import check_abilities
 from espy.providers.wires.caching import plan_of
+from espy.providers.wires.think_tags import ThinkTags
 
 
 class Session:
     """What one model keeps between calls: its wire, and the params that it has already warned about."""
 
-    def __init__(self, endpoint: Endpoint, model: str, price: Price | ListPrice) -> None:
+    def __init__(self, endpoint: Endpoint, model: str, price: Price | ListPrice, *, strict: bool) -> None:
         provider = endpoint.provider
         # A local server has a new port at each start, but it is still the same model.
         origin = "" if provider.run_by_espy else endpoint.origin
         wire_class = provider.wire()
-        self._wire = wire_class(provider.name, model, origin, price, provider.quirks)
+        self._wire = wire_class(provider.name, model, origin, price, endpoint.quirks)
+        if not strict:
+            self._wire.refused.add("strict")
         self._endpoint = endpoint
         self._name = f"{provider.name}:{model}"
         self._warned: set[str] = set()
@@ -35,7 +39,8 @@ class Session:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # A wire in an older pickle has no quirks, or outdated ones.
-        self._wire.quirks = self._endpoint.provider.quirks
+        self._wire.quirks = self._endpoint.quirks
+        self._wire.refused.update(self._wire.quirks.lacks)
 
     async def call(
         self, request: Request, model_params: Mapping[str, Any], stream: bool, rates: Rates | None
@@ -62,6 +67,7 @@ class Session:
         decoder = None
         failure = None
         has_read_text = False
+        is_sent = False
         try:
             if rates is not None:
                 ticket = await rates.wait(request, {**model_params, **request.params}, wire.quirks)
@@ -71,11 +77,14 @@ class Session:
             body, decoder = wire.encode(request, params, streamed)
             if WANTS_DELTAS in request.hints:
                 decoder.deltas = []
+            is_sent = True
             content_type = await exchange.send(wire.request_path(streamed), body)
             del body  # It may be large, and the reply may take minutes.
             if _is_streamed(content_type, asked_for_stream=streamed):
+                tags = ThinkTags()
                 async with aclosing(exchange.pieces(decoder, content_type)) as reads:
-                    async for pieces in reads:
+                    async for read in reads:
+                        pieces = tags.filter(read, with_deltas=decoder.deltas is not None)
                         has_read_text = has_read_text or any(pieces)
                         if stream:
                             for piece in pieces:
@@ -84,7 +93,11 @@ class Session:
                 decoder.whole(await exchange.json())
             reply = finished_reply(decoder)
             exchange.report_output()
-        except Exception as error:
+        except BaseException as error:
+            if not is_sent:
+                mark_unsent(error)
+            if not isinstance(error, Exception):
+                raise
             failure = exchange.explain(error, decoder)
         finally:
             await exchange.close()
@@ -94,7 +107,8 @@ class Session:
             learn_from_rejection(wire, request, params, already_refused, failure)
             raise failure
         if stream and not has_read_text and reply.text:
-            yield reply.text
+            paused = request.hints.get(PAUSED_REPLY)
+            yield reply.text.removeprefix(paused.text) if paused else reply.text
         yield reply
 
     async def _prepare_local(self, request: Request) -> Request:
@@ -105,8 +119,10 @@ class Session:
             url, key = await local.serve(self._wire.model)
             self._endpoint.point_at(url, key)
             return local.adapt(request)
-        except ProviderError as error:
-            error.model = self._name
+        except BaseException as error:
+            mark_unsent(error)
+            if isinstance(error, ProviderError):
+                error.model = self._name
             raise
 
 

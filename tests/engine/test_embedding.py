@@ -1,10 +1,11 @@
 import base64
+import json
 import struct
 
 import pytest
 
-from espy import Agent, Budget, BudgetError, EmbeddingModel, Price, ProviderError
-from tests.loopback import KEY
+from espy import Agent, Budget, BudgetError, ContextOverflowError, EmbeddingModel, Price, ProviderError
+from tests.loopback import KEY, Raw
 
 
 def embedder(server, spec="openai:test", **options):
@@ -72,3 +73,39 @@ async def test_bad_texts_are_refused_before_anything_is_sent(server, texts, erro
 def test_a_provider_without_embeddings_names_those_with():
     with pytest.raises(ValueError, match="text-embedding-3-small"):
         EmbeddingModel("anthropic:claude")
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "refusals"),
+    [
+        (413, "batch size 60 > maximum allowed batch size 25", 1),
+        (400, "batch size is invalid, it should not be larger than 25.", 1),
+        (422, "Too many inputs in one request.", 2),
+        (413, "Request Entity Too Large", 2),
+    ],
+)
+async def test_a_server_that_takes_few_texts_gets_smaller_batches(
+    server, monkeypatch, status, reason, refusals
+):
+    answer = server.answer
+    refused = []
+
+    def answer_up_to_25(request):
+        if len(request.body["input"]) <= 25:
+            return answer(request)
+        refused.append(request)
+        return Raw([json.dumps({"error": {"message": reason}}).encode()], status)
+
+    monkeypatch.setattr(server, "answer", answer_up_to_25)
+    model = EmbeddingModel("openai-chat:m", base_url=server.url, api_key=KEY)
+    texts = [f"text {number}" for number in range(60)]
+    for _ in range(2):
+        assert await model.embed(texts) == list(map(server.embed, texts))
+    assert len(refused) == refusals
+
+
+async def test_one_text_that_is_too_large_gets_advice_about_texts(server):
+    server.error(413, "Request Entity Too Large")
+    with pytest.raises(ContextOverflowError, match="Split the text") as caught:
+        await EmbeddingModel("openai-chat:m", base_url=server.url, api_key=KEY).embed(["long"])
+    assert "Window" not in str(caught.value)

@@ -99,3 +99,37 @@ async def test_the_address_that_ollama_listens_on_is_not_proxied(server, proxies
     proxies.setenv("HTTP_PROXY", server.root)
     proxies.setenv("OLLAMA_HOST", f"0.0.0.0:{server.server_address[1]}")
     assert await Agent(None, "ollama:m").ask("hi") == "/v1/chat/completions"
+
+
+TOKEN = "gateway-token-0123456789"
+
+
+async def test_headers_are_sent_and_are_as_secret_as_a_key(server, wire):
+    server.error(400, f"I do not know {TOKEN}")
+    model = server.model(wire, headers={"X-Gateway": f"Bearer {TOKEN}\n"})
+    with pytest.raises(ProviderError, match=r"I do not know \[key\]"):
+        await model.complete(HI)
+    assert server.requests[0].headers["x-gateway"] == f"Bearer {TOKEN}"
+    assert TOKEN not in repr(model) + repr(vars(model)) + str(Agent(None, model).to_dict())
+    assert TOKEN.encode() not in pickle.dumps(model)
+    with pytest.raises(AuthError, match="never holds headers="):
+        await pickled(model).complete(HI)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("name", ["Authorization", "authorization"])
+async def test_an_authorization_header_stands_in_for_the_key(server, wire, name):
+    server.respond = lambda request: request.headers["authorization"]
+    for key in (None, KEY):
+        model = server.model(wire, api_key=key, headers={name: f"Basic {TOKEN}"})
+        assert (await model.complete(HI)).text == f"Basic {TOKEN}"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"X-A": f"{TOKEN}\r\nX-B: 1"}, {"X-A": f"{TOKEN}é"}, {f"X-A: {TOKEN}": ""}, {"X-A": [TOKEN]}, TOKEN],
+)
+def test_a_bad_header_is_refused_without_being_shown(server, headers):
+    with pytest.raises((TypeError, ValueError), match="header") as caught:
+        server.model(headers=headers)
+    assert TOKEN not in str(caught.value)

@@ -16,7 +16,8 @@ from espy._values.deltas import SHOW_REASONING
 from espy._values.memo import memo_of
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import File, Image, Part
-from espy._values.request import Request, Schema
+from espy._values.prices import with_extras
+from espy._values.request import PAUSED, PAUSED_REPLY, Request, Schema
 from espy._values.usage import Usage
 from espy.errors import ContextOverflowError, IncompleteReplyError
 from espy.providers.wires.marking import Marker, marker_for
@@ -25,7 +26,6 @@ from espy.providers.wires.sdks import ANTHROPIC
 from espy.providers.wires.strict import as_object, for_anthropic
 from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
 
-DEFAULT_MAX_TOKENS = 8192
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MARKABLE = ("text", "image", "document", "tool_use", "tool_result")
 _CANNOT_BE_FORCED = re.compile(r"(sonnet|opus)-5[-.]5|fable")
@@ -86,6 +86,10 @@ class Messages(Wire):
     def can_force(self, params: Mapping[str, Any]) -> bool:
         return super().can_force(params) and not _CANNOT_BE_FORCED.search(self.model)
 
+    @property
+    def takes_a_format(self) -> bool:
+        return super().takes_a_format and "strict" not in self.refused  # Its format is always strict.
+
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
         output = _NO_OUTPUT_SCHEMA
         if request.output:
@@ -119,13 +123,18 @@ class Messages(Wire):
             for end in ends:
                 _mark_before(messages[end:], turns, marker)
             params = marker.with_ending(params)
-        return self.body(fields, params, tools, turns), MessagesDecoder(self, prefix)
+        decoder = MessagesDecoder(self, prefix)
+        paused = request.hints.get(PAUSED_REPLY)
+        if paused is not None and self._signed(paused):
+            turns.append(self._signed(paused))
+            decoder.go_on_from(paused)
+        return self.body(fields, params, tools, turns), decoder
 
     def _fields(
         self, request: Request, params: Mapping[str, Any], output: _Output, stream: bool
     ) -> dict[str, Any]:
         """The request's fields, apart from its tools and messages."""
-        limit = params.get("max_tokens", DEFAULT_MAX_TOKENS)
+        limit = params.get("max_tokens", self.quirks.longest_reply)
         fields: dict[str, Any] = {"model": self.model, "max_tokens": limit}
         if "cache_control" not in self.refused:
             fields["cache_control"] = {"type": "ephemeral"}
@@ -158,7 +167,7 @@ class Messages(Wire):
         for schema in schemas:
             tool: _Tool = self.schema_once(schema, "tool forms", _tool)
             total = used + tool.size
-            if tool.strict and total.is_allowed():
+            if tool.strict and total.is_allowed() and "strict" not in self.refused:
                 used = total
                 tools.append(tool.strict)
             else:
@@ -375,10 +384,18 @@ class MessagesDecoder(Decoder):
         self._calls: dict[object, dict[str, Any]] = {}  # The `tool_use` blocks, by their index.
         self._counts: dict[str, Any] = {}
         self._stop: Any = {}
+        self._earlier_blocks = 0
+
+    def go_on_from(self, paused: Message) -> None:
+        """Begin with the blocks of a reply that the server paused, so that the message is the whole turn."""
+        self._blocks = list(self.wire.echo(paused)["blocks"])
+        self._pieces = [{} for _ in self._blocks]
+        self._earlier_blocks = len(self._blocks)
+        self.citations += paused.citations
 
     @property
     def started(self) -> bool:
-        return bool(self._blocks)
+        return len(self._blocks) > self._earlier_blocks
 
     def feed(self, event: Any) -> str:
         kind = event.get("type")
@@ -442,7 +459,7 @@ class MessagesDecoder(Decoder):
     def whole(self, body: Any) -> None:
         if body.get("error"):
             raise self.failure(body)
-        self._blocks = list(map(dict, body["content"]))
+        self._blocks += map(dict, body["content"])
         self._stop = body
         self.finished = True
         self._count(body.get("usage"))
@@ -456,7 +473,7 @@ class MessagesDecoder(Decoder):
         whole_input = count(counts, "input_tokens") + read + written
         output = count(counts, "output_tokens")
         if whole_input or output:
-            self.usage = Usage(
+            counted = Usage(
                 requests=1,
                 input_tokens=whole_input,
                 output_tokens=output,
@@ -465,6 +482,12 @@ class MessagesDecoder(Decoder):
                 reasoning_tokens=count(counts, "output_tokens_details", "thinking_tokens"),
                 cost=self.wire.price,
             )
+            self.usage = with_extras(
+                counted,
+                self.wire.price,
+                hour_writes=count(counts, "cache_creation", "ephemeral_1h_input_tokens"),
+                searches=count(counts, "server_tool_use", "web_search_requests"),
+            )
 
     def _raise_if_unusable(self, reason: str | None) -> None:
         if reason == "refusal":
@@ -472,7 +495,7 @@ class MessagesDecoder(Decoder):
             raise self.refusal(
                 str(details.get("explanation") or details.get("category") or "no reason given")
             )
-        if reason in ("schema_enforcement_failed", "pause_turn"):
+        if reason == "schema_enforcement_failed":
             raise IncompleteReplyError(f"The reply cannot be used ({reason}).", code=reason, retryable=True)
         if reason == "model_context_window_exceeded" and not self._blocks:
             raise ContextOverflowError(
@@ -500,7 +523,7 @@ class MessagesDecoder(Decoder):
         thoughts = []
         calls = []
         echoed = []
-        needs_echo = False
+        needs_echo = reason == "pause_turn"
         for position, block in enumerate(self._blocks):
             if block["type"] == "text":
                 text = string(block.get("text"))
@@ -522,4 +545,5 @@ class MessagesDecoder(Decoder):
                     needs_echo = True
         echo = {"after": self._prefix.digest(), "blocks": echoed} if needs_echo else {}
         cut_off = reason in ("max_tokens", "model_context_window_exceeded")
-        return self.reply("".join(texts), calls, "\n\n".join(filter(None, thoughts)), cut_off, echo)
+        reply = self.reply("".join(texts), calls, "\n\n".join(filter(None, thoughts)), cut_off, echo)
+        return attrs.evolve(reply, finish_reason=PAUSED) if reason == "pause_turn" and not calls else reply

@@ -17,6 +17,7 @@ from espy._values.request import Request, Schema
 from espy._values.usage import Pricing, Usage
 from espy.errors import IncompleteReplyError
 from espy.providers.http.sse import DONE
+from espy.providers.wires.alternating import alternate
 from espy.providers.wires.marking import marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import OPENAI
@@ -54,17 +55,18 @@ class Chat(Wire):
             elif name in _PLAIN:
                 fields[name] = value
             elif name == "max_tokens":
-                limit_field = self.quirks.output_limit_field
-                fields["max_tokens" if limit_field in self.refused else limit_field] = value
+                fields[self._output_limit_field()] = value
         if stream:
             fields["stream"] = True
             if "stream_options" not in self.refused:
                 fields["stream_options"] = {"include_usage": True}
         if functions and request.tool_choice:
             fields["tool_choice"] = _tool_choice(request.tool_choice)
-        if request.output:
-            fields["response_format"] = self.schema_once(request.output, "output", _format)
-        tools = [self.schema_once(tool, "tool", _tool) for tool in functions]
+        if request.output and "json_schema" in self.refused:
+            fields["response_format"] = {"type": "json_object"}
+        elif request.output:
+            fields["response_format"] = self.openai_schema(request.output, "output", _format)
+        tools = [self.openai_schema(tool, "tool", _tool) for tool in functions]
         if request.tool_choice != "none":
             for tool in request.provider_tools:  # Web search is the only one on this wire.
                 fields["web_search_options"] = tool.parameters
@@ -72,9 +74,11 @@ class Chat(Wire):
         legal_id = re.compile(self.quirks.call_id_pattern)
         mend = functools.partial(pair_calls, legal_id=legal_id, images_in_results=False)
         messages = mend(request.messages)
+        if self.must_alternate:
+            messages = alternate(messages)
         history = self.encode_once(messages, self._message)
         system: object = request.system
-        marker = marker_for(self, request, params)
+        marker = None if self.must_alternate else marker_for(self, request, params)
         if marker is not None:
             for end in marker.ends(request, messages, mend):
                 marker.mark_input(history, end, "text")
@@ -87,6 +91,16 @@ class Chat(Wire):
         if system:
             history.insert(0, dump({"role": "system", "content": system}))
         return self.body(fields, params, tools, history), ChatDecoder(self)
+
+    @property
+    def takes_a_format(self) -> bool:
+        return "response_format" not in self.refused  # Without `json_schema`, there is still JSON mode.
+
+    def _output_limit_field(self) -> str:
+        field = self.quirks.output_limit_field
+        if "output_limit_field" not in self.refused:
+            return field
+        return "max_completion_tokens" if field == "max_tokens" else "max_tokens"
 
     def _cannot_reason_with_tools(self) -> bool:
         if "reasoning_effort" in self.refused:
@@ -142,13 +156,15 @@ def _tool_choice(choice: str) -> str | dict[str, Any]:
     return {"type": "function", "function": {"name": choice}}
 
 
-def _tool(tool: Schema) -> bytes:
-    function = openai_fields(tool.name, tool.description, tool.parameters, "parameters")
+def _tool(tool: Schema, strict: bool) -> bytes:
+    function = openai_fields(tool.name, tool.description, tool.parameters, "parameters", strict)
+    if not strict:  # Some servers refuse the field itself.
+        del function["strict"]
     return dump({"type": "function", "function": function})
 
 
-def _format(output: Schema) -> dict[str, Any]:
-    schema = openai_fields(legal_name(output.name), output.description, output.parameters, "schema")
+def _format(output: Schema, strict: bool) -> dict[str, Any]:
+    schema = openai_fields(legal_name(output.name), output.description, output.parameters, "schema", strict)
     return {"type": "json_schema", "json_schema": schema}
 
 

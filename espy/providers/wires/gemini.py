@@ -14,6 +14,7 @@ from espy._values.deltas import SHOW_REASONING
 from espy._values.memo import memo_of
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import Part
+from espy._values.prices import with_extras
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
@@ -285,7 +286,7 @@ class GeminiDecoder(Decoder):
         whole_input = count(counts, "promptTokenCount") + count(counts, "toolUsePromptTokenCount")
         output = count(counts, "candidatesTokenCount") + thoughts
         if whole_input or output:
-            self.usage = Usage(
+            counted = Usage(
                 requests=1,
                 input_tokens=whole_input,
                 output_tokens=output,
@@ -293,6 +294,7 @@ class GeminiDecoder(Decoder):
                 reasoning_tokens=thoughts,
                 cost=self.wire.price,
             )
+            self.usage = with_extras(counted, self.wire.price, searches=len(self._queries))
 
     def _raise_if_unusable(self, reason: str) -> None:
         if reason in ("STOP", "MAX_TOKENS"):

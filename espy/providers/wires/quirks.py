@@ -35,7 +35,11 @@ class Quirks:
         fetches_files: It fetches a file that is given by its URL.
         most_file_bytes: The limit on the files of one request, before base64 makes them a third larger.
         provider_tools: The names of the `ProviderTool`s that it runs.
-        lacks: The params and optional fields of its wire that it is known to reject.
+        lacks: What it is known to reject: params, optional fields, and the other names in `refusals.py`.
+        ignores_tool_choice: It ignores `tool_choice`, so the choice is made in words.
+        drops_references: It drops each `$ref` from a tool's parameters.
+        hides_output_schema: It makes a reply fit the output's schema, but never shows that to the model.
+        longest_reply: The most tokens that a model writes when the user has set no limit.
         seed_field: The Chat Completions field in which `seed` is sent.
         logprobs_value: What its Chat Completions takes in the field `logprobs`.
         reports_cost: The `cost` in a reply's usage is what it charged, in dollars.
@@ -57,6 +61,10 @@ class Quirks:
     most_file_bytes: int = 50 * 10**6
     provider_tools: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
+    ignores_tool_choice: bool = False
+    drops_references: bool = False
+    hides_output_schema: bool = False
+    longest_reply: int = 128_000
     seed_field: str = "seed"
     logprobs_value: int = True
     reports_cost: bool = False

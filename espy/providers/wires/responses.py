@@ -9,9 +9,11 @@ from typing import Any
 from espy._values.deltas import SHOW_REASONING
 from espy._values.messages import Message, ToolCall
 from espy._values.parts import File, Part
+from espy._values.prices import with_extras
 from espy._values.request import Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
+from espy.providers.wires.alternating import alternate
 from espy.providers.wires.marking import marker_for
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import OPENAI
@@ -62,11 +64,13 @@ class Responses(Wire):
         if request.tools and request.tool_choice:
             fields["tool_choice"] = _tool_choice(request.tool_choice)
         if request.output:
-            fields["text"] = {"format": self.schema_once(request.output, "output", _format)}
-        tools = [self.schema_once(tool, "tool", _tool) for tool in request.tools]
+            fields["text"] = {"format": self.openai_schema(request.output, "output", _format)}
+        tools = [self.openai_schema(tool, "tool", _tool) for tool in request.tools]
         messages = pair_calls(request.messages, _ID)
+        if self.must_alternate:
+            messages = alternate(messages)
         history = self.encode_once(messages, self._items)
-        marker = marker_for(self, request, params)
+        marker = None if self.must_alternate else marker_for(self, request, params)
         if marker is not None:
             for end in marker.ends(request, messages, lambda start: pair_calls(start, _ID)):
                 marker.mark_input(history, end, "input_text")
@@ -125,16 +129,19 @@ def _tool_choice(choice: str) -> str | dict[str, str]:
     return {"type": "function", "name": choice}
 
 
-def _tool(tool: Schema) -> bytes:
+def _tool(tool: Schema, strict: bool) -> bytes:
     if tool.runs_at_provider:
         return dump({**_PROVIDER_TOOLS[tool.name], **tool.parameters})
     return dump(
-        {"type": "function", **openai_fields(tool.name, tool.description, tool.parameters, "parameters")}
+        {
+            "type": "function",
+            **openai_fields(tool.name, tool.description, tool.parameters, "parameters", strict),
+        }
     )
 
 
-def _format(output: Schema) -> dict[str, Any]:
-    fields = openai_fields(legal_name(output.name), output.description, output.parameters, "schema")
+def _format(output: Schema, strict: bool) -> dict[str, Any]:
+    fields = openai_fields(legal_name(output.name), output.description, output.parameters, "schema", strict)
     return {"type": "json_schema", **fields}
 
 
@@ -194,6 +201,12 @@ def _message_to_echo(item: Any, id_field: dict[str, Any]) -> dict[str, Any] | No
     if string(item.get("phase")):
         echoed["phase"] = item["phase"]
     return echoed
+
+
+def _is_search(item: Any) -> bool:
+    """Whether this item is billed as a search. Opening a page, or looking within one, is not."""
+    action = item.get("action") or {}
+    return bool(item.get("type") == "web_search_call" and action.get("type", "search") == "search")
 
 
 class ResponsesDecoder(Decoder):
@@ -291,6 +304,8 @@ class ResponsesDecoder(Decoder):
         if len(output) > len(self._items):
             done = {item.get("id"): item for item in self._items if item.get("id")}
             self._items = [done.get(item.get("id"), item) for item in output]
+        if self.usage is not None:
+            self.usage = with_extras(self.usage, self.wire.price, searches=sum(map(_is_search, self._items)))
         if response.get("error") or response.get("status") == "failed":
             raise self.failure(response.get("error"))
 

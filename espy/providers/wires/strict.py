@@ -219,8 +219,8 @@ class _Rewriter:
         return f"#/$defs/{name}"
 
 
-def openai_fields(name: str, description: str, schema: Json, key: str) -> Json:
+def openai_fields(name: str, description: str, schema: Json, key: str, may_be_strict: bool) -> Json:
     """How both of OpenAI's wires describe a tool or an output format, with the schema under `key`."""
-    strict = for_openai(schema)
+    strict = for_openai(schema) if may_be_strict else None
     fields = {"name": name, key: strict.schema if strict else as_object(schema), "strict": strict is not None}
     return {**fields, "description": description} if description else fields

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import attrs
+
+from espy._values.deltas import Delta
+
 # `<thinking>` and `<thought>` are not here, because prompts ask for them and programs then parse them.
 _CLOSING_TAGS = {
     "<think>": "</think>",
@@ -16,10 +20,12 @@ class ThinkTags:
 
     Attributes:
         thinking: The pieces of thinking so far.
+        has_thought: Whether the text began with a think block.
     """
 
     def __init__(self) -> None:
         self.thinking: list[str] = []
+        self.has_thought = False
         self._held = ""  # Text that may yet turn out to be part of a tag.
         self._closing_tag = ""
         self._closed = False
@@ -29,6 +35,20 @@ class ThinkTags:
     def is_thinking(self) -> bool:
         """Whether a think block has begun and not ended."""
         return bool(self._closing_tag) and not self._closed
+
+    def filter(self, pieces: list[str], *, with_deltas: bool) -> list[str]:
+        """The answer in these pieces of a stream. With `with_deltas`, the thinking comes as `Delta`s."""
+        if self._answering:
+            return pieces
+        kept: list[str] = []
+        for piece in pieces:
+            known = len(self.thinking)
+            answer = self.feed(piece) if piece else ""
+            if with_deltas:
+                kept += map(Delta, filter(None, self.thinking[known:]))
+            if answer or isinstance(piece, Delta):
+                kept.append(answer or piece)
+        return kept
 
     def feed(self, piece: str) -> str:
         """The part of the answer that `piece` brings."""
@@ -60,7 +80,25 @@ class ThinkTags:
             rest = thought[-len(self._closing_tag) :]
             thought = thought[: -len(self._closing_tag)]
         self.thinking.append(thought)
+        self.has_thought = True
         self._held = rest
 
     def all_thinking(self) -> str:
         return "".join([*self.thinking, self._held if self.is_thinking else ""]).strip()
+
+
+@attrs.frozen
+class Split:
+    thinking: str
+    answer: str
+
+
+def split_thinking(text: str, *, may_be_unclosed: bool) -> Split | None:
+    """A whole reply's thinking and answer, or `None` if it has no think block."""
+    tags = ThinkTags()
+    answer = tags.feed(text)
+    if tags.has_thought:
+        return None if tags.is_thinking and not may_be_unclosed else Split(tags.all_thinking(), answer)
+    # Some chat templates write the opening tag themselves, so the reply has only the closing one.
+    thinking, tag, answer = text.partition("\n</think>\n")
+    return Split(thinking.strip(), answer.lstrip()) if tag and "<think>" not in thinking else None

@@ -19,14 +19,14 @@ from espy._values.deltas import Delta
 from espy._values.memo import memo_of
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.prices import ListPrice, Price
-from espy._values.request import Request, Schema
+from espy._values.request import OUTPUT_LIMIT_FIELDS, Request, Schema
 from espy._values.usage import REFUSED, Usage
 from espy.errors import ProviderError, RefusalError
 from espy.providers.failures import reported
 from espy.providers.wires.quirks import Quirks
 from espy.providers.wires.sdks import Sdk
+from espy.providers.wires.think_tags import split_thinking
 
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _MAX_ARGUMENT_DEPTH = 100
 _NO_THOUGHT = object()
 ECHO_VERSION = 1
@@ -63,7 +63,9 @@ def _parse_arguments(written: object) -> object:
     if written.strip() in ("", "null"):
         return {}
     try:
-        return from_json(written, allow_inf_nan=False)
+        value = from_json(written, allow_inf_nan=False)
+        # Some models encode the arguments twice.
+        return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
     except ValueError:
         return None
 
@@ -147,6 +149,21 @@ class Wire(ABC):
         """Whether the model accepts a `tool_choice` that makes it call a tool."""
         return "tool_choice" not in self.refused
 
+    @property
+    def takes_a_format(self) -> bool:
+        """Whether the server can be told that the reply must be JSON."""
+        return self.refused.isdisjoint(("json_schema", "response_format"))
+
+    @property
+    def must_alternate(self) -> bool:
+        """Whether the model takes only turns of the user and the assistant, one after the other."""
+        return not self.refused.isdisjoint(("repeated_roles", "system_role"))
+
+    def openai_schema(self, schema: Schema, use: str, encode: Callable[[Schema, bool], Any]) -> Any:
+        """`encode(schema, strict)`, cached on the schema."""
+        strict = "strict" not in self.refused
+        return self.schema_once(schema, use if strict else f"loose {use}", lambda _: encode(schema, strict))
+
     def echo(self, message: Message) -> Mapping[str, Any]:
         """What the provider wants back with one of its earlier replies, such as encrypted reasoning.
 
@@ -197,7 +214,8 @@ class Wire(ABC):
                 fields.pop(name, None)
             elif isinstance(value, Mapping) and isinstance(fields.get(name), dict):
                 fields[name] = {**fields[name], **value}
-            elif name in _OUTPUT_LIMITS and isinstance(value, int):  # A budget may have lowered max_tokens.
+            elif name in OUTPUT_LIMIT_FIELDS and isinstance(value, int):
+                # A budget may have lowered max_tokens.
                 fields[name] = min(value, params.get("max_tokens") or value)
             else:
                 fields[name] = value
@@ -283,6 +301,10 @@ class Decoder(ABC):
     ) -> Message:
         """The assistant's message. `cut_off` says that it reached the limit on output tokens."""
         calls = _with_unique_ids(calls)
+        split = split_thinking(text, may_be_unclosed=cut_off or bool(calls))
+        if split is not None:
+            text = split.answer
+            reasoning = "\n\n".join(filter(None, (reasoning, split.thinking)))
         finish_reason: Literal["tool_calls", "stop"] = "tool_calls" if calls else "stop"
         if echo:
             echo = {"version": ECHO_VERSION, "by": self.wire.author, "of": _fingerprint(text, calls), **echo}

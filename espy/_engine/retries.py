@@ -1,0 +1,130 @@
+"""When a failed request is tried again, on which model, and the pause that a 429 puts on a model."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import anyio
+
+from espy._concurrency import in_forked_child
+from espy.errors import ProviderError, RateLimitError
+
+LONGEST_WAIT = 120.0  # Seconds. If a server asks for a longer wait, its error is raised instead.
+ADJUSTED = "request_adjusted"  # The code of an error after which the model sends the request another way.
+
+# This is not the global generator, so that retries don't change a seeded program's numbers.
+_jitter = random.Random()
+
+
+class _Pause(NamedTuple):
+    """A rate-limited model takes no request `until` then. It is held so that its id is not reused."""
+
+    until: float
+    model: object
+
+
+_pauses: dict[int, _Pause] = {}  # By the id of the model, which may not be hashable.
+
+
+class Route:
+    """The way of one call through a model's retries, and then through its fallbacks.
+
+    Attributes:
+        model: The model for the next attempt.
+    """
+
+    __slots__ = ("_failures", "_spares", "_waited", "model")
+
+    def __init__(self, model: Any) -> None:
+        self.model, *self._spares = with_fallbacks(model)
+        self._failures = 0
+        self._waited = 0.0
+
+    def must_wait(self) -> bool:
+        """Whether the model is paused, and this call has not yet waited as long as any call may."""
+        return bool(_pauses) and self._waited < LONGEST_WAIT and _pause_left(self.model) > 0
+
+    async def wait_out_pause(self) -> None:
+        """Wait until the model takes requests, or move on to a fallback.
+
+        Other calls' 429s can renew a pause for ever. So where there is a fallback, each wait uses up a
+        retry, and the call reaches the fallback as soon as it would have on its own.
+        """
+        while self.must_wait():
+            if self._spares:
+                self._failures += 1
+                if self._failures > _max_retries(self.model):
+                    self._fall_back()
+                    continue
+            wait = _pause_left(self.model)
+            # The extra wait is random, so that the forks don't all return in the same instant.
+            wait += _jitter.uniform(0, min(wait / 4, 1))
+            self._waited += wait
+            await anyio.sleep(wait)
+
+    async def recover(self, error: ProviderError) -> bool:
+        """Wait for the next attempt after `error`. Return `False` if there is to be none."""
+        if error.code == ADJUSTED:
+            return True
+        self._failures += 1
+        self._waited = 0.0
+        retries = _max_retries(self.model)
+        backoff = 0.5 * 2 ** min(self._failures - 1, 4) * _jitter.uniform(0.75, 1)
+        delay = max(error.retry_after or 0.0, backoff)
+        if retries and error.retryable and delay <= LONGEST_WAIT:
+            if isinstance(error, RateLimitError):
+                _pause(self.model, delay)
+            if self._failures <= retries:
+                await anyio.sleep(delay)
+                return True
+        if not self._spares:
+            return False
+        self._fall_back()
+        return True
+
+    def _fall_back(self) -> None:
+        self.model = self._spares.pop(0)
+        self._failures = 0
+        self._waited = 0.0
+
+
+def with_fallbacks(model: Any) -> Iterator[Any]:
+    yield model
+    for fallback in getattr(model, "fallback", None) or ():
+        yield from with_fallbacks(fallback)
+
+
+def _max_retries(model: object) -> int:
+    return getattr(model, "max_retries", 0)
+
+
+def _pause(model: object, seconds: float) -> None:
+    now = time.monotonic()
+    for key, pause in _pauses.copy().items():
+        if pause.until <= now:  # Its model may never call again, and would be kept for ever.
+            _pauses.pop(key, None)
+    earlier = _pauses.get(id(model), _Pause(now, model))
+    _pauses[id(model)] = _Pause(max(earlier.until, now + seconds), model)
+
+
+def _pause_left(model: object) -> float:
+    """The seconds until the model takes requests again."""
+    pause = _pauses.get(id(model))
+    if pause is None:
+        return 0.0
+    left = pause.until - time.monotonic()
+    if left <= 0:
+        _pauses.pop(id(model), None)
+    return max(left, 0.0)
+
+
+def _start_afresh() -> None:
+    """A forked process has none of its parent's pauses, and does not retry in step with its siblings."""
+    _pauses.clear()
+    _jitter.seed()
+
+
+in_forked_child(_start_afresh)
