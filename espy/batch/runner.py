@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from espy import ActionCancelledError, Agent, Budget, BudgetError
+from espy._warnings import UsersLine
 from espy.batch.item import Action, Outcome, Runner, name_of
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job, Summary
@@ -139,8 +140,9 @@ async def drive(
             for task in (progress.show, *beside):
                 background.start_soon(task)
             async with anyio.create_task_group() as lanes:
-                for _ in range(min(concurrency, job.items.count)):
-                    lanes.start_soon(lane)
+                with UsersLine():
+                    for _ in range(min(concurrency, job.items.count)):
+                        lanes.start_soon(lane)
             background.cancel_scope.cancel()
     except ExceptionGroup as group:
         stops.insert(0, ungroup(group))  # type: ignore[arg-type]

@@ -139,7 +139,10 @@ LOCAL = Provider(
     default_embedding_model="Xenova/all-MiniLM-L6-v2",
     has_embeddings=True,
     run_by_espy=True,
-    quirks=Quirks(caching=()),  # Its calls queue for one slot, which keeps the last prompt.
+    quirks=Quirks(
+        caching=(),  # Its calls queue for one slot, which keeps the last prompt.
+        longest_reply=1024,  # Or a small model that starts to repeat itself would fill the context.
+    ),
 )
 _ROWS = (
     Provider(
@@ -199,6 +202,7 @@ _ROWS = (
         quirks=Quirks(
             caching=(*CLAUDE, CacheRules("", 1024, "cache_control")),
             tpm_counts_cache_reads=False,
+            longest_reply=8192,  # The API requires a limit, and this is the one that is sent by default.
             file_types=(PDF,),
             fetches_files=True,
             most_file_bytes=24 * 10**6,  # A request may have 32 MB.
@@ -257,7 +261,7 @@ _ROWS = (
         price_list="deepseek",
         default_model="deepseek-flash",
         # Its cache keeps only whole requests, so calls that wait for each other would gain nothing.
-        quirks=Quirks(calls_need_reasoning=True, caching=(), lacks=("tool_choice",)),
+        quirks=Quirks(calls_need_reasoning=True, caching=(), lacks=("tool_choice", "json_schema")),
     ),
     Provider(
         name="groq",
@@ -266,7 +270,7 @@ _ROWS = (
         key_variables=("GROQ_API_KEY",),
         price_list="groq",
         default_model="openai/gpt-oss-20b",
-        quirks=Quirks(output_limit_field="max_completion_tokens", lacks=("logprobs",)),
+        quirks=Quirks(output_limit_field="max_completion_tokens", lacks=("logprobs", "output_with_tools")),
     ),
     Provider(
         name="mistral",
@@ -317,7 +321,7 @@ _ROWS = (
         key_variables=("CEREBRAS_API_KEY",),
         price_list="cerebras",
         default_model="gpt-oss-120b",
-        quirks=Quirks(output_limit_field="max_completion_tokens"),
+        quirks=Quirks(output_limit_field="max_completion_tokens", lacks=("output_with_tools",)),
     ),
     Provider(
         name="ollama",
@@ -326,6 +330,12 @@ _ROWS = (
         url_variable="OLLAMA_HOST",
         read_url=_read_ollama_host,
         has_embeddings=True,
+        quirks=Quirks(
+            ignores_tool_choice=True,
+            drops_references=True,
+            hides_output_schema=True,
+            lacks=("output_with_tools",),
+        ),
     ),
     LOCAL,
 )

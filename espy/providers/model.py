@@ -42,6 +42,7 @@ class CompletionModel:
             `xai`, `together`, `fireworks`, `cerebras`, `moonshot`, `ollama` and `local`.
         base_url: The server, in place of the provider's own or its variable's.
         api_key: The key, in place of the provider's variable. It is never shown, saved or pickled.
+        headers: More HTTP headers for each request. They are kept as secret as the key is.
         client: Your own async SDK client, such as Azure's or Bedrock's. You close it.
         timeout: The seconds that the server may stay silent, 600 by default.
         max_retries: How often an agent repeats a call that may succeed later.
@@ -50,13 +51,15 @@ class CompletionModel:
         rpm: The most requests to send in a minute. Calls wait their turn.
         tpm: The most tokens, of input and output, to use in a minute.
         stagger: Whether calls that share a long prefix wait for the first of them to have it cached.
+        strict: With `False`, no tool or output is sent as a strict schema.
         **params: `temperature`, `max_tokens`, `top_p`, `stop`, `presence_penalty`, `frequency_penalty`,
             `seed`, `reasoning_effort`, `logprobs` and `extra_body`.
              One that the wire lacks is left out, with a warning.
     """
 
-    # An older pickle has neither of these.
+    # An older pickle has none of these.
     stagger = True
+    _strict = True
     _rates: Rates | None = None
 
     def __init__(
@@ -65,6 +68,7 @@ class CompletionModel:
         *,
         base_url: str | None = None,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         client: Any = None,
         timeout: float | None = None,
         max_retries: int = 2,
@@ -73,6 +77,7 @@ class CompletionModel:
         rpm: float | None = None,
         tpm: float | None = None,
         stagger: bool = True,
+        strict: bool = True,
         **params: Any,
     ) -> None:
         provider, model = parse_spec(spec)
@@ -87,7 +92,10 @@ class CompletionModel:
         self.max_retries = check_retries(max_retries)
         self.fallback: tuple[Model, ...] = tuple(map(as_model, fallback))
         self.price: Price | ListPrice = provider.price(model, price)
-        self._endpoint = Endpoint(provider, base_url, api_key, client, timeout)
+        self._endpoint = Endpoint(provider, base_url, api_key, client, timeout, headers)
+        if not isinstance(strict, bool):
+            raise TypeError(f"strict must be True or False, not {strict!r:.60}.")
+        self._strict = strict
         self._session: Session | None = None
         self.stagger = stagger
         if rpm is not None or tpm is not None:
@@ -105,8 +113,13 @@ class CompletionModel:
 
     @property
     def has_standard_server(self) -> bool:
-        """Whether it calls its provider's own server, and not an address or a client that you gave."""
+        """Whether it calls its provider's own server, with no address, client or headers that you gave."""
         return self._endpoint.is_standard
+
+    @property
+    def longest_reply(self) -> int:
+        """The most tokens that it is taken to write when `max_tokens` is unset. A budget may reserve them."""
+        return self._endpoint.provider.quirks.longest_reply
 
     async def complete(self, request: Request) -> Message:
         """The whole reply, from one attempt. The agent does the retries and the fallback."""
@@ -124,7 +137,7 @@ class CompletionModel:
             from espy.providers.session import Session  # This loads httpx, so it waits for the first call.
 
             model = self.name.partition(":")[2]
-            self._session = Session(self._endpoint, model, self.price)
+            self._session = Session(self._endpoint, model, self.price, strict=self._strict)
         return self._session.call(request, self.params, stream, self._rates)
 
     async def aclose(self) -> None:
