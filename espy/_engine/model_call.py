@@ -5,41 +5,36 @@ from __future__ import annotations
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
-import anyio
 import attrs
 
-from espy._engine import steps
-from espy._engine.attempts import Attempt, delay_after, usage_of
+from espy._engine import output_limit, steps
+from espy._engine.attempts import Attempt, usage_of
 from espy._engine.choices import chosen_model, chosen_params
 from espy._engine.context import AgentView, current
 from espy._engine.core import Core
 from espy._engine.deltas import DeltaEvents
 from espy._engine.events import ModelEnd, ModelName, ModelStart, Token
 from espy._engine.interrupts import protected
-from espy._engine.ledger import DEFAULT_MAX_TOKENS, Hurry, Need
+from espy._engine.ledger import Hurry, Need
 from espy._engine.listeners import emit, grace, hearing
+from espy._engine.paused_reply import going_on, with_earlier_usage
 from espy._engine.prefixes import place_of
+from espy._engine.retries import Route, with_fallbacks
 from espy._engine.steps import ModelStep, Reply
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.notation import Function
 from espy._tools.output import Output
 from espy._values.deltas import Delta
 from espy._values.messages import Message
-from espy._values.request import Model, Request, Schema
-from espy._values.tokens import NO_TOKENS, size_of
+from espy._values.request import PAUSED, Model, Request, Schema
+from espy._values.tokens import size_of
 from espy._values.usage import Usage, completed
-from espy.errors import BudgetError, IncompleteReplyError, ProviderError
+from espy.errors import IncompleteReplyError, ProviderError
 from espy.providers.model import check_params, takes_tools_with_output
-
-ADJUSTED = "request_adjusted"  # The code of an error after which the model leaves out a refused field.
-
-
-class CutByBudgetError(BudgetError, IncompleteReplyError):
-    """The reply was cut off because a budget had lowered its `max_tokens`."""
 
 
 @attrs.define
@@ -54,7 +49,7 @@ class WishedOutput:
     sent: bool = False
 
     def schema_for(self, model: Model) -> Schema | None:
-        is_taken = all(map(takes_tools_with_output, _with_fallbacks(model)))
+        is_taken = all(map(takes_tools_with_output, with_fallbacks(model)))
         self.sent = is_taken and not steps.version_1_requests()
         return self.schema if self.sent else None
 
@@ -217,13 +212,13 @@ class ModelCall(ModelStep):
 
     async def _send(self, request: Request) -> Reply:
         """Try the model, then its fallbacks. There is no retry after text, since that would repeat it."""
-        models = _with_fallbacks(self.model)
-        self.model = next(models)
-        failures = 0
+        route = Route(self.model)
+        pauses = 0
+        was_cut = False
         spoken = False
         outer_holds = self.holds
         while True:
-            attempt = await self._reserve(request)
+            attempt = await self._reserve(request, route, was_cut)
             reply = None
             try:
                 sent = self._within_budget(request, attempt)
@@ -250,41 +245,52 @@ class ModelCall(ModelStep):
                 self.holds = outer_holds
                 if isinstance(error, ProviderError):
                     error.model = error.model or self.model.name
-                if spoken or not isinstance(error, ProviderError):
+                if spoken or not (isinstance(error, ProviderError) and await route.recover(error)):
                     raise
-                if error.code == ADJUSTED:
-                    continue
-                failures += 1
-                delay = delay_after(self.model, error, failures)
-                if delay is not None:
-                    await anyio.sleep(delay)
-                    continue
-                fallback = next(models, None)
-                if fallback is None:
-                    raise
-                self.model = fallback
-                failures = 0
+                continue
+            attempt.settle(reply.usage)
+            self.holds = outer_holds
+            reply = with_earlier_usage(reply, request)
+            if reply.finish_reason == PAUSED:
+                pauses += 1
+                request = going_on(request, reply, pauses)
+            elif reply.finish_reason == "length" and not (spoken or was_cut) and self._counts_tokens():
+                was_cut = output_limit.deserves_more(reply, request, self.model, attempt, self.budgets)
+                if not was_cut:
+                    break
             else:
-                attempt.settle(reply.usage)
-                self.holds = outer_holds
                 break
-        if reply.finish_reason == "length" and (reply.tool_calls or request.output):
-            raise _cut_off(reply, attempt)
+        if reply.finish_reason == "length" and output_limit.is_useless(reply, request):
+            raise output_limit.cut_off(reply, attempt)
         if self.streamed and not spoken:
             yield reply.text
         yield reply
 
-    async def _reserve(self, request: Request) -> Attempt:
-        size = size_of(request) if self._counts_tokens() else NO_TOKENS
-        price = getattr(self.model, "price", None)
-        need = Need(self.model.name, price, size.bound, size.estimate, _max_tokens(request, self.model))
-        attempt = Attempt(self, need, place_of(self, self.model, request))
+    async def _reserve(self, request: Request, route: Route, was_cut: bool) -> Attempt:
+        while True:
+            await route.wait_out_pause()
+            self.model = route.model
+            attempt = Attempt(self, self._need(request, was_cut), place_of(self, self.model, request))
+            if await attempt.reserve(route):
+                break
         self._attempts.append(attempt)
-        await attempt.reserve(self.model)
         if self._hurry is not None:
             for hold in attempt.holds:
                 hold.ledger.held_by_stream(hold, self._hurry)
         return attempt
+
+    def _need(self, request: Request, was_cut: bool) -> Need:
+        price = getattr(self.model, "price", None)
+        if not self._counts_tokens():
+            return Need(self.model.name, price)
+        size = size_of(request)
+        given = output_limit.given_limit(request, self.model)
+        need = Need(self.model.name, price, size.bound, size.estimate, given or 0)
+        return (
+            need
+            if given
+            else output_limit.with_default_output(need, self.model, self.budgets, was_cut=was_cut)
+        )
 
     def _counts_tokens(self) -> bool:
         return any(budget.tokens is not None or budget.usd is not None for budget in self.budgets)
@@ -293,6 +299,9 @@ class ModelCall(ModelStep):
         """The request, asking for no more output than has been reserved."""
         if not self._counts_tokens():
             return request
+        is_longest = attempt.output == output_limit.longest_reply(self.model)
+        if is_longest and output_limit.given_limit(request, self.model) is None:
+            return request  # It is the model's own limit, so the request is as it would be with no budget.
         return attrs.evolve(request, params={**request.params, "max_tokens": attempt.output})
 
     def used(self) -> Usage:
@@ -300,17 +309,6 @@ class ModelCall(ModelStep):
 
     def charged(self) -> Usage:
         return sum((attempt.charged for attempt in self._attempts), Usage())
-
-
-def _max_tokens(request: Request, model: Model) -> int:
-    model_params: Any = getattr(model, "params", None) or {}
-    return int(request.params.get("max_tokens") or model_params.get("max_tokens") or DEFAULT_MAX_TOKENS)
-
-
-def _with_fallbacks(model: Model) -> Iterator[Model]:
-    yield model
-    for fallback in getattr(model, "fallback", None) or ():
-        yield from _with_fallbacks(fallback)
 
 
 def _checked(reply: object, model: Model) -> Message:
@@ -330,15 +328,3 @@ def _as_reply(given: object, reply: Message) -> Message:
     if isinstance(given, str):
         return Message("assistant", given, usage=reply.usage, finish_reason="stop")
     raise TypeError(f"ModelEnd.message takes a Message or text, not {type(given).__name__}.")
-
-
-def _cut_off(reply: Message, attempt: Attempt) -> IncompleteReplyError:
-    what = "a tool call" if reply.tool_calls else "a typed value"
-    if attempt.lowered_by is None:
-        text = f"max_tokens cut off {what}, so it was not kept. Raise it."
-        return IncompleteReplyError(text, usage=reply.usage)
-    error = CutByBudgetError(
-        f"The budget ran out in the middle of {what}. Raise it.", budget=attempt.lowered_by
-    )
-    error.usage = reply.usage
-    return error
