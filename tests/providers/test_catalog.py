@@ -88,6 +88,6 @@ async def test_models_pickled_before_rows_had_quirks_still_work(server, monkeypa
         reply = await model.complete(attrs.evolve(HI, params={"max_tokens": 50}))
         assert reply.text == "hi"
     assert [request.wire for request in server.requests] == ["chat", "responses", "anthropic", "chat"]
-    assert server.requests[0].body["max_completion_tokens"] == 50
+    assert server.requests[0].body["max_tokens"] == 50
     assert local.has_standard_server
     assert len(await embedder.embed(["a", "b"])) == 2

@@ -196,7 +196,7 @@ async def test_an_error_under_a_200_status_is_an_error(server):
 
 
 @pytest.mark.parametrize(
-    ("provider", "field"), [("openai-chat", "max_completion_tokens"), ("ollama", "max_tokens")]
+    ("provider", "field"), [("xai", "max_completion_tokens"), ("openai-chat", "max_tokens")]
 )
 async def test_the_output_limit_has_each_servers_name(server, provider, field):
     server.reply("hi")

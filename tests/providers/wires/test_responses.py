@@ -2,7 +2,7 @@ import pytest
 
 from espy import IncompleteReplyError, ProviderError, RefusalError
 from tests.loopback import Raw
-from tests.providers.driving import agent_on, ping
+from tests.providers.driving import HI, agent_on, ping
 from tests.providers.rendering import sse
 
 REASONING = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
@@ -49,8 +49,9 @@ async def test_a_reply_cut_off_while_reasoning_can_be_followed(server):
     server.json({"status": "incomplete", "incomplete_details": details, "output": [REASONING]})
     server.reply("hi")
     agent = agent_on(server, "openai", streamed=False, max_tokens=5)
-    assert [await agent.ask("a"), await agent.ask("b")] == ["", "hi"]
-    assert agent.messages[1].finish_reason == "length"
+    agent.messages.push(await agent.model.complete(HI))
+    assert await agent.ask("b") == "hi"
+    assert agent.messages[0].finish_reason == "length"
     assert server.requests[0].body["max_output_tokens"] == 16
 
 

@@ -221,7 +221,7 @@ async def test_an_older_server_gets_the_older_fields(server):
     server.error(422, "Unrecognized request argument: stream_options")
     server.error(400, "Unknown parameter: max_completion_tokens")
     server.reply("ok")
-    assert await agent_on(server, max_retries=2, max_tokens=9).ask("go") == "ok"
+    assert await agent_on(server, "xai", max_retries=2, max_tokens=9).ask("go") == "ok"
     assert server.requests[-1].body.keys() == {"model", "stream", "max_tokens", "messages"}
 
 
