@@ -132,7 +132,7 @@ class ItemJournal:
                 return True
         if any(budget.tokens is not None or budget.usd is not None for budget in self._budgets):
             warn(
-                "A reply was cut off at max_tokens, which is 4,096 under a budget unless the model sets it.",
+                "A reply was cut off at max_tokens, which is 4,096 under a tight budget unless you set it.",
             )
         return False
 
@@ -257,7 +257,8 @@ def _stops_all(error: BaseException) -> TypeGuard[Exception]:
         return str(error).startswith(("The journal", "The cache"))
     if not isinstance(error, ProviderError):
         return isinstance(error, TypeError) and str(error).startswith("An action must be async")
-    out_of_credit = error.status in (402, 429) and not (error.retryable or isinstance(error, RateLimitError))
+    is_about_quota = error.status in (402, 429) or error.code == "insufficient_quota"
+    out_of_credit = is_about_quota and not (error.retryable or isinstance(error, RateLimitError))
     unreachable = error.code == "connection_error" and error.usage is not None
     return isinstance(error, AuthError) or out_of_credit or unreachable
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from espy import Agent, ContextOverflowError, ProviderError, RateLimitError, ToolCall
+from espy.batch import run_batch
 from espy.testing import ScriptedModel
 from tests.loopback import KEY
 from tests.providers.driving import HI, add, agent_on, results
@@ -59,10 +60,13 @@ async def test_a_gateways_error_gives_the_reason_of_the_server_behind_it(server)
         (403, {"message": "Your team has used all available credits."}),
     ],
 )
-async def test_an_account_with_no_credit_is_not_retried(server, status, fields):
+async def test_an_account_with_no_credit_is_not_retried_and_stops_a_batch(server, tmp_path, status, fields):
     server.error(status, **fields)
+    agent = Agent(None, server.model("anthropic"))
     with pytest.raises(ProviderError, match="out of credit") as caught:
-        await Agent(None, server.model("anthropic")).ask("go")
+        await run_batch(
+            Agent.ask, ["go"] * 5, tmp_path / "out.jsonl", agent=agent, concurrency=1, progress=False
+        )
     assert (type(caught.value), len(server.requests)) == (ProviderError, 1)
 
 
