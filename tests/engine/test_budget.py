@@ -308,7 +308,7 @@ async def test_a_fallback_is_charged_at_its_own_price(server):
     model = server.model(max_retries=0, price=PRICE, fallback=server.model(price=Price(100, 200)))
     agent = Agent(None, model, budget=Budget(usd=0.01))
     await agent.ask("?")
-    assert server.requests[1].body["max_completion_tokens"] < 50
+    assert server.requests[1].body["max_tokens"] < 50
     assert agent.budget.spent.cost == pytest.approx(0.002)
 
 
