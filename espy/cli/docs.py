@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
@@ -28,7 +29,8 @@ async def retriever_for(args: argparse.Namespace, stack: AsyncExitStack) -> Retr
     embedder = _embedder_of(args.embedder)
     index = stack.enter_context(Index(_index_file(folder, embedder), embedder))
     before = set(await index.sources())
-    with _progress_bar() as progress:
+    with warnings.catch_warnings(), _progress_bar() as progress:
+        warnings.filterwarnings("ignore", ".*see suffixes=")  # An empty folder gets the error below instead.
         added = await index.add_folder(folder, suffixes=_SUFFIXES, prune=True, progress=progress)
     after = set(await index.sources())
     if not after:
