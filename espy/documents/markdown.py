@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import statistics
 from collections.abc import Sequence
 
 from espy.documents.page import UnreadableError
@@ -24,21 +25,29 @@ def literal(text: str) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The rows as a table, without its empty rows and columns.
 
-    The first row is the header, unless it has only one cell, as a title has. That goes above the table.
+    Rows before the header, such as a title, go above the table as text.
     """
     filled = [{column: cell for column, cell in enumerate(row) if cell.strip()} for row in rows]
     filled = [row for row in filled if row]
     columns = sorted({column for row in filled for column in row})
     check_cells(len(filled) * len(columns))
-    # In a table of two columns, a row with only its second cell is a header with a blank corner.
-    headers = (n for n, row in enumerate(filled) if len(row) > 1 or (len(columns) == 2 and columns[1] in row))
-    first = next(headers, 0)
-    titles = [literal(cell.strip()) for row in filled[:first] for cell in row.values()]
+    first = _place_of_header(filled, columns)
+    titles = [literal(" ".join(" ".join(row.values()).split())) for row in filled[:first]]
     columns = sorted({column for row in filled[first:] for column in row})
     lines = [_line([row.get(column, "") for column in columns]) for row in filled[first:]]
     if lines:
         lines.insert(1, _line(["---"] * len(columns)))
     return "\n\n".join([*titles, "\n".join(lines)])
+
+
+def _place_of_header(rows: list[dict[int, str]], columns: list[int]) -> int:
+    """The header is the first row that has several cells, and over half as many as the usual row."""
+    usual = statistics.median(map(len, rows)) if rows else 0
+    for place, row in enumerate(rows):
+        has_blank_corner = len(columns) == 2 and columns[1] in row
+        if len(row) > max(1, usual / 2) or has_blank_corner:
+            return place
+    return 0
 
 
 def check_cells(count: int) -> None:

@@ -55,7 +55,7 @@ def read_document(path: str | os.PathLike[str], *, encoding: str | None = None) 
                 length += len(page.text)
                 if length > MAX_CHARS:
                     raise UnreadableError(f"its text is over the limit of {MAX_CHARS:,} characters. Split it")
-                yield page
+                yield Page(page.text.replace("\u00a0", " "), page.number)  # A no-break space is only layout.
         except UnreadableError as error:
             raise DocumentError(name, str(error)) from None
         except RecursionError:

@@ -21,7 +21,7 @@ _SPACE = re.compile(r"\s")
 _HEADING = re.compile(
     r"""
     ^[ ]{0,3} (?P<fence>`{3,}+(?!.*`)|~~~(?!~)) (?s:.*?) (?:^[ ]{0,3}(?P=fence)[`~]*$|\Z)
-    | ^[ ]{0,3} (?P<marks>\#{1,6}) [ \t]++ (?P<title>.+)
+    | ^[ ]{0,3} (?P<marks>\#{1,6}) [ \t\xa0]++ (?P<title>.+)
     | (?:\A|(?<=\n\n)) (?:={3,}\n)? (?P<underlined>[^\s|>*-].*+) \n (?P<line>={3,}|-{3,}) $
     """,
     re.MULTILINE | re.VERBOSE,

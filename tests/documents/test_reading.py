@@ -125,6 +125,11 @@ def test_a_title_and_empty_rows_and_columns_do_not_hide_a_sheets_header(tmp_path
     )
 
 
+def test_a_row_of_group_names_is_not_taken_for_the_header(tmp_path):
+    rows = [["Who", None, "Pay"], ["Id", "Name", "Net", "Tax"], ["007", "Bond", 1, 2]]
+    assert text_of(write_sheet(tmp_path / "a.xlsx", rows)).startswith("# Staff\n\nWho Pay\n\n| Id | Name |")
+
+
 def test_html_keeps_what_a_reader_sees(tmp_path):
     source = """<title>Help</title><style>p {}</style><nav>Home</nav><script>hidden()</script><!-- note -->
     <table><tr><td><h2>Fees &amp; <b>costs</b></h2><p>See <a href="https://example.com">this</a>.
@@ -141,6 +146,7 @@ def test_html_keeps_what_a_reader_sees(tmp_path):
     "data",
     [
         "<p>café €".encode(),
+        b"<p>caf&eacute;&nbsp;&euro;",
         "<p>café €".encode("utf-8-sig"),
         "<p>café €".encode("utf-16"),
         '<meta charset="windows-1252"><p>café €'.encode("cp1252"),
