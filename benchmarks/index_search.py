@@ -104,7 +104,7 @@ async def compare_filters(index, low, high):
     """An index remembers its latest filters, so each is timed at its first use and at its second."""
     for share in (1, 10, 50, 90):
         plain, first, second = [], [], []
-        for tenant in range(20):
+        for tenant in range(9):
             query = " ".join(f"w{n:05}" for n in rng.choice(np.arange(low, high), 4, replace=False))
             # The last value is no tenant's. It makes this a filter that has not been used before.
             where = {"tenant": [*((tenant + n) % TENANTS for n in range(share)), query]}
