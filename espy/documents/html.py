@@ -55,7 +55,8 @@ def as_markdown(html: str) -> str:
     text = _Converter(
         convert=_KEPT, heading_style=markdownify.ATX, escape_asterisks=False, escape_underscores=False
     ).convert_soup(soup)
-    return f"{markdown.heading(title) if title.strip() else ''}\n\n{text.strip()}".strip()
+    text = text.strip("\n")
+    return f"{markdown.heading(title)}\n\n{text}" if title.strip() else text
 
 
 class _Converter(markdownify.MarkdownConverter):

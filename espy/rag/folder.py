@@ -46,7 +46,7 @@ def files_in(folder: Path, endings: tuple[str, ...]) -> list[Path]:
 
 
 def content_of_text(text: str, *, markdown: bool = True) -> Content:
-    text = tidy(text)
+    text = tidy(text).strip()
     return Content(hashlib.sha256(text.encode()).hexdigest(), [Page(text)], markdown)
 
 
@@ -91,7 +91,7 @@ def content_of_plain_file(file: Path, encoding: str | None) -> Content:
 def tidy(text: str) -> str:
     """The text with one spelling of each accent and line ending, and no trailing spaces."""
     lines = unicodedata.normalize("NFC", storable(text)).lstrip("\ufeff").splitlines()
-    return "\n".join(line.rstrip() for line in lines).strip()
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def storable(text: str) -> str:

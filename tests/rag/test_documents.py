@@ -12,11 +12,11 @@ pytest.importorskip("pypdfium2", reason="needs the docs extra")
 
 
 async def test_a_pdfs_passage_has_its_page_heading_and_metadata(tmp_path):
-    path = write_pdf(tmp_path / "a.pdf", ["Terms\nRead these.", "", "Refunds take a week."], [("Terms", 1)])
+    path = write_pdf(tmp_path / "a.pdf", ["Terms\nRead these.", "", "# of refunds: one."], [("Terms", 1)])
     index = Index(":memory:")
     assert await index.add_file(path, metadata={"tenant": "acme"}) == 2
     [found] = await index.search("refunds")
-    assert (found.text, found.source) == ("Refunds take a week.", str(path))
+    assert (found.text, found.source) == ("# of refunds: one.", str(path))
     assert (found.page, found.heading, found.metadata) == (3, ("Terms",), {"tenant": "acme"})
 
 
