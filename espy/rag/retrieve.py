@@ -24,6 +24,7 @@ from espy import (
     ModelStart,
     ToolEnd,
     ToolStart,
+    recorded,
 )
 from espy.rag.chunking import shows_heading
 from espy.rag.citing import citations_in
@@ -39,18 +40,28 @@ _INSTRUCTIONS = (
 _TAG = re.compile(r"<(?=\s*+/?\s*+passage)", re.IGNORECASE)
 
 
+@attrs.frozen
+class _Found:
+    passages: list[Passage]
+    context: list[Message]
+
+
 @attrs.define
 class _Search:
-    """One prompt's search, for all the steps and forks that answer it."""
+    """One prompt's search, for all the steps and forks that answer it.
+
+    Attributes:
+        question: The prompt as it was rewritten.
+        found: By the query and the filter, since forks with the same prompt may belong to different tenants.
+    """
 
     prompt: weakref.ref[Message]
     lock: anyio.Lock = attrs.field(factory=anyio.Lock)
-    context: list[Message] | None = None
-    passages: list[Passage] = attrs.field(factory=list)
+    question: str | None = None
+    found: dict[tuple[str, Filter], _Found] = attrs.field(factory=dict)
 
 
-# By the id of the prompt, and the filter: forks with the same prompt may belong to different tenants.
-Searches: TypeAlias = dict[tuple[int, Filter], _Search]
+Searches: TypeAlias = dict[int, _Search]  # By the id of the prompt.
 
 
 class Retrieve(AgentListener):
@@ -106,7 +117,7 @@ class Retrieve(AgentListener):
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"where": None, "rewrite": False, **state})  # A pickle from espy 0.1 has neither.
+        vars(self).update(state)
         self._start_afresh()
 
     async def async_method(self, subject: Agent | Event, /) -> None:
@@ -128,19 +139,21 @@ class Retrieve(AgentListener):
             return
         self._served.add(event)
         where = await self._filter_for(event.agent)
-        key = (id(prompt), tags_of(where or {}, "where"))
+        wanted = tags_of(where or {}, "where")
+        key = id(prompt)
         search = searches.get(key)
         if search is None:
             search = searches[key] = _Search(weakref.ref(prompt, lambda _: searches.pop(key, None)))
-        if search.context is None:
+        query = await _rewritten(search, event, prompt, place) if self.rewrite else prompt.text
+        if (query, wanted) not in search.found:
             async with search.lock:
-                if search.context is None:
-                    search.passages = await self._find(event, prompt, place, where)
-                    search.context = self._context(search.passages)
+                if (query, wanted) not in search.found:
+                    search.found[query, wanted] = await self._find(event.agent, query, where)
+        found = search.found[query, wanted]
         # Send the same message in the same place at every step. Otherwise the provider's prompt cache misses,
         # and the model's signed thinking becomes invalid.
-        event.messages[place:place] = search.context
-        self._shown[event.run_id] = search.passages
+        event.messages[place:place] = found.context
+        self._shown[event.run_id] = found.passages
 
     async def _filter_for(self, agent: Agent) -> Metadata | None:
         if not callable(self.where):
@@ -155,27 +168,17 @@ class Retrieve(AgentListener):
             )
         return where
 
-    async def _find(
-        self, event: ModelStart, prompt: Message, place: int, where: Metadata | None
-    ) -> list[Passage]:
-        agent = event.agent
-        query = prompt.text
+    async def _find(self, agent: Agent, query: str, where: Metadata | None) -> _Found:
         if not query.strip():
-            return []
-        if self.rewrite and place and agent.messages[0] is not prompt:
-            # Read the request, so that what an earlier listener has masked does not reach the model this way.
-            query = await whole_question(agent.model, event.messages[:place], event.messages[place].text)
+            return _Found([], [])
         found = self._search(query, self.k, **({} if where is None else {"where": where}))
         if not inspect.isawaitable(found):
             raise TypeError("Retrieve's search function must be async. Write `async def`.")
         passages = _as_passages(await found)[: self.k]
         await agent.note("retrieved", query=query, passages=list(map(_noted, passages)))
-        return passages
-
-    def _context(self, passages: list[Passage]) -> list[Message]:
         if not passages:
-            return []
-        return [Message("user", "\n\n".join([self.instructions, *map(_quoted, passages)]))]
+            return _Found([], [])
+        return _Found(passages, [Message("user", "\n\n".join([self.instructions, *map(_quoted, passages)]))])
 
     def _cite(self, event: ModelEnd) -> None:
         passages = self._shown.pop(event.run_id, None)
@@ -185,6 +188,25 @@ class Retrieve(AgentListener):
         cited = [each for each in citations_in(reply.text, passages) if each not in reply.citations]
         if cited:
             event.message = attrs.evolve(reply, citations=[*reply.citations, *cited])
+
+
+async def _rewritten(search: _Search, event: ModelStart, prompt: Message, place: int) -> str:
+    """The prompt as a whole question. The first call that needs it asks the model, and the others share it."""
+    agent = event.agent
+
+    async def shared_question() -> str:
+        async with search.lock:
+            is_follow_up = place > 0 and agent.messages[0] is not prompt and bool(prompt.text.strip())
+            if search.question is None and is_follow_up:
+                # Read the request, so that what an earlier listener has masked stays hidden from the model.
+                sent = event.messages
+                search.question = await whole_question(agent.model, sent[:place], sent[place].text)
+        return search.question or prompt.text
+
+    # Another fork may come first when a run is resumed, so a journal keeps the question for each call.
+    question = await recorded(["question", prompt.text], shared_question)
+    search.question = search.question or question
+    return question
 
 
 def _find_prompt(event: ModelStart) -> tuple[Message | None, int]:

@@ -1,11 +1,12 @@
 """Rewritten follow-ups, and the citations of a reply."""
 
+import anyio
 import attrs
 import pytest
 
 import espy
-from espy import Agent, Citation, ModelStart, Note
-from espy.flows import SelfConsistency
+from espy import Agent, Citation, Message, ModelStart, Note
+from espy.flows import SelfConsistency, fan_out
 from espy.rag import Index, Passage, Retrieve
 from espy.testing import ScriptedModel
 
@@ -118,3 +119,27 @@ async def test_a_rewrite_reads_only_what_listeners_let_through_and_may_come_back
     await agent.ask("And then?")
     assert "My pin is #." in model.requests[1].messages[0].text
     assert queries[1] == "And then?"
+
+
+async def test_a_rewrite_replays_whichever_fork_comes_first(tmp_path):
+    async def search(query, k):
+        return [query]
+
+    async def run(model, first):
+        async def answer(fork, number):
+            if number != first:
+                await answered.wait()
+            reply = await fork.complete()
+            answered.set()
+            return reply.text
+
+        answered = anyio.Event()
+        agent = Agent(
+            None, model, listeners=[Retrieve(search, rewrite=True)], messages=[Message("user", "a")]
+        )
+        return await agent.do_action(lambda agent: fan_out(agent, answer, [0, 1]), prompt="And b?")
+
+    with espy.journal(tmp_path / "run.jsonl"):
+        assert await run(ScriptedModel(["What of b?", "one", "two"]), first=0) == ["one", "two"]
+    with espy.journal(tmp_path / "run.jsonl", live=False):
+        assert await run(ScriptedModel([]), first=1) == ["one", "two"]
