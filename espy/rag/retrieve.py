@@ -191,7 +191,7 @@ class Retrieve(AgentListener):
 
 
 async def _rewritten(search: _Search, event: ModelStart, prompt: Message, place: int) -> str:
-    """The prompt as a whole question. The first call that needs it asks the model, and the others share it."""
+    """The prompt as a whole question. The first call asks the model for it, and the others share it."""
     agent = event.agent
 
     async def shared_question() -> str:
