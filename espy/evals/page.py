@@ -1,0 +1,1 @@
+def write_page(report, path, note=None): pass

@@ -1,0 +1,273 @@
+"""`tune`: check the input, search for a recipe, and compare it with the plain agent on held-out items."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from espy import (
+    Agent,
+    Budget,
+    BudgetError,
+    CompletionModel,
+    EmbeddingModel,
+    Model,
+    StorageError,
+    Usage,
+    estimate_tokens,
+)
+from espy.batch.items import Source
+from espy.batch.runner import check_options
+from espy.evals.evaluation import Evaluation, opened
+from espy.evals.fingerprint import changes, digest, fingerprint
+from espy.evals.grading import Grader, check_scorer
+from espy.evals.page import write_page
+from espy.evals.recipe import Recipe, name_of
+from espy.evals.report import Report, Tables, twice
+from espy.evals.results import checked_items
+from espy.evals.scorers import ColumnScorer, Judge, Scorer, cell
+from espy.evals.tuning.lab import Lab, Remembering
+from espy.evals.tuning.purse import Purse, amounts_of
+from espy.evals.tuning.race import MARGIN, Race, Trial
+from espy.evals.tuning.search import Search
+from espy.evals.tuning.task import Task, split
+from espy.rag import Embedder
+from espy.storage import RecordLog, read_records
+
+VERSION = 1
+MIN_RUNS = 40  # The plain agent and two candidates on five items each, and a final comparison on ten.
+
+
+@attrs.frozen
+class Tuned:
+    """What `tune` found. Printing it gives the verdict, and the report's tables.
+
+    Attributes:
+        best: The recipe that won the search.
+        frontier: The recipes that no other beat on both score and cost, the cheapest first.
+        trials: How each recipe did in the search.
+        report: `"best"` against `"baseline"`, the plain agent, on items that the search never saw.
+        usage: All that was spent, over all runs.
+    """
+
+    best: Recipe
+    frontier: tuple[Recipe, ...]
+    trials: Mapping[Recipe, Trial] = attrs.field(repr=False)
+    report: Report
+    usage: Usage
+
+    @property
+    def improved(self) -> bool:
+        """Whether `best` beat the plain agent on the held-out items, by more than luck would."""
+        return self.report.compare("best", "baseline").verdict == "better"
+
+    @property
+    def conclusion(self) -> str:
+        """The verdict, in a sentence or two."""
+        best = self.report["best"]
+        show = Tables(self.report).score
+        scores = f"{show(best.score)} against {show(self.report['baseline'].score)}"
+        if self.improved:
+            return f"The recipe beats the baseline on {best.items} held-out items: {scores}."
+        if self.best == Recipe(prompt=self.best.prompt):
+            return "Nothing beat the baseline in the search, so the recipe changes nothing."
+        if self.report.compare("best", "baseline").verdict == "worse":
+            advice = "Keep the plain agent."
+        else:
+            advice = "That is undecided: keep the plain agent, or tune with more items and a larger budget."
+        return f"Nothing beat the baseline on {best.items} held-out items. The recipe has {scores}. {advice}"
+
+    def __str__(self) -> str:
+        recipe = "".join(c if c.isprintable() else " " for c in str(self.best))
+        return f"{self.report}\n\nbest: {recipe}\n{self.conclusion}"
+
+
+async def tune(
+    agent: Agent,
+    items: Source,
+    scorer: Scorer,
+    *,
+    prompt: str,
+    output: str | os.PathLike[str],
+    budget: Budget,
+    target: str | None = None,
+    models: Iterable[Model | str] = (),
+    embedder: Embedder | str | None = None,
+    seed: int = 0,
+    concurrency: int = 16,
+    timeout: float | None = None,
+    encoding: str | None = None,
+    progress: bool = True,
+) -> Tuned:
+    """Search for the `Recipe` that scores best, and write `recipe.json` and `report.html` in `output`.
+
+    Called again after a kill, it carries on. The arguments not listed here are as for `evaluate`.
+
+    Args:
+        agent: The plain agent, which is the baseline. It is left unchanged.
+        prompt: The column that holds each item's prompt.
+        budget: A limit in dollars, requests or tokens on every call that is made, earlier runs included.
+        target: The column of right answers, which examples and labels come from; by default the scorer's.
+        models: Other models to try.
+        embedder: What finds the nearest examples by meaning. Without one, they are found by words.
+        seed: Decides how the items are split.
+
+    Raises:
+        ValueError: A column is missing or empty, or the items or the budget are too few. Nothing has run.
+        StorageError: `output` is in use, or holds a search with other items or another agent.
+    """
+    if not isinstance(agent, Agent):
+        raise TypeError(f"tune's first argument is an Agent, not {type(agent).__name__}.")
+    check_options(concurrency, budget, timeout, agent)
+    check_scorer(scorer)
+    rivals = _as_models(models)
+    embedder = EmbeddingModel(embedder) if isinstance(embedder, str) else embedder
+    if not (embedder is None or callable(getattr(embedder, "embed", None))):
+        raise TypeError(f"An embedder has an async `embed(texts)` method, unlike {embedder!r:.60}.")
+    checks: list[Any] = [partial(cell, column=column) for column in (prompt, target) if column is not None]
+    if isinstance(scorer, ColumnScorer):
+        checks.append(scorer.target)
+        target = target or scorer.column
+    if target == prompt:
+        raise ValueError(f"The prompts and the right answers are both the column {prompt!r}. Name another.")
+    with opened(output) as folder:
+        with checked_items(items, folder, encoding, checks) as checked:
+            task = split(checked.select(lambda _: True), prompt, target, scorer, seed)
+        about = {"the items": checked.fingerprint, "the prompt column": prompt, "the seed": repr(seed)}
+        about["the split"] = digest([sample.place for sample in task.held_out])
+        _check_budget(budget, task, agent, rivals)
+        with _open_log(folder, {**about, **_parts_of(agent)}) as log:
+            (folder / "trials").mkdir(exist_ok=True)
+            with Grader(scorer, agent, folder / "trials") as grader:
+                remembering = None if embedder is None else Remembering(embedder)
+                purse = Purse(budget, log)
+                lab = Lab(
+                    agent, folder / "trials", purse, grader, rivals, remembering, concurrency, timeout, progress
+                )
+                tuned = await _search(task, lab, folder, [*rivals, *filter(None, [embedder])])
+        tuned.best.save(folder / "recipe.json")
+        write_page(tuned.report, folder / "report.html", f"best: {tuned.best}. {tuned.conclusion}")
+    return tuned
+
+
+def _as_models(models: Iterable[Model | str] | None) -> list[Model]:
+    if isinstance(models, str):
+        raise TypeError(f"models takes a list, such as models=[{models!r}].")
+    made = [CompletionModel(model) if isinstance(model, str) else model for model in models or ()]
+    names = [model.name for model in made]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two of the models are called {name}, and a recipe holds only a model's name.")
+    return made
+
+
+def _check_budget(budget: Budget, task: Task, agent: Agent, rivals: Sequence[Model]) -> None:
+    """Refuse a budget that cannot pay for `MIN_RUNS` items, even if every answer is short."""
+    if budget is None or (budget.requests is None and budget.tokens is None and budget.usd is None):
+        raise ValueError("Tuning needs a limit, such as Budget(usd=5) or Budget(requests=1000).")
+    judged = isinstance(task.scorer, Judge)
+    sent = sum(estimate_tokens(sample.prompt) for sample in task.trial) // len(task.trial)
+    sent += estimate_tokens(str(agent.system or ""))
+    calls = MIN_RUNS * (1 + judged)
+    least = Usage(requests=calls, input_tokens=calls * sent, output_tokens=calls * 8)
+    needs = amounts_of(least)
+    if budget.usd is not None:
+        judges = [task.scorer.model] if isinstance(task.scorer, Judge) and task.scorer.model else []
+        for model in (*judges, *rivals, agent.model):
+            price = getattr(model, "price", None)
+            cost = price.cost(least) if price else None
+            if cost is None:
+                raise ValueError(
+                    f"A budget in dollars needs the price of {model.name}, which is not known. Limit requests "
+                    "instead, or give a CompletionModel(..., price=Price(input=1, output=4))."
+                )
+            needs["usd"] = cost
+    for name, need in needs.items():
+        limit = getattr(budget, name)
+        if limit is not None and (limit < need or not limit):
+            raise ValueError(
+                f"{budget!r} is too small to learn anything: the shortest search and final comparison take "
+                f"{name}={need:.6g} or more. Ten times that is a good start."
+            )
+
+
+def _parts_of(agent: Agent) -> dict[str, str]:
+    """What the trials depend on. An agent's listeners and data may keep state, so those are left out."""
+    kept = ("agent.system", "agent.model", "agent.messages", "agent.tools.schema")
+    return {label: each for label, each in fingerprint(agent).items() if label.startswith(kept)}
+
+
+def _open_log(folder: Path, about: dict[str, str]) -> RecordLog:
+    """`tune.jsonl`, whose header says what the search is of, and whose records say what it has spent."""
+    path = folder / "tune.jsonl"
+    header = {"id": os.urandom(8).hex(), "about": about}
+    log = RecordLog(path, "tune", VERSION, header)
+    changed = changes(log.header.get("about", {}), about)
+    if not changed:
+        return log
+    log.close()
+    has_rows = any(each.stat().st_size for each in folder.glob("trials/*.jsonl"))
+    if has_rows or any(read_records(path, "tune", VERSION)):
+        raise StorageError(
+            f"{folder} holds a search from before a change to {', '.join(changed[:3])}. It was left "
+            "unchanged. Name another output folder, or delete this one to start again.",
+            path=folder,
+        )
+    path.unlink()
+    return RecordLog(path, "tune", VERSION, header)
+
+
+async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Embedder]) -> Tuned:
+    lab.say(
+        f"{len(task.teaching)} items for examples, {len(task.trial)} to compare candidates on, and "
+        f"{len(task.held_out)} held out"
+    )
+    requests = lab.purse.limits.get("requests", 1000)
+    race = Race(task, lab, first_rung=10 if requests >= 300 else 5)
+    search = Search(race)
+    try:
+        await search.run()
+        report = await _compare(race, search.finished(race.best), folder)
+    except BudgetError as error:
+        raise BudgetError(
+            f"The budget ran out before the final comparison was done ({lab.purse.status()}), as items cost "
+            "more than was planned for. To go on, run it again with a larger budget; what it has spent counts.",
+            budget=lab.purse.budget,
+            limit=error.limit,
+        ) from error
+
+    def handed_out(recipe: Recipe) -> Recipe:
+        used = [each for each in given if name_of(each) in (recipe.model, recipe.embedder)]
+        return attrs.evolve(search.finished(recipe), using=tuple(used))
+
+    frontier = tuple(map(handed_out, race.frontier()))
+    trials = {handed_out(recipe): race.trial(recipe) for recipe in race.attempts}
+    return Tuned(handed_out(race.best), frontier, trials, report, lab.purse.spent)
+
+
+async def _compare(race: Race, best: Recipe, folder: Path) -> Report:
+    """Run the plain agent and the winner on as many held-out items as the rest of the budget pays for."""
+    lab = race.lab
+    flows = {"baseline": race.baseline}
+    cost = race.share(race.baseline)
+    if best != race.baseline:
+        flows["best"] = lab.ready(best)
+        cost += race.share(race.best)
+    left = 1 - lab.used - (lab.purse.share(Usage(requests=2)) if best.embedder else 0)
+    count = max(int(left / (MARGIN * cost) + 1e-6), 1) if cost else len(race.task.held_out)
+    held_out = race.task.held_out[:count]
+    lab.say(f"comparing with the plain agent on {len(held_out)} held-out items [{lab.purse.status()}]")
+    if best.embedder:
+        await lab.embed("held-out-embeddings", held_out)
+    name = f"final-{digest([best.to_dict(), len(held_out)])}"
+    (folder / name).mkdir(exist_ok=True)
+    with lab.purse.step(name) as budget:
+        options = (lab.concurrency, lab.timeout, lab.progress)
+        evaluation = Evaluation(flows, race.task.scorer, lab.agent, budget, *options)
+        report = await evaluation.run([sample.item for sample in held_out], folder / name)
+    return report if "best" in report else twice(report, "best")
