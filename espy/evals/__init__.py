@@ -1,6 +1,7 @@
 """Telling which flow is better and what it costs, and searching for the best one."""
 
 from espy._exports import publish as _publish
+from espy.evals.answers import final_number
 from espy.evals.evaluation import evaluate
 from espy.evals.grading import ScorerError
 from espy.evals.recipe import Recipe
@@ -19,6 +20,7 @@ __all__ = [
     "Tuned",
     "evaluate",
     "exact",
+    "final_number",
     "judge",
     "number",
     "tune",

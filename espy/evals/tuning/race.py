@@ -69,7 +69,9 @@ class Race:
         if not new:
             return
         self.lab.say(f"trying {title}")
-        racing = [self.best]
+        holder = self.best
+        proven = len(self.attempts[holder])
+        racing = [holder]
         for recipe in new:
             limit = math.inf if len(racing) == 1 else end
             if self._can_pay([recipe], self.rungs[0], limit):
@@ -78,6 +80,10 @@ class Race:
         for size, following in zip(self.rungs, [*self.rungs[1:], None], strict=True):
             racing = self._survivors(racing, size)
             self.best = racing[0]
+            # The holder has stood a longer trial, so a rival needs one as long, or more than a lucky lead.
+            if size < proven and self._lead(racing[0], holder, size) < 2:
+                racing = [holder, *(each for each in racing if each != holder)]
+                self.best = holder if self._lead(self.best, holder, size) <= 1 else self.best
             self.lab.keep = self.reserve(self.best)
             if following is None or len(racing) == 1:
                 break
