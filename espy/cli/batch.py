@@ -36,10 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from espy import Budget
     from espy.batch.progress import say
 
-    if args.temporal is not None and (args.model or args.agent or args.system):
-        raise ValueError("With --temporal the workers have the agent. Give -m, --agent and --system to them.")
-    if args.temporal is None and (args.namespace or args.task_queue or args.tls is not None):
-        raise ValueError("--namespace, --task-queue and --tls need --temporal HOST:PORT.")
+    worker.check_temporal_arguments(args)
     limits = {"usd": args.budget_usd, "tokens": args.budget_tokens, "requests": args.budget_requests}
     options = {
         "budget": Budget(**limits) if any(limit is not None for limit in limits.values()) else None,

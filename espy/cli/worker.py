@@ -23,17 +23,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_shared_arguments(parser: argparse.ArgumentParser, *, needs_temporal: bool) -> None:
     """The arguments that `espy batch` has too."""
     parser.add_argument("action", metavar="FILE.py:NAME", help="an `async def solve(agent, item)`")
+    add_agent_arguments(parser)
+    add_temporal_arguments(parser, required=needs_temporal)
+
+
+def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     agent = parser.add_argument_group("the agent")
     agent.add_argument("-m", "--model", help="PROVIDER:NAME, local, or FILE.py:NAME")
     agent.add_argument("--agent", metavar="FILE.py:NAME", help="an Agent, or a function that returns one")
     agent.add_argument("-s", "--system", metavar="TEXT", help="the system prompt")
+
+
+def add_temporal_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
     server = parser.add_argument_group(
         "Temporal", "The API key and certificates come from TEMPORAL_API_KEY and TEMPORAL_TLS_*."
     )
-    server.add_argument("--temporal", metavar="HOST:PORT", required=needs_temporal, help="the server")
+    server.add_argument("--temporal", metavar="HOST:PORT", required=required, help="the server")
     server.add_argument("--namespace", metavar="NAME", help="default: TEMPORAL_NAMESPACE, or `default`")
     server.add_argument("--task-queue", metavar="NAME", help="default: espy-FILE.py:NAME")
     server.add_argument("--tls", action=argparse.BooleanOptionalAction, help="default: on with an API key")
+
+
+def check_temporal_arguments(args: argparse.Namespace) -> None:
+    """Refuse the arguments that would have no effect, in a command that may or may not use Temporal."""
+    if args.temporal is not None and (args.model or args.agent or args.system):
+        raise ValueError("With --temporal the workers have the agent. Give -m, --agent and --system to them.")
+    if args.temporal is None and (args.namespace or args.task_queue or args.tls is not None):
+        raise ValueError("--namespace, --task-queue and --tls need --temporal HOST:PORT.")
 
 
 def load_action(args: argparse.Namespace) -> tuple[Any, str]:
