@@ -25,6 +25,7 @@ from typing import Any, get_origin
 import attrs
 
 from espy import Agent, Budget, Message, Tool
+from espy._agent.agent import listeners_of
 
 _SPELLED_OUT = (str, bytes, int, float, Decimal, Enum, PurePath, date, time, timedelta, re.Pattern, range)
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
@@ -132,13 +133,8 @@ class _Walk:
                 continue
             self.add(f"the source of {base.__name__}", _source_of(base))
             for name, member in vars(base).items():
-                member = getattr(member, "__func__", member) if isinstance(member, _BOUND) else member
-                written = isinstance(member, FunctionType) and "<" not in member.__code__.co_filename[:1]
-                if written or name == "__call__" or (name.isupper() and not name.startswith("_")):
+                if not name.startswith(("__", "_abc")) or name == "__call__":
                     self.add(f"{base.__name__}.{name}", member)
-
-
-_BOUND = (staticmethod, classmethod)
 
 
 def _settings_of(value: Any) -> dict[str, Any]:
@@ -151,7 +147,7 @@ def _settings_of(value: Any) -> dict[str, Any]:
     if isinstance(value, Message):
         return {"content": (value.role, value.content, value.tool_calls)}
     if isinstance(value, Tool):
-        return {"schema": value.schema, "function": getattr(value, "fn", None)}
+        return {"schema": value.schema, "function": value.__wrapped__}
     if _is_model(value):
         params = dict(sorted((getattr(value, "params", None) or {}).items()))
         return {"name": value.name, "params": params, "fallback": getattr(value, "fallback", None) or None}
@@ -159,6 +155,8 @@ def _settings_of(value: Any) -> dict[str, Any]:
         return {"function": value.func, "args": value.args, **value.keywords}
     if isinstance(value, MethodType):
         return {"method": value.__func__, "self": value.__self__}
+    if isinstance(value, property):
+        return {"function": value.fget}
     if inspect.getattr_static(value, "__wrapped__", None):
         return {"function": value.__wrapped__}
     own = _is_users(kind.__module__)
@@ -177,7 +175,12 @@ def _settings_of(value: Any) -> dict[str, Any]:
 
 def _listeners(agent: Agent) -> tuple[Any, ...]:
     """The listeners that may change a result, which leaves out traces and the console."""
-    return ()
+    heard = (each for each in listeners_of(agent) if not each.passive)
+    return tuple((each.key, each.around, each.fn) for each in heard if not _is_observer(each.fn))
+
+
+def _is_observer(listener: object) -> bool:
+    return type(getattr(listener, "__self__", None)).__module__.startswith("espy.observe")
 
 
 def _is_model(value: Any) -> bool:
@@ -209,11 +212,15 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def _source_of(code: CodeType | type) -> str:
     """The source without its comments and layout; or for code that has no file, its instructions."""
     try:
-        if code.__class__ is not CodeType or getattr(code, "co_name", "") != "<lambda>":
+        if isinstance(code, type) or code.co_name != "<lambda>":  # A lambda's source is its whole line.
             return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
     except (OSError, TypeError, SyntaxError):
         pass
     if isinstance(code, type):
         return repr([code.__doc__, inspect.get_annotations(code)])
     steps = [step for step in _instructions(code) if not isinstance(step.argval, CodeType)]
-    return repr([(s.opname, sorted(map(repr, s.argval)) if isinstance(s.argval, frozenset) else s.argval) for s in steps])
+    return repr([(step.opname, _in_order(step.argval)) for step in steps])
+
+
+def _in_order(value: object) -> object:
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value

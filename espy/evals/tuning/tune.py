@@ -32,7 +32,7 @@ from espy.evals.report import Report, Tables, twice
 from espy.evals.results import checked_items
 from espy.evals.scorers import ColumnScorer, Judge, Scorer, cell
 from espy.evals.tuning.lab import Lab, Remembering
-from espy.evals.tuning.purse import Purse, amounts_of
+from espy.evals.tuning.purse import Purse, amounts_of, limits_of
 from espy.evals.tuning.race import MARGIN, Race, Trial
 from espy.evals.tuning.search import Search
 from espy.evals.tuning.task import Task, split
@@ -125,6 +125,8 @@ async def tune(
         raise TypeError(f"tune's first argument is an Agent, not {type(agent).__name__}.")
     check_options(concurrency, budget, timeout, agent)
     check_scorer(scorer)
+    if budget is None or not limits_of(budget):
+        raise ValueError("Tuning needs a limit, such as Budget(usd=5) or Budget(requests=1000).")
     rivals = _as_models(models)
     embedder = EmbeddingModel(embedder) if isinstance(embedder, str) else embedder
     if not (embedder is None or callable(getattr(embedder, "embed", None))):
@@ -140,12 +142,12 @@ async def tune(
             task = split(checked.select(lambda _: True), prompt, target, scorer, seed)
         about = {"the items": checked.fingerprint, "the prompt column": prompt, "the seed": repr(seed)}
         about["the split"] = digest([sample.place for sample in task.held_out])
-        _check_budget(budget, task, agent, rivals)
         with _open_log(folder, {**about, **_parts_of(agent)}) as log:
+            purse = Purse(budget, log)
+            _check_budget(purse, task, agent, rivals)
             (folder / "trials").mkdir(exist_ok=True)
             with Grader(scorer, agent, folder / "trials") as grader:
                 remembering = None if embedder is None else Remembering(embedder)
-                purse = Purse(budget, log)
                 lab = Lab(
                     agent, folder / "trials", purse, grader, rivals, remembering, concurrency, timeout, progress
                 )
@@ -166,17 +168,15 @@ def _as_models(models: Iterable[Model | str] | None) -> list[Model]:
     return made
 
 
-def _check_budget(budget: Budget, task: Task, agent: Agent, rivals: Sequence[Model]) -> None:
+def _check_budget(purse: Purse, task: Task, agent: Agent, rivals: Sequence[Model]) -> None:
     """Refuse a budget that cannot pay for `MIN_RUNS` items, even if every answer is short."""
-    if budget is None or (budget.requests is None and budget.tokens is None and budget.usd is None):
-        raise ValueError("Tuning needs a limit, such as Budget(usd=5) or Budget(requests=1000).")
     judged = isinstance(task.scorer, Judge)
     sent = sum(estimate_tokens(sample.prompt) for sample in task.trial) // len(task.trial)
     sent += estimate_tokens(str(agent.system or ""))
     calls = MIN_RUNS * (1 + judged)
     least = Usage(requests=calls, input_tokens=calls * sent, output_tokens=calls * 8)
     needs = amounts_of(least)
-    if budget.usd is not None:
+    if "usd" in purse.limits:
         judges = [task.scorer.model] if isinstance(task.scorer, Judge) and task.scorer.model else []
         for model in (*judges, *rivals, agent.model):
             price = getattr(model, "price", None)
@@ -187,12 +187,13 @@ def _check_budget(budget: Budget, task: Task, agent: Agent, rivals: Sequence[Mod
                     "instead, or give a CompletionModel(..., price=Price(input=1, output=4))."
                 )
             needs["usd"] = cost
-    for name, need in needs.items():
-        limit = getattr(budget, name)
-        if limit is not None and (limit < need or not limit):
+        if purse.limits.keys() == {"usd"} and not needs["usd"]:
+            raise ValueError(f"{agent.model.name} is free, so dollars set no limit. Limit requests instead.")
+    for name, left in purse.limits.items():
+        if left < needs[name] or left <= 0:
             raise ValueError(
-                f"{budget!r} is too small to learn anything: the shortest search and final comparison take "
-                f"{name}={need:.6g} or more. Ten times that is a good start."
+                f"{purse.budget!r} is too small to learn anything: the shortest search and final comparison "
+                f"take {name}={needs[name]:.6g}, and it has {left:.6g} to spend. Give it ten times the least."
             )
 
 
