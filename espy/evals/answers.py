@@ -31,7 +31,15 @@ _NUMBER = re.compile(
 )
 _WORD = "|".join([*_WORDS, *_SCALES])
 _SPELLED = re.compile(rf"\b(?:{_WORD})\b(?:(?:[ -]|(?<=hundred) and |(?<=thousand) and )(?:{_WORD})\b)*", re.I)
-_MARK = re.compile(r"\\boxed\{|####(?= *[-$\d])|\banswer\b[*\"]*(?: is\b|\s*[:=])[*:\s]*", re.IGNORECASE)
+_MARK = re.compile(
+    r"""
+    \\boxed\{
+  | \#{4}(?=\ *\S+\ *$)                          # With more words on its line, it is a heading.
+  | (?<!find\ the\ )(?<!get\ the\ )\banswer\b[*"]*(?:\ is\b|\s*[:=])[*:\s]*
+    """,
+    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
+)
+_BOLD = re.compile(r"(?<=\S )\*\*([^*\n]*[^*\n:])\*\*")  # At the start of a line, it would be a heading.
 _END_OF_CLAUSE = re.compile(r"\n|[.,;!](?:\s|$)|\b(?:because|since)\b")
 _ASIDE = re.compile(r"\([^()]*\)")
 _LONGEST_TAIL = 10_000  # A final answer is near the end, so only this many characters are read.
@@ -61,7 +69,9 @@ def final_number(value: Any) -> float | None:
         numbers = _numbers_in(clause.rpartition("=")[2])  # In "the answer is 3 + 4 = 7", it is the result.
         if numbers:
             return numbers[0]
-    numbers = _numbers_in(text)
+    last_line = text.rstrip().rpartition("\n")[2].rpartition("=")[2]
+    bold = " ; ".join(part for part in _BOLD.findall(last_line) if re.search(r"\d", part))
+    numbers = _numbers_in(bold) or _numbers_in(text)
     return numbers[-1] if numbers else None
 
 

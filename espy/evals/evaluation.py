@@ -27,7 +27,7 @@ from espy.evals.page import write_page
 from espy.evals.recipe import Recipe
 from espy.evals.report import Report, Scored
 from espy.evals.results import FlowResults, checked_items, copy_items
-from espy.evals.scorers import ColumnScorer, Judge, Scorer
+from espy.evals.scorers import ColumnScorer, Judge, Scorer, scorer_name
 from espy.storage import locked
 
 # The folders whose stored grades each budget already counts, since a program may use a budget again.
@@ -143,9 +143,7 @@ class Evaluation:
         finally:
             for results in stored:
                 results.end(self._parts(results.name, items.fingerprint))
-        named = isinstance(self.scorer, ColumnScorer | Judge)
-        name = repr(self.scorer) if named else getattr(self.scorer, "__name__", type(self.scorer).__name__)
-        return Report(scored, grader.reason, name)
+        return Report(scored, grader.reason, scorer_name(self.scorer))
 
     def _parts(self, name: str, items: str) -> dict[str, str]:
         return {"the items": items[:16], **fingerprint(self.agent, self.flows[name])}

@@ -167,10 +167,16 @@ def _settings_of(value: Any) -> dict[str, Any]:
     if attrs.has(kind):
         # espy's defaults are left out, so that a setting which a later release adds changes nothing.
         values = {field: getattr(value, field.name, None) for field in attrs.fields(kind) if field.eq}
-        return {field.name: each for field, each in values.items() if own or each is not field.default}
+        return {field.name: each for field, each in values.items() if own or not _is_default(field, each)}
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
     return {name: each for name, each in getattr(value, "__dict__", {}).items() if own or name[0] != "_"}
+
+
+def _is_default(field: attrs.Attribute[Any], value: object) -> bool:
+    if isinstance(value, Mapping | tuple):
+        return not value
+    return value is field.default or (isinstance(value, str | int | float) and value == field.default)
 
 
 def _listeners(agent: Agent) -> tuple[Any, ...]:

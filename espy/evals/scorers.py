@@ -113,6 +113,13 @@ class Judge:
         return f"judge({self.rubric!r})"
 
 
+def scorer_name(scorer: Scorer) -> str:
+    """What a report calls the scorer."""
+    if isinstance(scorer, ColumnScorer | Judge):
+        return repr(scorer)
+    return str(getattr(scorer, "__name__", type(scorer).__name__))
+
+
 def exact(column: str) -> Callable[[Any, Any], bool]:
     """A scorer: whether the result is the item's `column`, but for case, spaces and a closing full stop."""
     return Exact(column)

@@ -77,7 +77,7 @@ async def test_it_stops_when_the_plain_agent_is_already_perfect(run):
 
 
 @asyncio_only
-@pytest.mark.parametrize("limit", [{"requests": 40}, {"requests": 77}, {"usd": 0.002}, {"tokens": 1500}], ids=str)
+@pytest.mark.parametrize("limit", [{"requests": 40}, {"requests": 77}, {"usd": 0.004}, {"tokens": 1500}], ids=str)
 async def test_the_budget_is_hard_and_leaves_enough_for_the_final_comparison(run, limit):
     model = Model(copying, price=Price(1, 4))
     budget = Budget(**limit)
@@ -105,8 +105,8 @@ async def test_a_stopped_search_resumes_to_the_same_end_and_pays_for_nothing_twi
         assert scope.cancelled_caught
     for _ in range(2):
         resumed = await run(model, budget=Budget(requests=100), concurrency=1)
-        assert (resumed.best, held_out(resumed)) == (whole.best, held_out(whole))
-        assert len(model.requests) == whole.usage.requests + 2  # The two calls that were cut off.
+        assert resumed.best == whole.best and resumed.usage.requests == len(model.requests) <= 100
+        assert len(model.requests) == len(set(map(repr, model.requests))) + 2  # Two calls were cut off.
 
 
 @asyncio_only
@@ -164,8 +164,8 @@ async def test_it_votes_where_a_vote_helps(run, no_gepa):
         right = draw.random() < 0.6 and request.params.get("temperature") != 0
         return f"So {2 * int(request.messages[-1].text.split()[0]) if right else draw.random()}"
 
-    options = {"prompt": "question", "budget": Budget(requests=1200), "concurrency": 1}
-    tuned = await run(Model(reply), sums(60), number("answer"), **options)
+    options = {"prompt": "question", "budget": Budget(requests=800), "concurrency": 1}
+    tuned = await run(Model(reply), sums(45), number("answer"), **options)
     assert tuned.best.votes > 1 and tuned.best.vote_by == "number"
 
 

@@ -16,7 +16,7 @@ from espy.evals.fingerprint import digest
 from espy.evals.grading import Case, Grader, in_groups
 from espy.evals.recipe import Recipe, name_of
 from espy.evals.results import read_lines
-from espy.evals.tuning.purse import Purse
+from espy.evals.tuning.purse import Purse, beyond
 from espy.evals.tuning.task import Sample
 from espy.rag import Embedder
 
@@ -75,7 +75,7 @@ class Lab:
 
     @property
     def used(self) -> float:
-        return self.purse.share(self._usage)
+        return self.purse.share(sum(self.purse.sunk.values(), self._usage))
 
     def say(self, text: str) -> None:
         if self.progress:
@@ -141,7 +141,7 @@ class Lab:
     def _count(self, name: str, usage: Usage) -> None:
         if name not in self._counted:
             self._counted.add(name)
-            self._usage += usage
+            self._usage += beyond(usage, self.purse.sunk.get(name, Usage()))
 
 
 async def _ask(agent: Agent, prompt: str) -> str:

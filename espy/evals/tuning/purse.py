@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from espy import Budget, Usage
+from espy.evals.fingerprint import digest
 from espy.evals.report import dollars
 from espy.storage import RecordLog
 
@@ -31,17 +32,34 @@ def share_of(usage: Usage, limits: dict[str, float]) -> float:
     return max(amounts[name] / limit if limit > 0 else math.inf for name, limit in limits.items())
 
 
+def beyond(usage: Usage, earlier: Usage) -> Usage:
+    """What `usage` has more than `earlier`."""
+    had = earlier.to_dict()
+    known = {name: amount for name, amount in usage.to_dict().items() if amount is not None}
+    return Usage.from_dict({name: max(amount - (had[name] or 0), 0) for name, amount in known.items()})
+
+
 class Purse:
     """Lends each step a budget of its own, and writes down what the step has spent.
 
     Attributes:
         limits: What the search may spend in all: the budget, less what others had spent of it.
+        sunk: What each step had spent before the present plan. A search with another budget, scorer or
+            models takes another path, and may never come to those steps.
     """
 
-    def __init__(self, budget: Budget, log: RecordLog) -> None:
+    def __init__(self, budget: Budget, log: RecordLog, settings: object) -> None:
         self.budget = budget
         self._log = log
-        self._steps = {record["step"]: Usage.from_dict(record["spent"]) for record in log.read()}
+        self._steps: dict[str, Usage] = {}
+        self.sunk: dict[str, Usage] = {}
+        self._stored_plan = None
+        for record in log.read():
+            if "plan" in record:
+                self._stored_plan = record["plan"]
+                self.sunk = dict(self._steps)
+            else:
+                self._steps[record["step"]] = Usage.from_dict(record["spent"])
         counted = _counted.setdefault(budget, set())
         if log.header["id"] not in counted:
             counted.add(log.header["id"])
@@ -51,6 +69,20 @@ class Purse:
         self.limits = {
             name: round(limit - everyones[name] + own[name], 9) for name, limit in limits_of(budget).items()
         }
+        self._plan = digest([{name: float(limit) for name, limit in self.limits.items()}, settings])
+        if self._plan != self._stored_plan:
+            self.sunk = dict(self._steps)
+
+    @property
+    def available(self) -> dict[str, float]:
+        """What the present plan has to spend."""
+        sunk = amounts_of(sum(self.sunk.values(), Usage()))
+        return {name: limit - sunk[name] for name, limit in self.limits.items()}
+
+    def begin(self) -> None:
+        """Write down the plan, if it is a new one."""
+        if self._plan != self._stored_plan:
+            self._log.append({"plan": self._plan})
 
     @property
     def spent(self) -> Usage:
@@ -91,11 +123,6 @@ class Purse:
     def _settle(self, name: str, before: Usage, after: Usage) -> None:
         if after.requests <= before.requests:
             return
-        earlier = before.to_dict()
-        added = {
-            key: None if amount is None else max(amount - (earlier[key] or 0), 0)
-            for key, amount in after.to_dict().items()
-        }
-        self.budget.charge(Usage.from_dict(added))
+        self.budget.charge(beyond(after, before))
         self._steps[name] = after
         self._log.append({"step": name, "spent": after.to_dict()})

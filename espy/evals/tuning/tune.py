@@ -30,7 +30,7 @@ from espy.evals.page import write_page
 from espy.evals.recipe import Recipe, name_of
 from espy.evals.report import Report, Tables, twice
 from espy.evals.results import checked_items
-from espy.evals.scorers import ColumnScorer, Judge, Scorer, cell
+from espy.evals.scorers import ColumnScorer, Judge, Scorer, cell, scorer_name
 from espy.evals.tuning.lab import Lab, Remembering
 from espy.evals.tuning.purse import Purse, amounts_of, limits_of
 from espy.evals.tuning.race import MARGIN, Race, Trial
@@ -143,15 +143,17 @@ async def tune(
         about = {"the items": checked.fingerprint, "the prompt column": prompt, "the seed": repr(seed)}
         about["the split"] = digest([sample.place for sample in task.held_out])
         with _open_log(folder, {**about, **_parts_of(agent)}) as log:
-            purse = Purse(budget, log)
+            given = [*rivals, *filter(None, [embedder])]
+            purse = Purse(budget, log, [scorer_name(scorer), target, [*map(name_of, given)]])
             _check_budget(purse, task, agent, rivals)
+            purse.begin()
             (folder / "trials").mkdir(exist_ok=True)
             with Grader(scorer, agent, folder / "trials") as grader:
                 remembering = None if embedder is None else Remembering(embedder)
                 lab = Lab(
                     agent, folder / "trials", purse, grader, rivals, remembering, concurrency, timeout, progress
                 )
-                tuned = await _search(task, lab, folder, [*rivals, *filter(None, [embedder])])
+                tuned = await _search(task, lab, folder, given)
         tuned.best.save(folder / "recipe.json")
         write_page(tuned.report, folder / "report.html", f"best: {tuned.best}. {tuned.conclusion}")
     return tuned
@@ -189,7 +191,7 @@ def _check_budget(purse: Purse, task: Task, agent: Agent, rivals: Sequence[Model
             needs["usd"] = cost
         if purse.limits.keys() == {"usd"} and not needs["usd"]:
             raise ValueError(f"{agent.model.name} is free, so dollars set no limit. Limit requests instead.")
-    for name, left in purse.limits.items():
+    for name, left in purse.available.items():
         if left < needs[name] or left <= 0:
             raise ValueError(
                 f"{purse.budget!r} is too small to learn anything: the shortest search and final comparison "
@@ -212,13 +214,15 @@ def _open_log(folder: Path, about: dict[str, str]) -> RecordLog:
     if not changed:
         return log
     log.close()
-    has_rows = any(each.stat().st_size for each in folder.glob("trials/*.jsonl"))
-    if has_rows or any(read_records(path, "tune", VERSION)):
+    has_rows = any(each.stat().st_size for each in folder.glob("trials/*.jsonl") if each.stem != "grades")
+    spent = (Usage.from_dict(record.get("spent", {})) for record in read_records(path, "tune", VERSION))
+    if has_rows or any(usage.total_tokens for usage in spent):
         raise StorageError(
             f"{folder} holds a search from before a change to {', '.join(changed[:3])}. It was left "
             "unchanged. Name another output folder, or delete this one to start again.",
             path=folder,
         )
+    # Nothing was paid for, as after a wrong key or model.
     path.unlink()
     return RecordLog(path, "tune", VERSION, header)
 
