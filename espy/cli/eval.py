@@ -18,7 +18,12 @@ from espy.evals import Recipe, Report, evaluate
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("flows", nargs="+", metavar="FLOW", help="FILE.py:NAME or RECIPE.json; put NAME= before it to rename it")
+    add(
+        "flows",
+        nargs="+",
+        metavar="FLOW",
+        help="FILE.py:NAME or RECIPE.json; put NAME= before it to rename it",
+    )
     scoring.add_arguments(parser)
     add("--repeats", type=int, default=1, metavar="N", help="run each item this often")
     add("--rerun", action="append", default=[], metavar="NAME", help="delete this flow's results first")

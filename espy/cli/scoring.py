@@ -44,7 +44,9 @@ def load_scorer(args: argparse.Namespace) -> Any:
         return exact(rest) if kind == "exact" else number(rest)
     if ".py:" in args.score:
         return load_object(args.score)
-    raise ValueError(f"--score takes exact:COLUMN, number:COLUMN, judge:RUBRIC or FILE.py:NAME, not {args.score!r}.")
+    raise ValueError(
+        f"--score takes exact:COLUMN, number:COLUMN, judge:RUBRIC or FILE.py:NAME, not {args.score!r}."
+    )
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:

@@ -30,7 +30,9 @@ _NUMBER = re.compile(
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _WORD = "|".join([*_WORDS, *_SCALES])
-_SPELLED = re.compile(rf"\b(?:{_WORD})\b(?:(?:[ -]|(?<=hundred) and |(?<=thousand) and )(?:{_WORD})\b)*", re.I)
+_SPELLED = re.compile(
+    rf"\b(?:{_WORD})\b(?:(?:[ -]|(?<=hundred) and |(?<=thousand) and )(?:{_WORD})\b)*", re.I
+)
 _MARK = re.compile(
     r"""
     \\boxed\{
@@ -49,7 +51,11 @@ def as_text(value: Any) -> str:
     """Text as it is, and any other JSON value as JSON. A whole number has no `.0`."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+    return (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+    )
 
 
 def plain_text(value: Any) -> str:
@@ -65,7 +71,9 @@ def final_number(value: Any) -> float | None:
     text = _tidied(as_text(value)[-_LONGEST_TAIL:])
     for mark in reversed(list(_MARK.finditer(text))):
         rest = text[mark.end() :]
-        clause = rest.partition("}")[0] if mark[0].endswith("{") else _END_OF_CLAUSE.split(rest, maxsplit=1)[0]
+        clause = (
+            rest.partition("}")[0] if mark[0].endswith("{") else _END_OF_CLAUSE.split(rest, maxsplit=1)[0]
+        )
         numbers = _numbers_in(clause.rpartition("=")[2])  # In "the answer is 3 + 4 = 7", it is the result.
         if numbers:
             return numbers[0]

@@ -101,7 +101,9 @@ def _check_flows(flows: Mapping[str, Action], repeats: int, rerun: Collection[st
         raise ValueError(f"repeats must be a whole number, at least 1, not {repeats!r}.")
     for name in rerun:
         if name not in flows:
-            raise ValueError(f"There is no flow {name!r} to rerun. The flows are {', '.join(map(repr, flows))}.")
+            raise ValueError(
+                f"There is no flow {name!r} to rerun. The flows are {', '.join(map(repr, flows))}."
+            )
 
 
 @attrs.frozen
@@ -152,7 +154,9 @@ class Evaluation:
         """Refuse, before anything is deleted, if a flow is not the one that its results came from."""
         parts = {name: self._parts(name, items) for name in self.flows}
         changed = {results.name: results.changed(parts[results.name]) for results in stored}
-        stale = [each.name for each in stored if changed[each.name] and each.has_rows and each.name not in rerun]
+        stale = [
+            each.name for each in stored if changed[each.name] and each.has_rows and each.name not in rerun
+        ]
         if stale:
             what = "; ".join(f"{name!r} ({', '.join(changed[name][:3])})" for name in stale)
             flags = " ".join(f"--rerun {name}" for name in stale)
@@ -174,7 +178,9 @@ class Evaluation:
             itertools.product(stored, range(repeats)),
             key=lambda pair: (pair[1] not in pair[0].finished, not pair[0].path(pair[1]).exists()),
         )
-        to_retry = [(results, repeat) for results, repeat in batches if retry and results.path(repeat).exists()]
+        to_retry = [
+            (results, repeat) for results, repeat in batches if retry and results.path(repeat).exists()
+        ]
         for results, repeat in to_retry:
             if repeat in results.finished:
                 await self._run_batch(results, repeat, items, retry=False)

@@ -142,7 +142,11 @@ def _settings_of(value: Any) -> dict[str, Any]:
     kind = type(value)
     if isinstance(value, Agent):
         names = ("system", "model", "data")
-        held = {"messages": tuple(value.messages), "tools": tuple(value.tools), "listeners": _listeners(value)}
+        held = {
+            "messages": tuple(value.messages),
+            "tools": tuple(value.tools),
+            "listeners": _listeners(value),
+        }
         return {**{name: getattr(value, name) for name in names}, **held}
     if isinstance(value, Message):
         return {"content": (value.role, value.content, value.tool_calls)}
@@ -205,7 +209,9 @@ def _is_users(module: str | None) -> bool:
 
 
 def _name_of(value: Any) -> str:
-    return str(value.__name__ if inspect.isroutine(value) or isinstance(value, type) else type(value).__name__)
+    return str(
+        value.__name__ if inspect.isroutine(value) or isinstance(value, type) else type(value).__name__
+    )
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -103,7 +103,9 @@ def _colour(report: Report, flow: str) -> str:
 
 
 def _key(report: Report) -> str:
-    entries = (f'<li class="{_colour(report, name)}"><b>{n}</b> {_text(name)}' for n, name in enumerate(report, 1))
+    entries = (
+        f'<li class="{_colour(report, name)}"><b>{n}</b> {_text(name)}' for n, name in enumerate(report, 1)
+    )
     return f'<ol id="key">{"".join(entries)}</ol>'
 
 
@@ -223,7 +225,9 @@ class _Shown:
 
     def _answer(self, row: Mapping[str, Any]) -> str:
         repeat = f"repeat {row['repeat'] + 1}: " if self._report.repeats > 1 else ""
-        parts = [f'<h3>{_text(row["flow"])} <span class="quiet">{repeat}scores {row["score"]:.4g}</span></h3>']
+        parts = [
+            f'<h3>{_text(row["flow"])} <span class="quiet">{repeat}scores {row["score"]:.4g}</span></h3>'
+        ]
         if row["error"] is None:
             parts.append(f"<p>{_text(row['result'])}</p>")
         else:

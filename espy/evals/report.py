@@ -106,7 +106,9 @@ class Report(Mapping[str, Score]):
     def _summarise(self, name: str, scored: Scored) -> Score:
         mean = stats.mean_of(scored.by_item)
         latency = scored.results.latency(self.repeats)
-        return Score(name, *mean, len(scored.by_item), scored.failed, scored.usage, scored.judge_usage, *latency)
+        return Score(
+            name, *mean, len(scored.by_item), scored.failed, scored.usage, scored.judge_usage, *latency
+        )
 
     def __getitem__(self, name: str) -> Score:
         if name not in self._scores:
@@ -209,7 +211,9 @@ class Tables:
                 "-" if flow.seconds is None else f"{flow.seconds:.2f}",
             ]
             judge = flow.judge_usage
-            table.append(row + [dollars(judge.cost) if judge.cost else f"{judge.total_tokens:,} tokens"] * judged)
+            table.append(
+                row + [dollars(judge.cost) if judge.cost else f"{judge.total_tokens:,} tokens"] * judged
+            )
         return table
 
     @property
@@ -219,7 +223,16 @@ class Tables:
             interval = f"{self.gap(each.low)} to {self.gap(each.high)}"
             p = "<0.001" if each.p < 0.001 else f"{each.p:.3f}"
             counts = [f"{each.wins:,}", f"{each.losses:,}"]
-            table.append([f"{each.flow} vs {each.against}", each.verdict, self.gap(each.difference), interval, *counts, p])
+            table.append(
+                [
+                    f"{each.flow} vs {each.against}",
+                    each.verdict,
+                    self.gap(each.difference),
+                    interval,
+                    *counts,
+                    p,
+                ]
+            )
         return table
 
 

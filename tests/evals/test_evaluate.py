@@ -74,7 +74,11 @@ async def test_repeats_are_not_more_items_and_more_flows_need_more_evidence(run)
     thrice = await run({"a": right_below(10), "b": right_below(14)}, repeats=3, output="thrice")
     once = await run({"a": right_below(10), "b": right_below(14)}, output="once")
     assert thrice.compare("b", "a") == once.compare("b", "a")
-    assert (thrice["a"].items, thrice["a"].low, once.compare("b", "a").verdict) == (20, once["a"].low, "undecided")
+    assert (thrice["a"].items, thrice["a"].low, once.compare("b", "a").verdict) == (
+        20,
+        once["a"].low,
+        "undecided",
+    )
     two = {"a": right_below(10), "b": right_below(16)}
     assert (await run(two)).compare("b", "a").verdict == "better"
     assert (await run({**two, "c": right_below(12)})).compare("b", "a").verdict == "undecided"
@@ -160,7 +164,9 @@ async def test_a_flow_whose_source_changed_is_refused_by_name(run, model, tmp_pa
 @asyncio_only
 async def test_comments_layout_and_other_functions_are_no_change(run, model, tmp_path):
     await run({"mine": defined(SOURCE, tmp_path)}, sums(2))
-    edited = SOURCE.replace("return 1", "return 2").replace("    return await", "    # Ask.\n\n    return  await")
+    edited = SOURCE.replace("return 1", "return 2").replace(
+        "    return await", "    # Ask.\n\n    return  await"
+    )
     await run({"mine": defined(edited, tmp_path)}, sums(2))
     assert len(model.requests) == 2
 
@@ -242,7 +248,10 @@ async def test_a_scorer_that_fails_names_the_item_and_loses_no_result(run, model
     ("options", "message"),
     [
         ({"scorer": number("total")}, "Item 0 has no column 'total'. Its columns are 'question', 'answer'"),
-        ({"items": [*sums(3), {"question": "1", "answer": " "}]}, "Item 3 has nothing in the column 'answer'"),
+        (
+            {"items": [*sums(3), {"question": "1", "answer": " "}]},
+            "Item 3 has nothing in the column 'answer'",
+        ),
         ({"items": [{"question": "1", "answer": "n/a"}]}, "which is no number"),
         ({"items": ["1 + 1"]}, "not an object"),
         ({"items": []}, "has no items"),
@@ -264,7 +273,9 @@ async def test_bad_input_is_refused_before_any_call(run, model, options, message
 @asyncio_only
 async def test_a_file_as_a_spreadsheet_saves_it_is_the_same_evaluation(run, model, tmp_path):
     (tmp_path / "clean.csv").write_text("question,answer\n1 + 1,2\n2 + 2,4\n")
-    (tmp_path / "saved.csv").write_bytes(b'\xef\xbb\xbfquestion ;answer;\r\n"1 + 1";2;\r\n;;\r\n2 + 2;4;\r\n\r\n')
+    (tmp_path / "saved.csv").write_bytes(
+        b'\xef\xbb\xbfquestion ;answer;\r\n"1 + 1";2;\r\n;;\r\n2 + 2;4;\r\n\r\n'
+    )
     clean = await run(items=tmp_path / "clean.csv")
     assert dict(await run(items=tmp_path / "saved.csv")) == dict(clean)
     assert len(model.requests) == 4

@@ -21,7 +21,9 @@ def run(tmp_path):
     async def run(model, items=None, scorer=None, output="tuned", system=None, **options):
         options = {"prompt": "text", "budget": Budget(requests=200), "progress": False, **options}
         items = labelled(90) if items is None else items
-        return await tune(Agent(system, model), items, scorer or exact("label"), output=tmp_path / output, **options)
+        return await tune(
+            Agent(system, model), items, scorer or exact("label"), output=tmp_path / output, **options
+        )
 
     return run
 
@@ -49,7 +51,9 @@ async def test_it_finds_what_helps_and_proves_it_on_items_that_it_never_saw(run,
     assert await Agent(None, Model(copying)).do_action(tuned.best, "plum jam") == "fruit"
 
     search = model.requests[: -sum(each.usage.requests for each in tuned.report.values())]
-    seen = {message.text for request in search for message in request.messages} | dict(tuned.best.examples).keys()
+    seen = {message.text for request in search for message in request.messages} | dict(
+        tuned.best.examples
+    ).keys()
     assert len(held_out(tuned)) >= 20
     assert not held_out(tuned) & {text.lower().strip(" .") for text in seen}
     assert all(r.messages[-1].text not in [m.text for m in r.messages[:-1]] for r in model.requests)
@@ -77,7 +81,9 @@ async def test_it_stops_when_the_plain_agent_is_already_perfect(run):
 
 
 @asyncio_only
-@pytest.mark.parametrize("limit", [{"requests": 40}, {"requests": 77}, {"usd": 0.004}, {"tokens": 1500}], ids=str)
+@pytest.mark.parametrize(
+    "limit", [{"requests": 40}, {"requests": 77}, {"usd": 0.004}, {"tokens": 1500}], ids=str
+)
 async def test_the_budget_is_hard_and_leaves_enough_for_the_final_comparison(run, limit):
     model = Model(copying, price=Price(1, 4))
     budget = Budget(**limit)
@@ -151,7 +157,9 @@ async def test_it_learns_from_the_models_own_right_answers(run, no_gepa):
         shown = any("Doubling" in message.text for message in request.messages)
         return f"Doubling gives {2 * first}." if shown or first % 2 else "0.5"
 
-    tuned = await run(Model(reply), sums(60), number("answer"), prompt="question", budget=Budget(requests=400))
+    tuned = await run(
+        Model(reply), sums(60), number("answer"), prompt="question", budget=Budget(requests=400)
+    )
     assert tuned.best.examples and all(answer.startswith("Doubling") for _, answer in tuned.best.examples)
     assert (tuned.best.labels, tuned.report["best"].score) == ((), 1)
 
@@ -186,7 +194,9 @@ async def test_gepa_writes_instructions_from_the_mistakes(run):
 @asyncio_only
 async def test_a_judge_needs_no_target_and_shares_the_budget(run):
     def grade(request):
-        return json.dumps({"reason": "-", "passed": json.loads(request.messages[0].text)["answer"] == "Short."})
+        return json.dumps(
+            {"reason": "-", "passed": json.loads(request.messages[0].text)["answer"] == "Short."}
+        )
 
     grader = Model(grade)
     model = Model(lambda request: "Short." if "only the answer" in (request.system or "") else "Long.")
@@ -245,6 +255,9 @@ async def test_a_budget_that_others_have_used_up_is_refused(run):
 
 @asyncio_only
 async def test_labels_that_differ_only_in_case_are_one_label(run):
-    items = [{**item, "label": item["label"].upper() + " " if n % 5 == 0 else item["label"]} for n, item in enumerate(labelled())]
+    items = [
+        {**item, "label": item["label"].upper() + " " if n % 5 == 0 else item["label"]}
+        for n, item in enumerate(labelled())
+    ]
     tuned = await run(Model(copying), items, budget=Budget(requests=60))
     assert {recipe.labels for recipe in tuned.trials} == {(), tuple(sorted(set(LABEL_OF.values())))}

@@ -126,12 +126,20 @@ class Lab:
             await payer.do_action(lambda _: embedder.embed(texts))
         self._count(name, payer.usage)
 
-    async def _batch(self, name: str, action: Action, prompts: list[str], agent: Agent) -> list[dict[str, Any]]:
+    async def _batch(
+        self, name: str, action: Action, prompts: list[str], agent: Agent
+    ) -> list[dict[str, Any]]:
         path = self.folder / f"{name}.jsonl"
-        options: dict[str, Any] = {"concurrency": self.concurrency, "timeout": self.timeout, "progress": False}
+        options: dict[str, Any] = {
+            "concurrency": self.concurrency,
+            "timeout": self.timeout,
+            "progress": False,
+        }
         with self.purse.step(name, keep=self.keep) as budget:
             try:
-                summary = await run_batch(action, prompts, path, agent=agent, budget=budget, name="tune", **options)
+                summary = await run_batch(
+                    action, prompts, path, agent=agent, budget=budget, name="tune", **options
+                )
             except BudgetError:
                 self._count(name, budget.spent)
                 raise

@@ -49,7 +49,9 @@ class Search:
             (self._votes, 1),
         ]
         if not instructions.is_available():
-            lab.say("only ready-made instructions are tried; install the 'tune' extra to have new ones written")
+            lab.say(
+                "only ready-made instructions are tried; install the 'tune' extra to have new ones written"
+            )
         with suppress(BudgetError):
             if self._pool:
                 await lab.embed("embeddings", [*self._task.teaching, *self._task.trial])
@@ -145,7 +147,9 @@ class Search:
 
     def _nearest(self, recipe: Recipe, count: int) -> Recipe:
         embedder = self._lab.embedder
-        return evolve(recipe, examples=self._pool, nearest=count, embedder=embedder.name if embedder else None)
+        return evolve(
+            recipe, examples=self._pool, nearest=count, embedder=embedder.name if embedder else None
+        )
 
     def _fixed(self, recipe: Recipe) -> Recipe:
         """The recipe with a few examples for every prompt: one of each label, up to 16, if there are labels."""

@@ -48,7 +48,9 @@ class Task:
     labels: tuple[str, ...]
 
 
-def split(items: Iterable[tuple[int, Any]], prompt: str, target: str | None, scorer: Scorer, seed: int) -> Task:
+def split(
+    items: Iterable[tuple[int, Any]], prompt: str, target: str | None, scorer: Scorer, seed: int
+) -> Task:
     """Split the items at random. Of items with the same prompt, only the first is used.
 
     Raises:

@@ -151,7 +151,15 @@ async def tune(
             with Grader(scorer, agent, folder / "trials") as grader:
                 remembering = None if embedder is None else Remembering(embedder)
                 lab = Lab(
-                    agent, folder / "trials", purse, grader, rivals, remembering, concurrency, timeout, progress
+                    agent,
+                    folder / "trials",
+                    purse,
+                    grader,
+                    rivals,
+                    remembering,
+                    concurrency,
+                    timeout,
+                    progress,
                 )
                 tuned = await _search(task, lab, folder, given)
         tuned.best.save(folder / "recipe.json")
