@@ -15,12 +15,13 @@ from espy.cli.targets import load_model, load_object
 from espy.evals import exact, judge, number
 
 T = TypeVar("T")
+SCORERS = "exact:COLUMN, number:COLUMN, judge:RUBRIC or FILE.py:NAME"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="ITEMS", help="a JSON Lines file, or a .csv or .tsv file with a header")
-    add("--score", required=True, help="exact:COLUMN, number:COLUMN, judge:RUBRIC or FILE.py:NAME")
+    add("--score", required=True, help=SCORERS)
     add("-o", "--output", required=True, metavar="FOLDER", help="the same command resumes from it")
     add("--judge-model", metavar="MODEL", help="the model of judge:RUBRIC (default: the agent's)")
     add("--cache", metavar="FILE", help="reuse the model replies in this file, and add to them")
@@ -44,9 +45,7 @@ def load_scorer(args: argparse.Namespace) -> Any:
         return exact(rest) if kind == "exact" else number(rest)
     if ".py:" in args.score:
         return load_object(args.score)
-    raise ValueError(
-        f"--score takes exact:COLUMN, number:COLUMN, judge:RUBRIC or FILE.py:NAME, not {args.score!r}."
-    )
+    raise ValueError(f"--score takes {SCORERS}, not {args.score!r}.")
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:

@@ -59,7 +59,8 @@ def _body(report: Report, note: str | None) -> Iterator[str]:
     tables = Tables(report)
     count = next(iter(report.values())).items
     repeats = f", {report.repeats} times each" if report.repeats > 1 else ""
-    yield f'<h1>espy report</h1><p class="quiet">{count:,} items{repeats}, scored by {_text(report.scorer)}</p>'
+    yield "<h1>espy report</h1>"
+    yield f'<p class="quiet">{count:,} items{repeats}, scored by {_text(report.scorer)}</p>'
     if note:
         yield f'<p id="note">{_text(note)}</p>'
     yield f"<h2>Score against cost</h2>{_key(report)}{_plot(report, tables)}"
@@ -67,9 +68,9 @@ def _body(report: Report, note: str | None) -> Iterator[str]:
     if report.comparisons:
         yield f"<h2>Comparisons</h2>{_table('comparisons', tables.comparisons)}"
         yield (
-            '<p class="quiet">Each is paired by item. A verdict needs p under 0.05, after a correction for the '
-            "number of comparisons. Undecided does not mean equal: the interval says how large a difference "
-            "there may be.</p>"
+            '<p class="quiet">Each is paired by item. A verdict needs p under 0.05, after a correction for '
+            "the number of comparisons. Undecided does not mean equal: the interval says how large a "
+            "difference there may be.</p>"
         )
     yield "<h2>Items</h2>"
     yield from _lists(report)
@@ -175,7 +176,8 @@ def _lists(report: Report) -> Iterator[str]:
         if len(articles) < each.total:
             rest = f"{len(articles):,} of {each.total:,} are shown. The report's rows() has them all."
             articles.append(f'<p class="quiet">{rest}</p>')
-        yield f"<details{' open' * (place == 0)}><summary>{each.title}</summary>{''.join(articles)}</details>\n"
+        opening = "<details>" if place else "<details open>"
+        yield f"{opening}<summary>{each.title}</summary>{''.join(articles)}</details>\n"
 
 
 def _differences(report: Report, pair: Comparison, most: int) -> _List:

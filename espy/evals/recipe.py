@@ -224,7 +224,7 @@ class Recipe:
         return {"format": "espy-recipe", "version": VERSION, **plain}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, with a line for each setting, label and example. A failure leaves the old file."""
+        """Write it as JSON, a line for each setting, label and example. A failure leaves the old file."""
         lines = []
         for name, value in self.to_dict().items():
             text = json.dumps(value, ensure_ascii=False)

@@ -1,6 +1,6 @@
 """Three ways to route a shop's messages to a team. Which is best, and what does it cost?
 
-espy eval examples/routing/flows.py:{plain,vote,examples} examples/routing/items.csv --score exact:team -o runs
+In this folder: espy eval flows.py:plain flows.py:vote flows.py:examples items.csv --score exact:team -o runs
 
 The messages here and in items.csv are model-written and model-labelled, for this project.
 """

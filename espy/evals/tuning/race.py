@@ -95,7 +95,7 @@ class Race:
                 await self.extend(recipe, following)
 
     def _survivors(self, racing: list[Recipe], size: int) -> list[Recipe]:
-        """The better half on the first `size` items, the leader first, less any that it has clearly beaten."""
+        """The better half on the first `size` items, the leader first, less those clearly beaten."""
         ranked = sorted(racing, key=lambda each: (-sum(self.scores(each, size)), self.cost(each, size)))
         # A recipe that costs twice as much as another has to lead it by more than luck would.
         for rival in ranked[1:]:

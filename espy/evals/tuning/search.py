@@ -152,7 +152,7 @@ class Search:
         )
 
     def _fixed(self, recipe: Recipe) -> Recipe:
-        """The recipe with a few examples for every prompt: one of each label, up to 16, if there are labels."""
+        """The recipe with a few examples for every prompt: if there are labels, one of each, up to 16."""
         count = min(max(len(self._task.labels), 2 * NEAREST), 16) if self._task.labels else NEAREST
         return evolve(recipe, examples=list(_varied(self._pool))[:count], nearest=None, embedder=None)
 

@@ -79,7 +79,7 @@ def split(
 
 
 def _is_closed(samples: Sequence[Sample]) -> bool:
-    """Whether a new item will have one of these answers. The share of answers seen once says how often not."""
+    """Whether a new item will have one of these answers. The share seen only once says how often not."""
     counts = Counter(plain_text(sample.answer) for sample in samples)
     seen_once = sum(count == 1 for count in counts.values())
     return 2 <= len(counts) <= MAX_LABELS and seen_once <= 0.1 * len(samples)

@@ -193,8 +193,8 @@ def _check_budget(purse: Purse, task: Task, agent: Agent, rivals: Sequence[Model
             cost = price.cost(least) if price else None
             if cost is None:
                 raise ValueError(
-                    f"A budget in dollars needs the price of {model.name}, which is not known. Limit requests "
-                    "instead, or give a CompletionModel(..., price=Price(input=1, output=4))."
+                    f"A budget in dollars needs the price of {model.name}, which is not known. Limit "
+                    "requests instead, or give a CompletionModel(..., price=Price(input=1, output=4))."
                 )
             needs["usd"] = cost
         if purse.limits.keys() == {"usd"} and not needs["usd"]:
@@ -249,7 +249,7 @@ async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Em
     except BudgetError as error:
         raise BudgetError(
             f"The budget ran out before the final comparison was done ({lab.purse.status()}), as items cost "
-            "more than was planned for. To go on, run it again with a larger budget; what it has spent counts.",
+            "more than was planned for. To go on, run it again with a larger budget.",
             budget=lab.purse.budget,
             limit=error.limit,
         ) from error
