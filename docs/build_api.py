@@ -17,6 +17,7 @@ BATTERIES = [
     "observe",
     "testing",
     "batch",
+    "evals",
     "temporal",
     "documents",
     "storage",
@@ -26,6 +27,7 @@ GIVEN = {
     "Function",
     "Handle",
     "PartialStream",
+    "Report",
     "Stream",
 }  # Only espy calls their constructors.
 HEAD = """# API reference

@@ -34,9 +34,11 @@ class Answerer:
     Args:
         votes: How many samples to take, if more than a plain answer.
         confirm: Whether to ask before a tool that isn't repeatable.
+        flow: The action that answers, in place of a plain reply or the tool loop.
     """
 
-    def __init__(self, *, votes: int | None, confirm: bool, verbose: bool) -> None:
+    def __init__(self, *, votes: int | None, confirm: bool, verbose: bool, flow: object = None) -> None:
+        self._flow = flow
         self._votes = votes
         self._confirm = confirm
         self._verbose = verbose
@@ -97,7 +99,7 @@ class Answerer:
             else:
                 agent.approve(call.id)
         self._action = self._streamed = None
-        action: Any = react if agent.tools or prompt is None else io_completion
+        action: Any = self._flow or (react if agent.tools or prompt is None else io_completion)
         listeners: list[Any] = [(ActionStart, self._begin), (ToolStart, self._vet), (ToolEnd, self._report)]
         voting = self._votes and prompt is not None
         if voting:

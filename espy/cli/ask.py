@@ -18,6 +18,7 @@ MAX_STDIN_BYTES = 16 * 2**20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", nargs="*", help="what to ask; piped input is added to it")
     add_agent_arguments(parser)
+    parser.add_argument("--recipe", metavar="FILE", help="answer as this recipe from `espy tune` says")
     parser.add_argument(
         "--confirm", action="store_true", help="ask before a tool that isn't repeatable, as chat does"
     )
@@ -51,7 +52,13 @@ def _piped() -> str:
 
 
 async def _ask(args: argparse.Namespace, text: str, attached: list[Image | File]) -> None:
-    answerer = Answerer(votes=args.vote, confirm=args.confirm, verbose=args.verbose)
+    recipe = None
+    if args.recipe:
+        from espy.evals import Recipe
+
+        recipe = Recipe.load(args.recipe)
+        args.model = args.model or recipe.model
+    answerer = Answerer(votes=args.vote, confirm=args.confirm, verbose=args.verbose, flow=recipe)
     async with AsyncExitStack() as stack:
         options = await agent_options(args, stack)
         options["listeners"] += answerer.listeners

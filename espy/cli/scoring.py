@@ -62,7 +62,7 @@ def options_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run_to_end(args: argparse.Namespace, job: Coroutine[Any, Any, T]) -> T:
-    """Run the job, with the cache if one is named. What it prints goes to stderr, as stdout is the table's."""
+    """Run the job, with the cache if one is named. What it prints goes to stderr."""
     try:
         with cache(args.cache) if args.cache else nullcontext(), redirect_stdout(sys.stderr):
             return asyncio.run(job)
