@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from espy import Agent, Budget, BudgetError, EspyError, Usage, run_together
+from espy import Agent, Budget, BudgetError, EspyError, Model, Usage, run_together
 from espy.batch.rows import describe
 from espy.evals.scorers import Judge, Scorer
 from espy.storage import RecordLog
@@ -79,8 +79,8 @@ class Grader:
         self._scorer = scorer
         self._marks: dict[str, Mark] = {}
         self._log: RecordLog | None = None
+        self._model: Model = getattr(scorer, "model", None) or agent.model
         if isinstance(scorer, Judge):
-            self._model = scorer.model or agent.model
             self._log = RecordLog(folder / "grades.jsonl", "grades", VERSION)
             for record in self._log.read():
                 self._remember(record)

@@ -79,6 +79,10 @@ def _labels(labels: Iterable[str]) -> tuple[str, ...]:
     return listed
 
 
+def _objects(objects: Iterable[Model | Embedder]) -> tuple[Model | Embedder, ...]:
+    return tuple(objects)
+
+
 def _is_text(_: object, field: attrs.Attribute[Any], value: object) -> None:
     if not isinstance(value, str | None):
         raise TypeError(f"{field.name} is text, not {value!r:.60}.")
@@ -125,7 +129,7 @@ class Recipe:
     nearest: int | None = attrs.field(default=None, validator=_is_count)
     embedder: str | None = attrs.field(default=None, validator=_is_text)
     examples: tuple[tuple[str, str], ...] = attrs.field(default=(), converter=_pairs)
-    using: tuple[Model | Embedder, ...] = attrs.field(default=(), converter=tuple, eq=False)
+    using: tuple[Model | Embedder, ...] = attrs.field(default=(), converter=_objects, eq=False)
 
     async def __call__(self, agent: Agent, args: Any = ()) -> str:
         """Answer `args`, which is a prompt or an item; or with no `args`, the prompt in the buffer."""
@@ -254,7 +258,7 @@ class Recipe:
             known = [field.name for field in attrs.fields(cls) if field.eq]
             for key in sorted(settings.keys() - known):
                 raise ValueError(f"it has no setting {key!r:.40}; there are {', '.join(known)}")
-            return cls(**settings, using=tuple(using))
+            return cls(**settings, using=using)
         except (ValueError, TypeError, RecursionError) as error:
             why = str(error).rstrip(".")
             raise StorageError(f"{name} is not a valid recipe: {why}.", path=name) from None

@@ -1,6 +1,6 @@
 import json
-import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import anyio
@@ -166,14 +166,16 @@ async def test_it_learns_from_the_models_own_right_answers(run, no_gepa):
 
 @asyncio_only
 async def test_it_votes_where_a_vote_helps(run, no_gepa):
-    draw = random.Random(0)
+    asked = Counter()
 
     def reply(request):
-        right = draw.random() < 0.6 and request.params.get("temperature") != 0
-        return f"So {2 * int(request.messages[-1].text.split()[0]) if right else draw.random()}"
+        """Wrong the first time that it gets a request, and right in new words each time after."""
+        asked[repr(request)] += 1
+        total = 2 * int(request.messages[-1].text.split()[0])
+        return f"Try {asked[repr(request)]} gives {total if asked[repr(request)] > 1 else -1}"
 
-    options = {"prompt": "question", "budget": Budget(requests=800), "concurrency": 1}
-    tuned = await run(Model(reply), sums(45), number("answer"), **options)
+    options = {"prompt": "question", "budget": Budget(requests=290)}
+    tuned = await run(Model(reply), sums(21), number("answer"), **options)
     assert tuned.best.votes > 1 and tuned.best.vote_by == "number"
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 from attrs import evolve
 
@@ -46,14 +46,14 @@ class _Adapter:
         self.asked = 0
 
     def evaluate(self, batch: list[Sample], candidate: dict[str, str], capture_traces: bool = False) -> Any:
-        import gepa
+        from gepa.core.adapter import EvaluationBatch
 
         text = candidate["instructions"]
         attempts = self.trials.get((text, tuple(sample.place for sample in batch)))
         if attempts is None:
             raise _Needed(text, batch)
         answers = [each.answer for each in attempts]
-        return gepa.EvaluationBatch(answers, [each.score for each in attempts], attempts)
+        return EvaluationBatch(answers, [each.score for each in attempts], attempts)
 
     def make_reflective_dataset(self, candidate: object, batch: Any, names: list[str]) -> Mapping[str, Any]:
         return {"instructions": [_lesson(attempt) for attempt in batch.trajectories]}
@@ -81,7 +81,7 @@ def _lesson(attempt: Attempt) -> dict[str, str]:
 
 async def propose(race: Race, share: float) -> list[Recipe]:
     """The best recipe with each new instruction that did better on gepa's own items; the best first."""
-    import gepa
+    from gepa.api import optimize
 
     lab = race.lab
     start = race.best
@@ -97,11 +97,11 @@ async def propose(race: Race, share: float) -> list[Recipe]:
     while lab.used < end:
         adapter.asked = 0
         try:
-            gepa.optimize(
+            optimize(
                 {"instructions": first},
                 list(race.task.teaching),
                 checking,
-                adapter=adapter,
+                adapter=cast(Any, adapter),
                 reflection_lm=adapter.reflect,
                 reflection_minibatch_size=MINIBATCH,
                 skip_perfect_score=bounded,

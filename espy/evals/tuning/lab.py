@@ -83,7 +83,8 @@ class Lab:
 
     def ready(self, recipe: Recipe) -> Recipe:
         """The recipe, with the objects that its names stand for."""
-        return attrs.evolve(recipe, using=(*self.models, *filter(None, [self.embedder])))
+        embedders = [] if self.embedder is None else [self.embedder]
+        return attrs.evolve(recipe, using=(*self.models, *embedders))
 
     async def run(self, recipe: Recipe, samples: Sequence[Sample]) -> list[Attempt]:
         """Run and score the recipe on the samples. Raises `BudgetError` if only `keep` is left."""

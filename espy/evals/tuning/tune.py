@@ -143,7 +143,7 @@ async def tune(
         about = {"the items": checked.fingerprint, "the prompt column": prompt, "the seed": repr(seed)}
         about["the split"] = digest([sample.place for sample in task.held_out])
         with _open_log(folder, {**about, **_parts_of(agent)}) as log:
-            given = [*rivals, *filter(None, [embedder])]
+            given: list[Model | Embedder] = [*rivals] if embedder is None else [*rivals, embedder]
             purse = Purse(budget, log, [scorer_name(scorer), target, [*map(name_of, given)]])
             _check_budget(purse, task, agent, rivals)
             purse.begin()
@@ -187,8 +187,8 @@ def _check_budget(purse: Purse, task: Task, agent: Agent, rivals: Sequence[Model
     least = Usage(requests=calls, input_tokens=calls * sent, output_tokens=calls * 8)
     needs = amounts_of(least)
     if "usd" in purse.limits:
-        judges = [task.scorer.model] if isinstance(task.scorer, Judge) and task.scorer.model else []
-        for model in (*judges, *rivals, agent.model):
+        grader = task.scorer.model if isinstance(task.scorer, Judge) else None
+        for model in (grader or agent.model, *rivals, agent.model):
             price = getattr(model, "price", None)
             cost = price.cost(least) if price else None
             if cost is None:
@@ -256,7 +256,7 @@ async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Em
 
     def handed_out(recipe: Recipe) -> Recipe:
         used = [each for each in given if name_of(each) in (recipe.model, recipe.embedder)]
-        return attrs.evolve(search.finished(recipe), using=tuple(used))
+        return attrs.evolve(search.finished(recipe), using=used)
 
     frontier = tuple(map(handed_out, race.frontier()))
     trials = {handed_out(recipe): race.trial(recipe) for recipe in race.attempts}
