@@ -30,6 +30,7 @@ from espy._agent.agent import listeners_of
 _SPELLED_OUT = (str, bytes, int, float, Decimal, Enum, PurePath, date, time, timedelta, re.Pattern, range)
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _MAX_DEPTH = 40
+SOURCE = "the source of"
 
 
 def fingerprint(agent: Agent, flow: object = None) -> dict[str, str]:
@@ -113,7 +114,7 @@ class _Walk:
                 self.add(variable, contents)
         if not own:
             return
-        self.add(f"the source of {name}", _source_of(function.__code__))
+        self.add(f"{SOURCE} {name}", _source_of(function.__code__))
         self.add(f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__))
         steps = list(_instructions(function.__code__))
         for variable in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
@@ -131,7 +132,7 @@ class _Walk:
         for base in kind.__mro__:
             if not _is_users(base.__module__):
                 continue
-            self.add(f"the source of {base.__name__}", _source_of(base))
+            self.add(f"{SOURCE} {base.__name__}", _source_of(base))
             for name, member in vars(base).items():
                 if not name.startswith(("__", "_abc")) or name == "__call__":
                     self.add(f"{base.__name__}.{name}", member)

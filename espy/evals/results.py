@@ -17,7 +17,7 @@ from espy import Agent, PartialStream, StorageError, Stream
 from espy.batch.item import Action
 from espy.batch.items import MAX_ITEM_BYTES, Items, Source
 from espy.batch.rows import encode
-from espy.evals.fingerprint import changes, digest
+from espy.evals.fingerprint import SOURCE, changes, digest
 from espy.evals.grading import Case
 from espy.storage import RecordLog, check_format, read_records, write_atomically
 
@@ -114,7 +114,9 @@ class FlowResults:
 
     def end(self, parts: Mapping[str, str]) -> None:
         """Note the parts that the run itself has changed. They are state, such as a counter, not settings."""
-        self._moving = sorted({*self._moving, *changes(self._parts, parts)})
+        # Source is read from its file, which may have been edited while the old code ran.
+        edited = {label for label in parts.keys() & self._parts.keys() if label.startswith(SOURCE)}
+        self._moving = sorted({*self._moving, *changes(self._parts, parts)} - edited)
         self.save()
 
     def save(self) -> None:

@@ -171,6 +171,19 @@ async def test_comments_layout_and_other_functions_are_no_change(run, model, tmp
     assert len(model.requests) == 2
 
 
+@asyncio_only
+async def test_an_edit_during_the_run_is_a_change_too(run, tmp_path):
+    edited = SOURCE.replace("wording(item))", "wording(item) + '!')")
+    flow = defined(SOURCE, tmp_path)
+
+    def editing(item, result):
+        return Path(flow.__code__.co_filename).write_text(edited)
+
+    await run({"mine": flow}, sums(1), editing)
+    with pytest.raises(StorageError, match="the source of flow"):
+        await run({"mine": defined(edited, tmp_path)}, sums(1))
+
+
 async def worded(agent, item, how):
     return await agent.ask(f"{item['question']} {how}")
 

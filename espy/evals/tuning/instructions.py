@@ -85,7 +85,7 @@ async def propose(race: Race, share: float) -> list[Recipe]:
 
     lab = race.lab
     start = race.best
-    first = start.instructions or lab.agent.system or ""
+    first = start.instructions or str(lab.agent.system or "")
     checking = list(race.task.trial[: race.rungs[min(1, len(race.rungs) - 1)]])
     if share < (2 * MINIBATCH + 1 + len(checking)) * race.share(start):
         return []

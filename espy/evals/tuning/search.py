@@ -31,6 +31,8 @@ class Search:
         self._task = race.task
         self._lab = race.lab
         self._pool = _pairs(race.task.teaching)
+        # A recipe holds no code, so its instructions would lose a system prompt that is a function.
+        self._may_instruct = not callable(race.lab.agent.system)
 
     async def run(self) -> None:
         """Search until every stage has had its turn, or only the final comparison's share is left."""
@@ -44,7 +46,7 @@ class Search:
             (self._shapes, 4),
             (self._examples, 3),
             *([(self._models, 2)] if lab.models else []),
-            *([(self._instructions, 2)] if instructions.is_available() else []),
+            *([(self._instructions, 2)] if self._may_instruct and instructions.is_available() else []),
             (self._params, 0.5),
             (self._votes, 1),
         ]
@@ -136,6 +138,8 @@ class Search:
         await self._race.run("votes", candidates, share)
 
     def _ready_made(self) -> list[str]:
+        if not self._may_instruct:
+            return []
         if self._task.labels:
             return [CLASSIFY.format(", ".join(self._task.labels))]
         return [DIRECT] if isinstance(self._task.scorer, Exact) else [STEPS, DIRECT]
