@@ -16,6 +16,7 @@ from espy.evals.tuning import instructions
 from espy.evals.tuning.race import Race
 from espy.evals.tuning.task import Sample
 
+WINS_FOR_A_VERDICT = 6
 NEAREST = 4
 OWN_EXAMPLES = 4
 DIRECT = "Reply with only the answer, and no other words."
@@ -58,20 +59,22 @@ class Search:
             if self._pool:
                 await lab.embed("embeddings", [*self._task.teaching, *self._task.trial])
             for place, (stage, weight) in enumerate(stages):
-                if stage == self._models or not await self._is_perfect():
+                if stage == self._models or not await self._is_unbeatable():
                     await stage(race.left * weight / sum(weight for _, weight in stages[place:]))
 
-    async def _is_perfect(self) -> bool:
-        """Whether the best recipe gets every trial item right, so that no other could show itself better."""
+    async def _is_unbeatable(self) -> bool:
+        """Whether the best recipe has so few trial items wrong that no other could show itself better."""
         race = self._race
         if not all(each.score in (0, 1) for attempts in race.attempts.values() for each in attempts):
             return False
+        few = min(WINS_FOR_A_VERDICT - 1, len(self._task.trial) // 10)
         for rung in race.rungs:
-            missing = rung - len(race.attempts[race.best])
-            if not all(race.scores(race.best)) or missing * race.share(race.best) > race.left:
+            scores = race.scores(race.best)
+            missing = rung - len(scores)
+            if missing > 0 and (0 in scores or missing * race.share(race.best) > race.left):
                 return False
             await race.extend(race.best, rung)
-        return all(race.scores(race.best))
+        return race.scores(race.best).count(0) <= few
 
     async def _shapes(self, share: float) -> None:
         plain = evolve(self._race.baseline, params={"temperature": 0})
