@@ -18,7 +18,7 @@ BATTERIES = [
     "testing",
     "batch",
     "evals",
-    "temporal",
+    "serve", "temporal",
     "documents",
     "storage",
 ]
