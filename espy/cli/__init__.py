@@ -22,6 +22,8 @@ _COMMANDS = {
     "serve": "serve agents to OpenAI and MCP clients",
     "view": "turn a trace into a web page",
     "batch": "run an action on every row of a file",
+    "eval": "score flows on a file of items, and compare them",
+    "tune": "search for the recipe that scores best",
     "worker": "serve actions to a Temporal server",
 }
 
@@ -57,6 +59,14 @@ def _load(name: str) -> _Command:
             from espy.cli import batch
 
             return batch
+        case "eval":
+            from espy.cli import eval
+
+            return eval
+        case "tune":
+            from espy.cli import tune
+
+            return tune
         case "worker":
             from espy.cli import worker
 

@@ -171,12 +171,13 @@ def _lists(report: Report) -> Iterator[str]:
     for flow in failing:
         title = f'{_text(flow.name)} <span class="error">failed {flow.failed:,} times</span>'
         lists.append(_List(title, (flow.name,), shown.failures[flow.name], flow.failed))
-    for place, each in enumerate(lists):
+    first = next((each for each in lists if each.indexes), None)
+    for each in lists:
         articles = list(_fitting((shown.article(index, each.flows) for index in each.indexes), len(lists)))
         if len(articles) < each.total:
             rest = f"{len(articles):,} of {each.total:,} are shown. The report's rows() has them all."
             articles.append(f'<p class="quiet">{rest}</p>')
-        opening = "<details>" if place else "<details open>"
+        opening = "<details open>" if each is first else "<details>"
         yield f"{opening}<summary>{each.title}</summary>{''.join(articles)}</details>\n"
 
 
