@@ -162,7 +162,6 @@ async def tune(
                     progress,
                 )
                 tuned = await _search(task, lab, folder, given)
-        tuned.best.save(folder / "recipe.json")
         write_page(tuned.report, folder / "report.html", f"best: {tuned.best}. {tuned.conclusion}")
     return tuned
 
@@ -245,7 +244,9 @@ async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Em
     search = Search(race)
     try:
         await search.run()
-        report = await _compare(race, search.finished(race.best), folder)
+        best = search.finished(race.best)
+        best.save(folder / "recipe.json")  # The winner is kept even if the comparison cannot be finished.
+        report = await _compare(race, best, folder)
     except BudgetError as error:
         raise BudgetError(
             f"The budget ran out before the final comparison was done ({lab.purse.status()}), as items cost "
