@@ -12,11 +12,12 @@ import httpx2
 from pydantic_core import from_json
 
 from espy._values.messages import Message
-from espy.errors import IncompleteReplyError, ProviderError
+from espy.errors import IncompleteReplyError, ProviderError, mark_unsent
 from espy.providers import failures
 from espy.providers.endpoint import Endpoint
 from espy.providers.http import sse
 from espy.providers.http.pool import BODY, Pool
+from espy.providers.http.sockets import ON_SENT
 from espy.providers.wires.wire import Decoder
 
 MAX_REPLY_BYTES = 128 * 2**20
@@ -42,6 +43,7 @@ class Exchange:
         self._endpoint = endpoint
         self._model = model
         self._pool: Pool | None = None
+        self._may_be_sent = endpoint.borrowed  # The user's own client does not say when it sends.
         self._response: httpx2.Response | None = None
         self.on_output: Callable[[], None] | None = None
         """A function to call once, when the model's first output has come."""
@@ -54,18 +56,33 @@ class Exchange:
     async def reserve(self) -> None:
         """Wait for a connection. Encode afterwards, so that queued requests hold no bodies in memory."""
         pool = await Pool.of(self._endpoint.origin)
-        await pool.reserve(self._endpoint.timeout)
+        try:
+            await pool.reserve(self._endpoint.timeout)
+        except anyio.get_cancelled_exc_class() as cancellation:
+            mark_unsent(cancellation)
+            raise
         self._pool = pool
 
     async def send(self, path: str, body: bytes) -> str:
         """Send the request, and return the response's content type."""
-        # Interim responses, or an error's body that trickles in, would keep resetting the socket's timeout.
-        with anyio.move_on_after(2 * self._endpoint.timeout):
-            self._response = await self._endpoint.post(path, body)
+        token = ON_SENT.set(self._note_sent)
+        try:
+            # Interim responses, or an error's body that trickles in, would keep resetting the socket's timer.
+            with anyio.move_on_after(2 * self._endpoint.timeout):
+                self._response = await self._endpoint.post(path, body)
+        except anyio.get_cancelled_exc_class() as cancellation:
+            if not self._may_be_sent:
+                mark_unsent(cancellation)
+            raise
+        finally:
+            ON_SENT.reset(token)
         if self._response is None:
             raise failures.stalled(self._endpoint.origin)
         content_type: str = self._response.headers.get("content-type", "")
         return content_type.lower()
+
+    def _note_sent(self) -> None:
+        self._may_be_sent = True
 
     async def json(self) -> Any:
         """Read the whole body, and parse it."""

@@ -7,11 +7,11 @@ import threading
 import anyio
 import pytest
 
-from espy import ActionTimeoutError, Agent, Budget, ProviderError, RateLimitError
+from espy import ActionTimeoutError, Agent, Budget, EmbeddingModel, ProviderError, RateLimitError
 from espy._engine import retries
 from espy.providers.http import pool, sockets
 from espy.testing import ScriptedModel
-from tests.loopback import STALL, Raw
+from tests.loopback import KEY, STALL, Raw
 from tests.providers.driving import HI, agent_on
 from tests.providers.rendering import delta
 
@@ -98,6 +98,28 @@ async def test_calls_that_never_left_the_connection_queue_cost_nothing(server, m
         assert (agent.budget.spent.requests, agent.budget.spent.total_tokens) == (0, 0)
         sent.cancel_scope.cancel()
     assert agent.budget.spent.requests == agent.usage.requests == len(server.requests) == 2
+
+
+@pytest.mark.parametrize("embedding", [False, True])
+async def test_a_call_is_charged_only_if_it_was_cancelled_after_its_request_was_written(server, embedding):
+    """Each call is cancelled one turn of the event loop later than the one before."""
+    server.validate = False
+    for _ in range(40):
+        server.stall()
+    agent = Agent(None, server.model())
+    embedder = EmbeddingModel("openai:m", base_url=server.url, api_key=KEY)
+    call = (lambda fork: embedder.embed(["hi"])) if embedding else (lambda fork: fork.complete())
+    for turns in range(40):
+        async with anyio.create_task_group() as group:
+            group.start_soon(agent.fork().do_action, call)
+            for _ in range(turns):
+                await anyio.lowlevel.checkpoint()
+            group.cancel_scope.cancel()
+    with anyio.fail_after(30):
+        while len(server.requests) < agent.usage.requests:
+            await anyio.sleep(0.01)
+    await server.wait_for_connections(0, seconds=30)
+    assert agent.usage.requests == len(server.requests) < 40
 
 
 def in_a_forked_process(work):

@@ -6,18 +6,18 @@ import os
 import socket
 import ssl
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-import anyio
 import httpcore2
 import httpx2
 import sniffio
 
 from espy._proxies import THIS_COMPUTER, proxy_for
 from espy._values.usage import Usage
-from espy.errors import ProviderError, mark_unsent
+from espy.errors import ProviderError
 from espy.providers.http.chunks import Joiner
 
 Connection = httpcore2.AsyncConnectionInterface
@@ -28,6 +28,8 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")
     if hasattr(socket, name)
 ]
+ON_SENT: ContextVar[Callable[[], None] | None] = ContextVar("espy.on_sent", default=None)
+"""A function to call once the request that this task is making has been written to the network."""
 _streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
 
 
@@ -68,16 +70,7 @@ class _Backend(httpcore2.AsyncNetworkBackend):
         self._inner: Any = httpcore2.TrioBackend() if on_trio else httpcore2.AnyIOBackend()
 
     async def connect_tcp(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
-        return await _opened(self._inner.connect_tcp(*args, **options))
-
-
-async def _opened(opening: Awaitable[httpcore2.AsyncNetworkStream]) -> _Stream:
-    """The stream, once it is open. A call that is cancelled before then has sent nothing."""
-    try:
-        return _Stream(await opening)
-    except anyio.get_cancelled_exc_class() as error:
-        mark_unsent(error)
-        raise
+        return _Stream(await self._inner.connect_tcp(*args, **options))
 
 
 class _Stream(httpcore2.AsyncNetworkStream):
@@ -96,16 +89,19 @@ class _Stream(httpcore2.AsyncNetworkStream):
             self._head = buffer
             self._joiner = Joiner()
         elif buffer:
+            on_sent = ON_SENT.get() if self._head else None
             data = self._head + buffer
             self._head = b""
             await self._inner.write(data, timeout)
+            if on_sent is not None:
+                on_sent()
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         data = await self._inner.read(max_bytes, timeout)
         return self._joiner.join(data) if self._joiner else data
 
     async def start_tls(self, *args: Any, **options: Any) -> httpcore2.AsyncNetworkStream:
-        return await _opened(self._inner.start_tls(*args, **options))
+        return _Stream(await self._inner.start_tls(*args, **options))
 
     async def aclose(self) -> None:
         await self._inner.aclose()
