@@ -70,9 +70,9 @@ class Exchange:
             # Interim responses, or an error's body that trickles in, would keep resetting the socket's timer.
             with anyio.move_on_after(2 * self._endpoint.timeout):
                 self._response = await self._endpoint.post(path, body)
-        except anyio.get_cancelled_exc_class() as cancellation:
-            if not self._may_be_sent:
-                mark_unsent(cancellation)
+        except BaseException as error:  # On trio, a cancelled connection attempt raises a group.
+            if not (self._may_be_sent or isinstance(error, Exception)):
+                mark_unsent(error)
             raise
         finally:
             ON_SENT.reset(token)

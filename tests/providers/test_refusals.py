@@ -119,19 +119,18 @@ def is_strict(body):
 )
 async def test_a_refused_strict_schema_is_sent_again_as_it_is(server, provider, reason):
     refusing(server, lambda body: is_strict(body) and reason, BERGEN)
-    agent = agent_on(server, provider, tools=[add])
-    assert await agent.fork().ask("Where?", output=Town) == Town("Bergen")
+    agent = agent_on(server, provider)
+    for _ in range(2):
+        assert (await agent.fork().complete(tools=[add], output=Town)).text == BERGEN
     assert [is_strict(each.body) for each in server.requests] == [True, False, False]
 
 
 async def test_strict_false_never_sends_a_strict_schema(server, wire):
     server.respond = lambda request: BERGEN
     for strict in (True, False):  # The first leaves the strict forms cached on the same schemas.
-        assert await agent_on(server, wire, tools=[add], strict=strict).ask("?", output=Town) == Town(
-            "Bergen"
-        )
-    assert [is_strict(each.body) for each in server.requests] == [True, True, False, False]
-    assert "name" in json.dumps(server.requests[-1].body)
+        await agent_on(server, wire, strict=strict).complete(tools=[add], output=Town)
+    assert [is_strict(each.body) for each in server.requests] == [True, False]
+    assert "string" in json.dumps(server.requests[-1].body)  # The type of the town's name.
 
 
 async def test_a_refusal_that_nothing_cures_is_raised(server, wire):
