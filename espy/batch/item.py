@@ -209,6 +209,8 @@ class Runner:
             # A 403 or 404 usually means a wrong key or model, which would stop every item. But some
             # gateways refuse a single prompt with it, so the runner waits to see if other items succeed.
             doubt = error if isinstance(error, ProviderError) and error.status in (403, 404) else None
+            if doubt is not None and doubt.code == "insufficient_quota":
+                doubt = None
             if isinstance(error, ReplayError) and self.recording.offline:
                 return Outcome(store.usage, stop=error)
             if doubt is None and _stops_all(error):
