@@ -43,9 +43,7 @@ async def measure(count: int) -> None:
         await evaluate(flows, items, number("answer"), folder, **options)
         page = Path(folder, "report.html").stat().st_size
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(
-        f"{count:>7,} items: {peak:.1f} MiB, {time.process_time():.1f} s of CPU, page {page / 1e6:.2f} MB"
-    )
+    print(f"{count:>7,} items: {peak:.1f} MiB, {time.process_time():.1f} s of CPU, page {page / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ BATTERIES = [
     "testing",
     "batch",
     "evals",
-    "serve", "temporal",
+    "serve",
+    "temporal",
     "documents",
     "storage",
 ]

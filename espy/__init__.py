@@ -20,6 +20,7 @@ from espy._engine.embedding import EmbeddingModel
 from espy._engine.events import (
     ActionEnd,
     ActionStart,
+    Embedded,
     Event,
     ModelEnd,
     ModelStart,
@@ -85,6 +86,7 @@ __all__ = [
     "CompletionModel",
     "ContextOverflowError",
     "DeadlockError",
+    "Embedded",
     "EmbeddingModel",
     "EspyError",
     "Event",

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from espy._engine.attempts import metered
+from espy._engine.context import Run, current
+from espy._engine.events import Embedded
 from espy._engine.ledger import Need
+from espy._engine.listeners import emit, grace, hearing
 from espy._engine.steps import OtherStep, Paid, other_step
 from espy._values.prices import ListPrice, Price
 from espy._values.tokens import estimate_tokens
 from espy._values.usage import REFUSED, Usage
 from espy.errors import ProviderError
+from espy.providers import identity
 from espy.providers.catalog import check_retries, parse_spec
 from espy.providers.endpoint import Endpoint
 
@@ -83,9 +88,39 @@ class EmbeddingModel:
         vectors: list[list[float]] = []
         for batch in _batches(texts, self._endpoint.provider.quirks.most_embedding_texts):
             step = OtherStep("embedding", [self.name, [self.dimensions, batch]], self._endpoint.server)
-            paid = await other_step(step, partial(self._embed_batch, batch))
+            paid = await other_step(step, partial(self._embed_and_announce, batch))
             vectors += paid.value
         return vectors
+
+    async def _embed_and_announce(self, texts: list[str]) -> Paid:
+        began = time.perf_counter()
+        try:
+            paid = await self._embed_batch(texts)
+        except BaseException as error:
+            with grace(error):
+                await self._announce(len(texts), began, getattr(error, "usage", None) or Usage(), error)
+            raise
+        await self._announce(len(texts), began, paid.usage, None)
+        return paid
+
+    async def _announce(self, texts: int, began: float, usage: Usage, error: BaseException | None) -> None:
+        """Fire `Embedded`. Outside an action there is no agent, and so no listener."""
+        around = current()
+        listeners = hearing(around, Embedded) if around else []
+        if around is None or not listeners:
+            return
+        run = Run(around.agent, around.host, around)
+        event = Embedded(
+            **run.ids(),
+            model=self.name,
+            texts=texts,
+            duration=time.perf_counter() - began,
+            usage=usage,
+            error=error,
+            provider=identity.provider_name(self._endpoint),
+            server=self._endpoint.origin or None,
+        )
+        await emit(run, listeners, event)
 
     async def _embed_batch(self, texts: list[str]) -> Paid:
         """Embed one batch, in several requests if the server takes fewer texts. A journal sees one step."""

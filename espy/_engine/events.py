@@ -104,11 +104,30 @@ class ModelEnd(_End):
     A listener may set `message` to another reply, or to its text. What has been streamed stays as it was.
     `usage` covers its retries too. `model` is the last one tried, so a fallback if that answered.
     `replayed` says that the reply came from a journal.
+    `provider` and `server` are that model's `provider_name` and `server_origin`. `response_id` and
+    `response_model` are what the server said of its reply, if it did.
     """
 
     model: str
     message: Message | None = None
     replayed: bool = False
+    provider: str | None = None
+    server: str | None = None
+    response_id: str | None = None
+    response_model: str | None = None
+
+
+@attrs.define(kw_only=True, eq=False)
+class Embedded(_End):
+    """A request for the embeddings of `texts` texts ended, inside an action. It has no event for its start.
+
+    `provider` and `server` are as for `ModelEnd`.
+    """
+
+    model: str
+    texts: int
+    provider: str | None = None
+    server: str | None = None
 
 
 @attrs.define(kw_only=True, eq=False)

@@ -29,11 +29,13 @@ from espy._engine.toolbox import Toolbox, offer
 from espy._tools.notation import Function
 from espy._tools.output import Output
 from espy._values.deltas import Delta
+from espy._values.memo import memo_of
 from espy._values.messages import Message
 from espy._values.request import PAUSED, Model, Request, Schema
 from espy._values.tokens import size_of
 from espy._values.usage import Usage, completed
 from espy.errors import IncompleteReplyError, ProviderError
+from espy.providers.identity import server_of
 from espy.providers.model import check_params, takes_tools_with_output
 
 
@@ -200,6 +202,8 @@ class ModelCall(ModelStep):
                     duration=time.perf_counter() - began,
                     usage=self.meter.total,
                     replayed=self.replayed,
+                    **server_of(self.model),
+                    **(memo_of(reply).get("response", {}) if reply else {}),
                 )
                 with grace(error):
                     await emit(self, listeners, event)

@@ -19,7 +19,7 @@ import anyio
 import attrs
 
 from espy._concurrency import LOCK, Waiter
-from espy._engine.context import Run
+from espy._engine.context import Meter, Run
 from espy._engine.state import forks_part_after
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._values.memo import memo_of
@@ -64,7 +64,11 @@ class _Prefix:
 
 _Table = OrderedDict[int, _Prefix]
 _tables: weakref.WeakKeyDictionary[CompletionModel, _Table] = weakref.WeakKeyDictionary()
+# By an agent's meter, which lasts as long as the agent: its latest long history, and that one's digests.
+_History = tuple[tuple[Message, ...], tuple[int, ...]]
+_histories: weakref.WeakKeyDictionary[Meter, _History] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_histories.clear)
     os.register_at_fork(after_in_child=_tables.clear)
 
 
@@ -83,13 +87,16 @@ def place_of(call: Run, model: object, request: Request) -> Place | None:
     if rules.mark and extra_body.get("cache_control", True) is None:  # The user has turned the marks off.
         return None
     with LOCK:
-        path = _path(_tables.setdefault(model, _Table()), request, params)
+        digests = _digests(call.host.meter, request.messages)
+        path = _path(_tables.setdefault(model, _Table()), request, params, digests)
     # The leader may be waiting for a call that holds up a stream or a thread, so such a call follows none.
     may_wait = model.stagger and not call.holds and not BLOCKED_THREADS.get()
     return Place(request, rules, path, may_wait=may_wait, on_fork=bool(call.host.ancestors))
 
 
-def _path(table: _Table, request: Request, params: Mapping[str, Any]) -> list[_Prefix]:
+def _path(
+    table: _Table, request: Request, params: Mapping[str, Any], digests: tuple[int, ...]
+) -> list[_Prefix]:
     """The request's prefixes, shortest first: the one with no message, the longest cached, and all longer."""
     schemas = (*request.tools, request.output) if request.output else request.tools
     root_key = hash((request.system, schemas))
@@ -98,7 +105,6 @@ def _path(table: _Table, request: Request, params: Mapping[str, Any]) -> list[_P
     messages = request.messages
     # A change to either setting loses the cached messages, but not the tools and the system prompt.
     start = hash((root_key, request.tool_choice, params.get("reasoning_effort")))
-    digests = tuple([memo_of(message).get("digest") or _digest(message) for message in messages])
     keys = {}
     for length in range(len(messages), max(len(messages) - _LAST_MESSAGES, 0), -1):
         key = keys[length] = hash((start, digests[:length]))
@@ -116,6 +122,17 @@ def _path(table: _Table, request: Request, params: Mapping[str, Any]) -> list[_P
     while len(table) > _MOST_PREFIXES:
         table.popitem(last=False)
     return path
+
+
+def _digests(agent: Meter, messages: tuple[Message, ...]) -> tuple[int, ...]:
+    """A number for each message. Of a long history that has only grown, just the new part is looked at."""
+    earlier, digests = _histories.get(agent, ((), ()))
+    if messages[: len(earlier)] != earlier:
+        digests = ()
+    digests += tuple([memo_of(each).get("digest") or _digest(each) for each in messages[len(digests) :]])
+    if len(messages) > _LAST_MESSAGES:
+        _histories[agent] = (messages, digests)
+    return digests
 
 
 def _digest(message: Message) -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from espy import (
     ActionEnd,
     ActionStart,
+    Embedded,
     Event,
     Message,
     ModelEnd,
@@ -25,14 +28,13 @@ if TYPE_CHECKING:
 
 Attributes = dict[str, Any]
 
-PROVIDERS = {"openai-chat": "openai", "moonshot": "moonshot_ai"}
 PARAMS = ("temperature", "max_tokens", "top_p", "frequency_penalty", "presence_penalty", "seed")
 
 
 class OpenTelemetry(Observer):
-    """Makes an `invoke_agent`, `chat` or `execute_tool` span of each step. It needs the `otel` extra.
+    """Makes an `invoke_agent`, `chat`, `embeddings` or `execute_tool` span of each step.
 
-    An outermost step is a child of the caller's current span.
+    It needs the `otel` extra. An outermost step is a child of the caller's current span.
 
     Args:
         tracer_provider: By default, the global one.
@@ -51,6 +53,8 @@ class OpenTelemetry(Observer):
     def _hear(self, event: Event) -> None:
         if isinstance(event, ActionStart | ModelStart | ToolStart):
             self._start(event)
+        elif isinstance(event, Embedded):
+            self._embedded(event)
         elif isinstance(event, Note):
             span = self._open[event.run_id][0] if event.run_id in self._open else self._api.get_current_span()
             data = {"espy.note.data": as_json(event.data)} if self._content else {}
@@ -71,9 +75,11 @@ class OpenTelemetry(Observer):
             subject = event.agent.name or event.name
             attributes["espy.action"] = event.name
             attributes["espy.trigger"] = None if event.trigger is None else as_text(event.trigger)
-            attributes["gen_ai.provider.name"] = _split(event.agent.model.name)[0]
+            attributes["gen_ai.provider.name"] = _provider_of(event.agent.model)
         elif isinstance(event, ModelStart):
             provider, subject = _split(event.model)
+            if event.model == event.agent.model.name:
+                provider = _provider_of(event.agent.model)
             operation = "chat"
             kind = self._api.SpanKind.CLIENT
             attributes |= {"gen_ai.provider.name": provider, "gen_ai.request.model": subject}
@@ -84,19 +90,45 @@ class OpenTelemetry(Observer):
             attributes["gen_ai.tool.type"] = "function"
         attributes |= {"gen_ai.operation.name": operation, "gen_ai.agent.name": event.agent.name}
         attributes["espy.run_id"] = event.run_id
-        # The parent comes from the event and not from the task: a stream may end in another task, and the
-        # calls of one reply all start in the same one.
-        parent = self._open.get(event.parent_id)
-        context = self._api.set_span_in_context(parent[0]) if parent else None
+        context = self._context_of(event)
         span = self._tracer.start_span(f"{operation} {subject}", context, kind, _present(attributes))
         self._open.add(event.run_id, (span, event))
 
-    def _finish(self, span: Span, start: Any, end: ActionEnd | ModelEnd | ToolEnd) -> None:
+    def _context_of(self, event: Event) -> Any:
+        # The parent comes from the event and not from the task: a stream may end in another task, and the
+        # calls of one reply all start in the same one.
+        parent = self._open.get(event.parent_id)
+        return self._api.set_span_in_context(parent[0]) if parent else None
+
+    def _embedded(self, event: Embedded) -> None:
+        model = _split(event.model)[1]
+        attributes = {
+            **_server(event),
+            "gen_ai.operation.name": "embeddings",
+            "gen_ai.request.model": model,
+            "gen_ai.agent.name": event.agent.name,
+            "gen_ai.usage.input_tokens": event.usage.input_tokens,
+            "espy.cost_usd": event.usage.cost,
+            "espy.run_id": event.run_id,
+        }
+        span = self._tracer.start_span(
+            f"embeddings {model}",
+            self._context_of(event),
+            self._api.SpanKind.CLIENT,
+            _present(attributes),
+            start_time=time.time_ns() - int(event.duration * 1e9),
+        )
+        try:
+            self._finish(span, None, event)
+        finally:
+            span.end()
+
+    def _finish(self, span: Span, start: Any, end: ActionEnd | ModelEnd | ToolEnd | Embedded) -> None:
         status = status_of(end.error)
         attributes: Attributes = {"espy.status": status, "espy.replayed": getattr(end, "replayed", None)}
         if isinstance(end, ModelEnd):
             attributes |= _call(start, end) | _usage(end.usage)
-        if self._content:
+        if self._content and not isinstance(end, Embedded):
             attributes |= _content(start, end)
         if end.error is not None and status == "error":
             attributes["error.type"] = type(end.error).__name__
@@ -111,24 +143,38 @@ def _present(attributes: Attributes) -> Attributes:
 
 def _split(spec: str) -> tuple[str | None, str]:
     provider, colon, name = spec.partition(":")
-    return (PROVIDERS.get(provider, provider), name) if colon else (None, spec)
+    return (provider, name) if colon else (None, spec)
+
+
+def _provider_of(model: Any) -> str | None:
+    return getattr(model, "provider_name", None) or _split(model.name)[0]
+
+
+def _server(end: ModelEnd | Embedded) -> Attributes:
+    attributes: Attributes = {"gen_ai.provider.name": end.provider or _split(end.model)[0]}
+    if end.server:
+        address = urlsplit(end.server)
+        attributes["server.address"] = address.hostname
+        attributes["server.port"] = address.port or (443 if address.scheme == "https" else 80)
+    return attributes
 
 
 def _call(start: ModelStart, end: ModelEnd) -> Attributes:
     params = {**(getattr(start.agent.model, "params", None) or {}), **start.params}
-    provider, model = _split(end.model)
     finish = end.message.finish_reason if end.message else None
     return {
         **{f"gen_ai.request.{name}": params.get(name) for name in PARAMS},
         "gen_ai.output.type": "json" if start.output else None,
-        "gen_ai.provider.name": provider,
-        "gen_ai.response.model": model if end.message else None,
+        **_server(end),
+        "gen_ai.request.model": _split(end.model)[1],  # After a fallback, this is not the span's name.
+        "gen_ai.response.id": end.response_id,
+        "gen_ai.response.model": end.response_model,
         "gen_ai.response.finish_reasons": [finish] if finish else None,
     }
 
 
 def _usage(usage: Usage) -> Attributes:
-    """Only `chat` spans have usage, so that a sum over spans counts each token once."""
+    """Only the spans of requests have usage, so that a sum over spans counts each token once."""
     return {
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,

@@ -42,6 +42,8 @@ class Provider:
         older_models: That is not so for the models whose names start with one of these.
         output_stops_tools_elsewhere: That is not known of other servers that it is pointed at. Many of them
             hold the whole reply to the schema, and then no tool is ever called.
+        telemetry_name: Its `gen_ai.provider.name` in OpenTelemetry, if that is not `name`.
+        telemetry_name_elsewhere: That name at an unknown address, if other servers imitate this provider.
         quirks: How it departs from its wire.
     """
 
@@ -61,6 +63,8 @@ class Provider:
     tools_with_output: bool = False
     older_models: tuple[str, ...] = ()
     output_stops_tools_elsewhere: bool = False
+    telemetry_name: str = ""
+    telemetry_name_elsewhere: str = ""
     quirks: Quirks = attrs.field(factory=Quirks)
 
     def key_variable_in_use(self) -> str | None:
@@ -147,6 +151,7 @@ LOCAL = Provider(
 _ROWS = (
     Provider(
         name="openai",
+        telemetry_name_elsewhere="openai_compatible",
         tools_with_output=True,
         wire=_responses,
         url="https://api.openai.com/v1",
@@ -168,6 +173,8 @@ _ROWS = (
     ),
     Provider(
         name="openai-chat",
+        telemetry_name="openai",
+        telemetry_name_elsewhere="openai_compatible",
         tools_with_output=True,
         output_stops_tools_elsewhere=True,
         wire=_chat,
@@ -211,6 +218,7 @@ _ROWS = (
     ),
     Provider(
         name="moonshot",
+        telemetry_name="moonshot_ai",
         wire=_chat,
         url="https://api.moonshot.ai/v1",
         url_variable="MOONSHOT_BASE_URL",
@@ -222,6 +230,7 @@ _ROWS = (
     ),
     Provider(
         name="gemini",
+        telemetry_name="gcp.gemini",
         tools_with_output=True,
         older_models=("gemini-1", "gemini-2", "gemma"),
         wire=_gemini,
@@ -274,6 +283,7 @@ _ROWS = (
     ),
     Provider(
         name="mistral",
+        telemetry_name="mistral_ai",
         wire=_chat,
         url="https://api.mistral.ai/v1",
         key_variables=("MISTRAL_API_KEY",),
@@ -288,6 +298,7 @@ _ROWS = (
     ),
     Provider(
         name="xai",
+        telemetry_name="x_ai",
         wire=_chat,
         url="https://api.x.ai/v1",
         key_variables=("XAI_API_KEY",),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
 from espy._values.request import Model, Request
+from espy.providers import identity
 from espy.providers.catalog import LOCAL, PROVIDERS, check_params, check_retries, parse_spec
 from espy.providers.endpoint import Endpoint
 from espy.providers.pacing import Rates
@@ -120,6 +121,16 @@ class CompletionModel:
     def longest_reply(self) -> int:
         """The most tokens that it is taken to write when `max_tokens` is unset. A budget may reserve them."""
         return self._endpoint.provider.quirks.longest_reply
+
+    @property
+    def provider_name(self) -> str:
+        """Who runs its server, as OpenTelemetry names providers: `"groq"`, or `"openai_compatible"`."""
+        return identity.provider_name(self._endpoint)
+
+    @property
+    def server_origin(self) -> str:
+        """The scheme, host and port of its server."""
+        return self._endpoint.origin
 
     async def complete(self, request: Request) -> Message:
         """The whole reply, from one attempt. The agent does the retries and the fallback."""

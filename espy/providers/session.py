@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from espy._values.deltas import WANTS_DELTAS
+from espy._values.memo import memo_of
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
 from espy._values.request import PAUSED_REPLY, Request
@@ -90,8 +91,11 @@ class Session:
                             for piece in pieces:
                                 yield piece
             else:
-                decoder.whole(await exchange.json())
+                whole = await exchange.json()
+                decoder.whole(whole)
+                decoder.identify(whole)
             reply = finished_reply(decoder)
+            memo_of(reply)["response"] = decoder.response  # It is for `ModelEnd`, and is not saved.
             exchange.report_output()
         except BaseException as error:
             if not is_sent:

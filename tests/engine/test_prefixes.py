@@ -143,6 +143,16 @@ async def test_a_plain_conversation_reads_each_turn_again_and_is_not_streamed(se
     assert not any(request.stream for request in server.requests)
 
 
+async def test_a_long_history_that_was_edited_is_taken_for_cold(server, billing):
+    agent = agent_on(server, messages=[Message("user", f"{number} {'word ' * 30}") for number in range(80)])
+    await agent.ask("Hello")
+    agent.messages[0] = Message("user", "Something else.")
+    await agent.ask("And?")
+    assert "cache_control" not in str(server.requests[-1].messages)  # Nothing in it can be read back.
+    await agent.ask("So?")
+    assert "cache_control" in str(server.requests[-1].messages)
+
+
 async def test_followers_go_when_the_reply_begins_even_if_it_begins_with_thinking(server):
     all_came = threading.Event()
 

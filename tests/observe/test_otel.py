@@ -3,7 +3,17 @@ import sys
 
 import pytest
 
-from espy import Agent, MissingExtraError, Paused, ProviderError, ToolCall, ToolStart, stream_completion
+from espy import (
+    Agent,
+    CompletionModel,
+    EmbeddingModel,
+    MissingExtraError,
+    Paused,
+    ProviderError,
+    ToolCall,
+    ToolStart,
+    stream_completion,
+)
 from espy.observe import OpenTelemetry
 from tests.helpers import echoing, scripted
 from tests.loopback import KEY
@@ -46,7 +56,6 @@ async def test_spans_follow_the_genai_conventions(otel):
         "gen_ai.agent.name": "planner",
         "gen_ai.request.model": "small",
         "gen_ai.request.temperature": 0.5,
-        "gen_ai.response.model": "small",
         "gen_ai.response.finish_reasons": ("tool_calls",),
         "gen_ai.usage.input_tokens": 1200,
         "gen_ai.usage.output_tokens": 80,
@@ -133,9 +142,61 @@ async def test_a_real_wire_gives_its_provider_and_no_key(otel, server):
     with pytest.raises(ProviderError):
         await agent.ask("Hi")
     [chat] = otel.spans("chat")
-    assert chat.attributes["gen_ai.provider.name"] == "openai"
+    assert chat.attributes["gen_ai.provider.name"] == "openai_compatible"
+    assert chat.attributes["server.address"] == "127.0.0.1"
     assert chat.attributes["error.type"] == "AuthError"
     assert KEY not in "".join(span.to_json() for span in otel.spans())
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_chat_span_has_what_the_server_said_of_its_reply(otel, server, streamed):
+    said = {"id": "chatcmpl-7", "model": "test-2026-11-02"}
+    choice = {"delta" if streamed else "message": {"content": "Hello"}, "finish_reason": "stop"}
+    server.error(400)
+    (server.events if streamed else server.json)({**said, "choices": [choice]})
+    model = server.model("anthropic:first", fallback=server.model("mistral"))
+    await Agent(None, model, listeners=[OpenTelemetry(otel)]).ask("Hi")
+    expected = {
+        "gen_ai.provider.name": "mistral_ai",
+        "gen_ai.request.model": "test",
+        "gen_ai.response.model": "test-2026-11-02",
+        "gen_ai.response.id": "chatcmpl-7",
+        "server.port": server.server_address[1],
+    }
+    assert expected.items() <= dict(otel.spans("chat")[0].attributes).items()
+
+
+@pytest.mark.parametrize(
+    ("spec", "base_url", "name"),
+    [
+        ("openai-chat:m", None, "openai"),
+        ("moonshot:m", None, "moonshot_ai"),
+        ("openai-chat:m", "https://api.groq.com/openai/v1", "groq"),
+        ("openai:m", "https://mine.openai.azure.com/openai/v1", "azure.ai.openai"),
+        ("anthropic:m", "https://gateway.example", "anthropic"),
+        ("openai-chat:m", "http://localhost:8000/v1", "openai_compatible"),
+        ("ollama:m", None, "ollama"),
+    ],
+)
+def test_a_provider_is_known_by_its_address(no_credentials, spec, base_url, name):
+    assert CompletionModel(spec, base_url=base_url).provider_name == name
+
+
+async def test_an_embedding_request_is_a_span(otel, server):
+    embedder = EmbeddingModel("openai-chat:small", base_url=server.url)
+
+    async def embed(agent):
+        await embedder.embed(["a cat", "a kitten"])
+        server.error(400)
+        await embedder.embed(["a dog"])
+
+    with pytest.raises(ProviderError):
+        await echoing(listeners=[OpenTelemetry(otel, content=True)]).do_action(embed)
+    good, bad = otel.spans("embeddings small")
+    assert [span.name for span in otel.lineage(good)] == ["invoke_agent embed", "embeddings small"]
+    assert good.attributes["gen_ai.usage.input_tokens"] == 4
+    assert good.attributes["server.address"] == "127.0.0.1"
+    assert bad.attributes["error.type"] == "ProviderError"
 
 
 async def test_a_pause_is_no_error(otel):

@@ -6,7 +6,7 @@ import pickle
 import anyio
 import pytest
 
-from espy import Agent, CompletionModel
+from espy import Agent, Budget, CompletionModel
 from espy._engine import prefixes
 from espy.flows import fan_out
 from espy.providers import pacing
@@ -49,6 +49,15 @@ async def test_openai_counts_the_output_limit_whether_it_is_used_or_not(server):
 async def test_a_request_that_seems_larger_than_the_limit_is_sent(server):
     server.reply("ok")
     assert await Agent(None, server.model(tpm=10)).ask(PROMPT) == "ok"
+
+
+async def test_a_call_that_is_cancelled_while_it_waits_costs_nothing(server):
+    server.reply("ok")
+    agent = Agent(None, server.model(rpm=1), budget=Budget(requests=5))
+    await agent.ask("One")
+    with anyio.move_on_after(0.05):
+        await agent.ask("Two")
+    assert agent.budget.spent.requests == agent.usage.requests == len(server.requests) == 1
 
 
 @pytest.mark.parametrize("value", [0, -1, float("nan"), float("inf"), "60", True])

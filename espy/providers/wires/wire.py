@@ -30,6 +30,7 @@ from espy.providers.wires.think_tags import split_thinking
 _MAX_ARGUMENT_DEPTH = 100
 _NO_THOUGHT = object()
 ECHO_VERSION = 1
+_RESPONSE_FIELDS = {"response_id": ("id", "responseId"), "response_model": ("model", "modelVersion")}
 
 
 def dump(value: object) -> bytes:
@@ -246,6 +247,8 @@ class Decoder(ABC):
         """Whether the stream's last event has come, so that reading can stop."""
         self.deltas: list[Delta] | None = None
         """The deltas that the caller has yet to take. It sets this to a list if it wants them."""
+        self.response: dict[str, str] = {}
+        """What the server has said of its reply: its `response_id` and its `response_model`."""
         self.citations: list[Citation] = []
         self._logprobs: list[tuple[str, float]] = []
         self._last_thought: object = _NO_THOUGHT
@@ -282,6 +285,16 @@ class Decoder(ABC):
     def add_logprob(self, token: object, logprob: object) -> None:
         if isinstance(logprob, int | float) and math.isfinite(logprob):
             self._logprobs.append((string(token), logprob))
+
+    def identify(self, data: Any) -> None:
+        """Note the reply's id and model, if this event or body has them. The wires differ little here."""
+        said = data.get("response") or data.get("message") or data
+        if not isinstance(said, dict):
+            return
+        for field, names in _RESPONSE_FIELDS.items():
+            for name in names:
+                if said.get(name) and isinstance(said[name], str):
+                    self.response[field] = said[name]
 
     def failure(self, body: Any) -> ProviderError:
         """The error for a failure that the server reported under a 200 status."""
