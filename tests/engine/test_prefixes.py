@@ -6,7 +6,19 @@ import threading
 import anyio
 import pytest
 
-from espy import Agent, Budget, Message, Price, ProviderError, ToolCall, Usage, run_together, tool
+from espy import (
+    Agent,
+    Budget,
+    File,
+    Message,
+    Price,
+    ProviderError,
+    ProviderTool,
+    ToolCall,
+    Usage,
+    run_together,
+    tool,
+)
 from espy._engine import prefixes
 from espy.batch import run_batch
 from espy.flows import SelfConsistency, fan_out
@@ -113,6 +125,19 @@ async def test_branches_with_tools_read_their_own_questions_again(server, billin
     agent = Agent(None, server.model(CLAUDE), tools=[look])
     await fan_out(agent, Agent.ask, [question + LONG for question in QUESTIONS[:2]])
     assert sum(bill.read > 2500 for bill in billing.bills) == 2
+
+
+async def test_files_and_the_providers_own_tools_are_shared_too(server, billing):
+    agent = Agent(None, server.model(CLAUDE), tools=[ProviderTool("web_search", max_uses=2)])
+    agent.messages.push(["Read this.", File(LONG.encode(), "text/plain", "notes.txt")])
+    await fan_out(agent, Agent.ask, QUESTIONS[:2])
+    assert_paid_once(billing)
+
+
+async def test_only_the_leader_is_streamed_on_gemini(server):
+    server.respond = lambda request: "ok"
+    assert await fan_out(agent_on(server, "gemini", system=LONG * 2), Agent.ask, QUESTIONS[:2]) == ["ok"] * 2
+    assert [request.stream for request in server.requests] == [True, False]
 
 
 async def test_separate_agents_find_what_they_share(server, billing):

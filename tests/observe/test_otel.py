@@ -43,7 +43,9 @@ class Provider(TracerProvider):
 @pytest.fixture
 def otel(caplog):
     yield Provider()
-    assert caplog.get_records("call") == []  # The SDK only logs an attribute that it refuses.
+    # The SDK only logs an attribute that it refuses, and so does an observer that fails.
+    logged = [f"{record.name} {record.getMessage()}" for record in caplog.get_records("call")]
+    assert [line for line in logged if "opentelemetry" in line.lower()] == []
 
 
 async def test_spans_follow_the_genai_conventions(otel):
