@@ -25,12 +25,17 @@ _HELP = "Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, and
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_agent_arguments(parser)
-    parser.add_argument(
+    kept = parser.add_mutually_exclusive_group()
+    kept.add_argument(
         "--session", metavar="FILE", type=Path, help="save the chat here after every turn, and resume it"
     )
+    kept.add_argument("--store", metavar="DATABASE", help="keep it in a SQLite file or at a postgresql:// URL")
+    parser.add_argument("--conversation", metavar="ID", help="its id in that store (default: default)")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.conversation is not None and args.store is None:
+        raise ValueError("--conversation names a conversation in a store. Add --store FILE.")
     return anyio.run(_chat, args)
 
 
@@ -45,7 +50,21 @@ async def _chat(args: argparse.Namespace) -> int:
             stack.enter_context(locked(args.session, "session"))  # Two chats would lose each other's turns.
         agent = _open(args.session, options)
         check_price(args, agent.model)
+        if args.store is not None:
+            agent = await _open_stored(args, agent, stack)
         return await _Chat(agent, answerer, args.session, attached).run()
+
+
+async def _open_stored(args: argparse.Namespace, agent: Agent, stack: AsyncExitStack) -> Agent:
+    from espy.conversations import Conversations
+
+    conversations = Conversations(args.store)
+    stack.callback(conversations.close)
+    id = "default" if args.conversation is None else args.conversation
+    chat = await stack.enter_async_context(conversations.open(id, agent, timeout=2))
+    if chat.messages:
+        say(f"resumed {len(chat.messages)} messages with {chat.model.name}")
+    return chat
 
 
 def _open(session: Path | None, options: dict[str, Any]) -> Agent:

@@ -213,6 +213,16 @@ def test_a_session_resumes_with_its_system_prompt_model_and_image(espy, server, 
     assert server.root not in saved
 
 
+def test_a_store_keeps_each_conversation_apart(espy, server):
+    server.respond = lambda request: f"{len(request.messages)} messages"
+    assert espy("chat", "--store", "chat.db", stdin=b"a\nb\n").out == "1 messages\n3 messages\n"
+    assert espy("chat", "--store", "chat.db", "--conversation", "work", stdin=b"c\n").out == "1 messages\n"
+    resumed = espy("chat", "--store", "chat.db", stdin=b"d\n")
+    assert resumed.out == "5 messages\n"
+    assert "resumed 4 messages" in resumed.err
+    assert "Add --store" in espy("chat", "--conversation", "work").err
+
+
 def test_a_session_with_a_private_server_needs_its_model_again(espy, server, monkeypatch):
     server.reply("ok")
     espy("chat", "--session", "chat.json", stdin=b"a\n")

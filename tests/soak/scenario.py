@@ -18,6 +18,7 @@ import attrs
 import espy
 from espy import Agent, Budget, BudgetError, Event, Message, ModelEnd, ProviderError, ToolCall, ToolStart
 from espy.batch import run_batch
+from espy.conversations import Conversations
 from espy.flows import SelfConsistency, TreeOfThought, fan_out
 from espy.memory import Forget, Summarize, Window
 from espy.observe import Trace
@@ -42,6 +43,7 @@ class Plan:
     changes: bool
     requests: int
     concurrency: int
+    stored: bool
 
     @classmethod
     def draw(cls, seed):
@@ -58,6 +60,7 @@ class Plan:
             changes=chance.random() < 0.15,
             requests=chance.choice([1000, 1000, 1000, chance.randint(5, 40)]),
             concurrency=chance.choice([1, 2, 8]),
+            stored=chance.random() < 0.25,
         )
 
 
@@ -177,7 +180,28 @@ class Life:
             await judge.do_action(TreeOfThought(propose, score, depth=2), "Think.")
         return order
 
+    async def drive_stored(self, agent):
+        """With no journal, only its conversation says how far an order has come."""
+        store = Conversations(self.folder / "chats.db")
+        agent.budget = store.budget("all", requests=self.plan.requests, concurrency=self.plan.concurrency)
+
+        async def attempt(fork, order):
+            with suppress(ProviderError):
+                async with store.open(order, fork) as chat:
+                    if not chat.usage.requests:
+                        await self.handle(chat, order)
+                    while chat.pending or chat.messages[-1].role == "tool":
+                        for call in chat.pending:
+                            chat.approve(call.id)
+                        with suppress(espy.Paused):
+                            await chat.resume(listeners=[(Event, self.tick)])
+
+        await fan_out(agent, attempt, ORDERS)
+
     async def drive(self, agent):
+        if self.plan.stored:
+            await self.drive_stored(agent)
+            return
         driver = self.plan.driver
         if driver == "batch":
             for retry_failed in (False, True):

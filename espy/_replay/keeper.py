@@ -1,0 +1,180 @@
+"""A wrapper that hands one agent's conversation to a store, at each point where a crash must find it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import anyio
+import attrs
+
+from espy._agent.agent import Agent, core_of
+from espy._agent.saving import DAMAGE, describe_damage, dump_waiting, load_message, load_waiting
+from espy._concurrency import Waiter
+from espy._engine import approval
+from espy._engine.action import ActionRun
+from espy._engine.approval import Snapshot
+from espy._engine.buffer import MessageStack, buffer_of, is_context, mark_as_context
+from espy._engine.context import ActionScope, Run
+from espy._engine.steps import ToolStep, Wrapper
+from espy._values.messages import Message, ToolCall
+from espy._values.usage import Usage
+from espy.errors import StorageError
+
+__all__ = ["DAMAGE", "Keeper", "Kept", "describe_damage", "dump_message", "restore_message"]
+
+
+@attrs.frozen
+class Kept:
+    """All of a conversation that outlasts its process.
+
+    Attributes:
+        messages: The buffer, without its transient messages. Nothing may change this list.
+        waiting: The paused calls and the decisions on them, as JSON values.
+    """
+
+    messages: Sequence[Message]
+    waiting: list[dict[str, Any]]
+    usage: Usage
+
+    def pending(self) -> list[ToolCall]:
+        return approval.undecided([load_waiting(each) for each in self.waiting])
+
+    def without_approvals(self) -> Kept:
+        """A copy for another conversation, in which an approval from this one cannot run its call again."""
+        waiting = approval.withdraw([load_waiting(each) for each in self.waiting])
+        return attrs.evolve(self, waiting=[dump_waiting(each) for each in waiting])
+
+
+def dump_message(message: Message) -> dict[str, Any]:
+    saved = message.to_dict()
+    if "usage" in saved:
+        saved["usage"] = {name: value for name, value in saved["usage"].items() if value or name == "cost"}
+    if is_context(message):
+        saved["context"] = True
+    return saved
+
+
+def restore_message(saved: dict[str, Any]) -> Message:
+    was_context = saved.pop("context", False)
+    message = load_message(saved)
+    if was_context:
+        mark_as_context(message)
+    return message
+
+
+class Keeper(Wrapper):
+    """Keeps one agent's conversation stored, for as long as an `async with` block lasts.
+
+    What it stores is always the conversation as the agent would have it, were its actions cancelled now.
+
+    Args:
+        kept: The conversation to put into the agent, unless it is a new one.
+        store: Writes the conversation. Of two calls that overlap, the later one's must stay.
+    """
+
+    def __init__(self, agent: Agent[Any], kept: Kept | None, store: Callable[[Kept], Awaitable[None]]) -> None:
+        self._core = core_of(agent)
+        self._store = store
+        self._closed = False
+        self._failure: Exception | None = None
+        self._is_new = kept is None
+        if kept is not None:
+            waiting = tuple(load_waiting(each) for each in kept.waiting)
+            self._core.state.restore(Snapshot(MessageStack(kept.messages), waiting))
+            self._core.meter.total = kept.usage
+        self._written: Kept | None = self._now()  # It is `None` while a write is unfinished.
+        self._latest = self._written
+        self._core.wrappers += (self,)
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                await self._wait_for_actions()
+        finally:
+            self._closed = True
+        try:
+            await self._write(self._now())
+        except Exception as later:
+            if error is None or (isinstance(error, Exception) and not isinstance(error, StorageError)):
+                raise
+            error.add_note(f"The conversation was not stored: {later}")
+
+    async def _wait_for_actions(self) -> None:
+        """Let a stream that was left half read, or an action in another task, reach its end."""
+        turn = self._core.turn
+        while isinstance(turn.holder, ActionRun):
+            waiter = Waiter()
+            turn.holder.watchers.append(waiter)
+            if turn.hurry is not None:
+                turn.hurry()
+            await waiter.wait()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the agent does not hold the conversation."""
+        return Wrapper, ()
+
+    # Hooks
+
+    def run_began(self, run: Run) -> None:
+        if run.host is self._core:
+            self._check_open()
+
+    async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
+        if self._must_store(run):
+            self._check_open()
+            await self._write(self._now())
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        await inner()
+
+    async def tool_ended(self, run: ToolStep) -> None:
+        if self._must_store(run) and not self._closed:
+            await self._write(self._now())
+
+    async def action_ending(self, action: ActionScope) -> None:
+        if action.host is self._core:
+            self._check_open()
+            await self._write(self._now(action))
+
+    def is_fatal(self, error: BaseException) -> bool:
+        return error is self._failure
+
+    # Writing
+
+    def _must_store(self, run: ToolStep) -> bool:
+        """A fork that is used apart from the agent's actions matters only if it spends an approval."""
+        if run.tool is None or run.tool.repeatable:
+            return False
+        return run.approval is not None or any(each.host is self._core for each in run.lineage())
+
+    def _check_open(self) -> None:
+        if self._closed:
+            self._failure = StorageError("This conversation's `async with` block has ended. Open it again.")
+            raise self._failure
+
+    def _now(self, ending: ActionScope | None = None) -> Kept:
+        snapshot = self._core.state.if_interrupted(ending)
+        stack = snapshot.messages
+        messages = buffer_of(stack).items
+        if buffer_of(stack).transient:
+            messages = [message for message in messages if not stack.is_transient(message)]
+        return Kept(messages, [dump_waiting(each) for each in snapshot.waiting], self._core.meter.total)
+
+    async def _write(self, kept: Kept) -> None:
+        written = self._written
+        if written is not None and kept.messages == written.messages and kept.waiting == written.waiting:
+            if self._is_new or kept.usage == written.usage:  # A failed first turn starts no conversation.
+                return
+        self._is_new = False
+        self._written = None
+        self._latest = kept
+        try:
+            await self._store(kept)
+        except Exception as error:
+            self._failure = error
+            raise
+        if self._latest is kept:
+            self._written = kept
