@@ -15,6 +15,7 @@ import attrs
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.buffer import MessageStack, is_context, mark_as_context
 from espy._engine.context import AgentView
+from espy._engine.state import State
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request
 from espy._values.usage import Usage
@@ -51,14 +52,15 @@ class Saved:
         return _Missing(self.model_name, self.model_params)
 
 
-def encode(agent: AgentView, usage: Usage, conversation: Snapshot) -> dict[str, Any]:
+def encode(agent: AgentView, usage: Usage, state: State) -> dict[str, Any]:
+    conversation = state.to_save()
     model = agent.model
     params = {name: value for name, value in getattr(model, "params", {}).items() if name in _SAVED_PARAMS}
     saved = {
         "format": "espy-agent",
         "version": _oldest_version_for(conversation),
         "name": agent.name,
-        "system": agent.system,
+        "system": state.system_text if callable(agent.system) else agent.system,
         "model": {"name": model.name, "params": params, "standard": has_standard_server(model)},
         "usage": usage.to_dict(),
         **_dump_state(conversation),
@@ -68,7 +70,9 @@ def encode(agent: AgentView, usage: Usage, conversation: Snapshot) -> dict[str, 
 
 
 def _oldest_version_for(state: Snapshot) -> int:
-    """Version 2 added files, citations and logprobs. An agent with none of them still opens in espy 0.1."""
+    """Version 2 added files, citations, logprobs and deferred calls. With none, espy 0.1 can open it."""
+    if any(waiting.deferred for waiting in state.waiting):
+        return 2
     if any(message.files or message.citations or message.logprobs for message in state.messages):
         return 2
     inner = [waiting.inner for waiting in state.waiting if waiting.inner is not None]
@@ -96,7 +100,7 @@ def _dump_state(state: Snapshot) -> dict[str, Any]:
     lasting = [message for message in state.messages if not state.messages.is_transient(message)]
     saved: dict[str, Any] = {
         "messages": [message.to_dict() for message in lasting],
-        "pending": [_dump_waiting(waiting) for waiting in state.waiting],
+        "pending": [dump_waiting(waiting) for waiting in state.waiting],
     }
     context = [index for index, message in enumerate(lasting) if is_context(message)]
     if context:
@@ -104,7 +108,7 @@ def _dump_state(state: Snapshot) -> dict[str, Any]:
     return saved
 
 
-def _dump_waiting(waiting: Waiting) -> dict[str, Any]:
+def dump_waiting(waiting: Waiting) -> dict[str, Any]:
     saved: dict[str, Any] = {"call": waiting.call.to_dict()}
     if isinstance(waiting.decision, str):
         saved["denied"] = waiting.decision
@@ -112,6 +116,8 @@ def _dump_waiting(waiting: Waiting) -> dict[str, Any]:
         saved["approved"] = {"args": waiting.decision.args, "used": waiting.decision.used}
     if waiting.alias is not None:
         saved["alias"] = waiting.alias
+    if waiting.deferred:
+        saved["deferred"] = True
     if waiting.inner is not None:
         saved["sub_agent"] = _dump_state(waiting.inner)
     return saved
@@ -146,10 +152,10 @@ def _load_state(saved: Mapping[str, Any]) -> Snapshot:
         if type(index) is not int or not 0 <= index < len(messages):
             raise ValueError(f"its context cannot hold {index!r:.40}")
         mark_as_context(messages[index])
-    return Snapshot(messages, tuple(map(_load_waiting, saved["pending"])))
+    return Snapshot(messages, tuple(map(load_waiting, saved["pending"])))
 
 
-def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
+def load_waiting(saved: Mapping[str, Any]) -> Waiting:
     decision: Approval | str | None = None
     if "denied" in saved:
         decision = str(saved["denied"])
@@ -160,7 +166,8 @@ def _load_waiting(saved: Mapping[str, Any]) -> Waiting:
         _expect(bool, used=used)
         decision = Approval(args, used)
     inner = _load_state(saved["sub_agent"]) if "sub_agent" in saved else None
-    return Waiting(ToolCall(**saved["call"]), decision, inner, str(saved.get("alias") or "") or None)
+    alias = str(saved.get("alias") or "") or None
+    return Waiting(ToolCall(**saved["call"]), decision, inner, alias, saved.get("deferred") is True)
 
 
 def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
