@@ -106,7 +106,7 @@ def read(log):
 def run(address, log, *, processes, kills, seed=0):
     """Keep `processes` at work until `kills` of them have died of SIGKILL, and then check the database."""
     context = multiprocessing.get_context("forkserver")  # A fresh interpreter for each would take minutes.
-    context.set_forkserver_preload([__name__, "psycopg", "trio", "espy._tools.signatures"])
+    context.set_forkserver_preload(["tests.conversations.warm", "psycopg"])
     rng = random.Random(seed)
     seeds = itertools.count(seed * 1_000_000)
     log.touch()
