@@ -17,7 +17,8 @@ BATTERIES = [
     "observe",
     "testing",
     "batch",
-    "temporal",
+    "evals",
+    "serve", "temporal",
     "documents",
     "storage",
 ]
@@ -26,6 +27,7 @@ GIVEN = {
     "Function",
     "Handle",
     "PartialStream",
+    "Report",
     "Stream",
 }  # Only espy calls their constructors.
 HEAD = """# API reference
