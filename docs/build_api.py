@@ -10,6 +10,7 @@ import attrs
 import docstring_parser
 
 BATTERIES = [
+    "conversations",
     "flows",
     "memory",
     "rag",
@@ -18,7 +19,8 @@ BATTERIES = [
     "testing",
     "batch",
     "evals",
-    "serve", "temporal",
+    "serve",
+    "temporal",
     "documents",
     "storage",
 ]

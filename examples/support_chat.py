@@ -100,7 +100,9 @@ async def read_fields(request, **kinds):
         fields = json.loads(body)
     except (ValueError, RecursionError):
         fields = None
-    if not (isinstance(fields, dict) and all(isinstance(fields.get(name), kind) for name, kind in kinds.items())):
+    if not (
+        isinstance(fields, dict) and all(isinstance(fields.get(name), kind) for name, kind in kinds.items())
+    ):
         raise HTTPException(400, f"Send a JSON object with {', '.join(kinds)}.")
     return fields
 
@@ -109,7 +111,7 @@ async def read_fields(request, **kinds):
 
 
 class Reply(StreamingResponse):
-    """One turn, as JSON lines. The conversation is opened in the request's own task, and held until the end."""
+    """One turn, as JSON lines. The conversation is opened and closed in the task that sends them."""
 
     def __init__(self, user_id: str, text: str):
         super().__init__((), media_type="application/x-ndjson")
@@ -118,7 +120,9 @@ class Reply(StreamingResponse):
 
     async def stream_response(self, send):
         async def say(**line):
-            await send({"type": "http.response.body", "body": f"{json.dumps(line)}\n".encode(), "more_body": True})
+            await send(
+                {"type": "http.response.body", "body": f"{json.dumps(line)}\n".encode(), "more_body": True}
+            )
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:

@@ -7,7 +7,9 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
+
+from typing_extensions import TypeVar
 
 from espy._actions.completions import FunctionCompletion, PartialCompletion
 from espy._actions.partial_stream import PartialStream
@@ -45,13 +47,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 A = TypeVar("A")
+D = TypeVar("D", default=Any)
 
 
-class Agent:
+class Agent(Generic[D]):
     """A message buffer, a model and a registry of listeners.
 
     Args:
-        system: The system prompt, which stays outside the buffer.
+        system: The system prompt, which stays outside the buffer. A sync or async function of the agent
+            writes it anew before each model call.
         model: A `Model` or a spec such as `"openai:gpt-6-luna"`; by default `default_model()`.
         tools: Tools, plain functions and toolkits.
         listeners: `AgentListener`s and `(key, fn)` pairs.
@@ -59,12 +63,13 @@ class Agent:
         budget: Limits on its model calls, and on those of its forks and sub-agents.
         name: Its name in traces, and as a tool.
         data: The application's own. Forks share it, and it is never sent or saved.
+            `Agent[User]` gives it a type.
         verbose: Show each step on stderr, as `ESPY_VERBOSE=1` does.
     """
 
     def __init__(
         self,
-        system: str | None = None,
+        system: str | Callable[[Agent[D]], str | Awaitable[str | None] | None] | None = None,
         model: Model | str | None = None,
         *,
         tools: Tools = (),
@@ -72,17 +77,17 @@ class Agent:
         messages: Iterable[Message] = (),
         budget: Budget | None = None,
         name: str | None = None,
-        data: Any = None,
+        data: D | None = None,
         verbose: bool = False,
     ) -> None:
-        if not (system is None or isinstance(system, str)):
+        if not (system is None or isinstance(system, str) or callable(system)):
             raise TypeError(f"An Agent's first argument is its system prompt, not {type(system).__name__}.")
         if not (budget is None or isinstance(budget, Budget)):
             raise TypeError(f"budget takes a Budget, such as Budget(usd=1), not {budget!r}.")
         self.system = system
         self.budget = budget
         self.name = name
-        self.data = data
+        self.data = cast(D, data)
         self._model = default_model() if model is None else as_model(model)
         self._core = Core(State(messages))
         self._tools = Toolbox(tools)
@@ -179,6 +184,7 @@ class Agent:
         listeners: Iterable[ListenerSpec] = (),
         model: Model | str | None = None,
         params: Mapping[str, Any] | None = None,
+        keep_pending: bool | None = None,
     ) -> Any:
         """Wait for the turn, push `prompt`, fire the trigger's listeners, and return `await fn(agent, args)`.
 
@@ -194,9 +200,11 @@ class Agent:
             listeners: Listeners for this call only, which hear every action nested in it, on any agent.
             model: The model for this call and its forks. Sub-agents keep their own.
             params: Model parameters, such as `{"temperature": 0}`, which hold as `model` does.
+            keep_pending: Go on while calls await approval, and leave them pending. Otherwise a prompt
+                refuses them.
         """
         run = ActionRun(self, core_of, fn, args, trigger, timeout, cancel, listeners)
-        choices.choose(run, model, params)
+        choices.choose(run, model, params, keep_pending, prompted=prompt is not None)
         return await run.perform(prompt)
 
     @overload
@@ -288,9 +296,6 @@ class Agent:
             **params: Model parameters for this call, such as `temperature`.
         """
         call = ModelCall(self, self._core)
-        if call.choices:
-            call.model = choices.chosen_model(call, self._core, call.model)
-            params = choices.chosen_params(call, params)
         request = call.request(tools, tool_choice, output, params)
         if isinstance(call.parent, StreamedAction):
             return await call.parent.relay(call, request, rewrite)
@@ -311,9 +316,6 @@ class Agent:
     ) -> Stream:
         """The same call as `complete`, streamed. It pushes nothing; the reply is the stream's `.message`."""
         call = ModelCall(self, self._core)
-        if call.choices:
-            call.model = choices.chosen_model(call, self._core, call.model)
-            params = choices.chosen_params(call, params)
         request = call.request(tools, tool_choice, output, params)
         return Stream(functools.partial(call.items, request, rewrite))
 
@@ -425,18 +427,39 @@ class Agent:
         return self._core.state.pending()
 
     def approve(self, call_id: str, args: Mapping[str, Any] | None = None) -> None:
-        """Let a pending call run, with other `args` if given, at the next `do_action(react)`."""
+        """Let a pending call run, with other `args` if given, at the next `resume`."""
         self._core.state.decide(call_id, Approval(None if args is None else dict(args)))
 
     def deny(self, call_id: str, reason: str = "") -> None:
-        """Refuse a pending call. The model is told `reason` at the next `do_action(react)`."""
+        """Refuse a pending call. The model is told `reason` at the next `resume`."""
         self._core.state.decide(call_id, str(reason or ""))
+
+    @overload
+    async def resume(
+        self, trigger: Triggers = None, *, output: None = None, **options: Unpack[AskOptions]
+    ) -> str: ...
+    @overload
+    async def resume(
+        self, trigger: Triggers = None, *, output: TypeForm[T], **options: Unpack[AskOptions]
+    ) -> T: ...
+    async def resume(
+        self, trigger: Triggers = None, *, output: Any = None, **options: Unpack[AskOptions]
+    ) -> Any:
+        """Go on after `approve` or `deny`, or after a failure. It answers as `ask` does.
+
+        Raises:
+            Paused: A call is still undecided, unless `keep_pending` is set. The decided ones have run.
+        """
+        action, args = answering(output, options.pop("max_steps", None), with_tools=True)
+        options.setdefault("keep_pending", False)
+        call_options: CallOptions = options
+        return await self.do_action(action, args, trigger, **call_options)
 
     # Saving
 
     def to_dict(self) -> dict[str, Any]:
         """The system prompt, model name, buffer, usage and pending calls, as versioned JSON values."""
-        return saving.encode(self, self.usage, self._core.state.to_save())
+        return saving.encode(self, self.usage, self._core.state)
 
     @classmethod
     def from_dict(
@@ -461,6 +484,7 @@ class Agent:
         core = core_of(agent)
         if "messages" not in options:
             core.state.restore(saved.conversation)
+        core.state.system_text = saved.system
         core.meter.total = saved.usage
         return agent
 

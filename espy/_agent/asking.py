@@ -32,6 +32,7 @@ class CallOptions(TypedDict, total=False):
     listeners: Iterable[ListenerSpec]
     model: Model | str | None
     params: Mapping[str, Any] | None
+    keep_pending: bool | None
 
 
 class AskOptions(CallOptions, total=False):

@@ -55,6 +55,7 @@ class Attempt:
             if self._run is not None and self._run.budgets:
                 with stalled(self._run.holds):
                     await self._wait_for_room(self._run)
+                    await self._confirm_shared(self._run)
             if self.place is not None:  # This comes last, so a leader never queues behind its followers.
                 await self.place.wait()
         except BaseException:
@@ -88,6 +89,19 @@ class Attempt:
         finally:
             if queued_at is not None:
                 queued_at.leave_queue(self)
+
+    async def _confirm_shared(self, run: Run) -> None:
+        """Every process asks its shared ledgers in the same order, so that no two waits form a cycle."""
+        shared = [hold for hold in self.holds if hold.ledger.shared_as]
+        for hold in sorted(shared, key=lambda hold: hold.ledger.shared_as):
+            ledger = hold.ledger
+            need = attrs.evolve(self.need, output=self.output)
+            await ledger.confirm(
+                hold, need, ledger.waiting_for(run.lineage(), run.holds), BLOCKED_THREADS.get()
+            )
+            if hold.output < self.output:
+                self.output = hold.output
+                self.lowered_by = ledger.budget
 
     def _take_holds(self, run: Run, *, newcomer: bool) -> Ledger | None:
         """Take a hold in every budget. If one has no room, take none and return its ledger."""

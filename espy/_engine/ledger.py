@@ -111,7 +111,10 @@ class Ledger:
     Attributes:
         queue: The calls that wait for room, first come first.
         behind_turns: The holds whose listeners wait for an agent's turn, each with that turn.
+        shared_as: The name of its accounts, if other processes share them.
     """
+
+    shared_as = b""
 
     def __init__(self, budget: Allowance, spent: Usage = _NOTHING, spent_usd: float = 0.0) -> None:
         self.budget = budget
@@ -230,6 +233,9 @@ class Ledger:
         self._reserved_usd += hold.usd
         if hold.lender is not None:
             hold.lender.lent = True
+
+    async def confirm(self, hold: Hold, need: Need, waiting: list[Hold], blocked: tuple[int, ...]) -> None:
+        """A shared ledger waits here until the other processes have room for a hold, and may lower it."""
 
     def settle(self, hold: Hold, usage: Usage | None) -> None:
         """Give the hold back and count `usage`, which is `None` if the request was never sent."""

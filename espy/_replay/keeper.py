@@ -73,7 +73,9 @@ class Keeper(Wrapper):
         store: Writes the conversation. Of two calls that overlap, the later one's must stay.
     """
 
-    def __init__(self, agent: Agent[Any], kept: Kept | None, store: Callable[[Kept], Awaitable[None]]) -> None:
+    def __init__(
+        self, agent: Agent[Any], kept: Kept | None, store: Callable[[Kept], Awaitable[None]]
+    ) -> None:
         self._core = core_of(agent)
         self._store = store
         self._closed = False
@@ -165,9 +167,10 @@ class Keeper(Wrapper):
 
     async def _write(self, kept: Kept) -> None:
         written = self._written
-        if written is not None and kept.messages == written.messages and kept.waiting == written.waiting:
-            if self._is_new or kept.usage == written.usage:  # A failed first turn starts no conversation.
-                return
+        if written is not None and self._is_new:  # A failed first turn must not start a conversation.
+            written = attrs.evolve(written, usage=kept.usage)
+        if kept == written:
+            return
         self._is_new = False
         self._written = None
         self._latest = kept

@@ -140,7 +140,12 @@ class _SharedLedger(Ledger):
             return None if claim.settled else self._accounts.reserve(claim.token, decide)
 
     def _decide(
-        self, need: Need, own: dict[int, Hold], waiting: list[Hold], blocked: tuple[int, ...], balance: Balance
+        self,
+        need: Need,
+        own: dict[int, Hold],
+        waiting: list[Hold],
+        blocked: tuple[int, ...],
+        balance: Balance,
     ) -> Share | None:
         """Ask an ordinary ledger that has every process's calls in it. `own` has this process's, by token."""
         ledger = Ledger(self.budget, balance.spent, balance.usd)

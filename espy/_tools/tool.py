@@ -41,14 +41,13 @@ _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.Wea
 class ToolContext(Generic[D]):
     """A tool's parameter of this type is hidden from the model, and gets the calling agent and call id."""
 
-    agent: Agent
+    agent: Agent[D]
     call_id: str
 
     @property
     def data(self) -> D:
         """The calling agent's `data`. `ToolContext[User]` gives it a type."""
-        data: D = self.agent.data
-        return data
+        return self.agent.data
 
 
 class ToolOptions(TypedDict, total=False):

@@ -161,7 +161,9 @@ class Answerer:
         tool = event.agent.tools.get(event.call.name)
         # Another action may run tools that its agent doesn't list; this one only reports an unknown name.
         harmless = tool.repeatable if tool else event.parent_id == self._action
-        if self._confirm and not harmless:
+        if self._confirm and not harmless and tool and tool.approval:
+            event.pause()  # Paused calls are asked about anyway, and one question is enough.
+        elif self._confirm and not harmless:
             event.deny(REFUSED)  # Deny first, so that the call stays denied if asking fails in any way.
             event.denied = self._ask(event.call.name, event.args)
         elif not self._verbose:

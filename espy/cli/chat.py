@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kept.add_argument(
         "--session", metavar="FILE", type=Path, help="save the chat here after every turn, and resume it"
     )
-    kept.add_argument("--store", metavar="DATABASE", help="keep it in a SQLite file or at a postgresql:// URL")
+    kept.add_argument(
+        "--store", metavar="DATABASE", help="keep it in a SQLite file or at a postgresql:// URL"
+    )
     parser.add_argument("--conversation", metavar="ID", help="its id in that store (default: default)")
 
 

@@ -16,7 +16,12 @@ with needs_extra("postgres", "Keeping conversations in PostgreSQL"):
     from psycopg.conninfo import conninfo_to_dict
 
 # Without these, a server that stops answering would block a thread for many minutes. The URL may change them.
-_PATIENCE = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+_PATIENCE = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 30_000,
+}
 _BAD_URL = (
     "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any "
     "special character in the password percent-encoded, such as %40 for @."

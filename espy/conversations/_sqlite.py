@@ -75,8 +75,10 @@ class SQLite(Database):
 class _Connection:
     def __init__(self, database: SQLite) -> None:
         self._path = database.name
-        self._database = weakref.proxy(database)  # Its finalizer holds this, and must not keep it alive.
-        self._sqlite = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        self._database = weakref.proxy(database)  # Or its finalizer would keep it alive.
+        self._sqlite = sqlite3.connect(
+            self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
 
     def set_up(self) -> None:
         tables = {name for (name,) in self.run("SELECT name FROM sqlite_master")}

@@ -1,4 +1,4 @@
-"""What a service needs of an agent: its user's data, approval on the tool, and listeners that set outcomes."""
+"""What a service needs of an agent: its user's data, approval on tools, and listeners that set outcomes."""
 
 import asyncio
 import functools
@@ -92,7 +92,9 @@ async def test_a_system_function_may_be_async_and_its_text_is_adopted():
 @pytest.mark.parametrize(("own", "seen"), [(None, "Ann"), (User("Bo"), "Bo")])
 async def test_a_sub_agent_with_no_data_sees_its_callers(own, seen):
     helper = Agent(lambda agent: agent.data.name, ScriptedModel(["ok"]), name="helper", data=own)
-    agent = scripted(ToolCall("c", "helper", {"prompt": "Hi."}), "Done.", tools=[helper.as_tool()], data=User("Ann"))
+    agent = scripted(
+        ToolCall("c", "helper", {"prompt": "Hi."}), "Done.", tools=[helper.as_tool()], data=User("Ann")
+    )
     await agent.ask("Go.")
     assert helper.model.requests[0].system == seen
     assert helper.data is own
@@ -153,7 +155,9 @@ async def test_an_approval_function_sees_the_values_that_the_tool_would(args, ou
 
 async def test_an_approval_function_sees_a_listeners_changes_and_fails_closed():
     runs = []
-    pay = tool(lambda amount: runs.append(amount), name="pay", approval=lambda **args: 100 / args["amount"] < 1)
+    pay = tool(
+        lambda amount: runs.append(amount), name="pay", approval=lambda **args: 100 / args["amount"] < 1
+    )
     agent = scripted(*[ToolCall("c", "pay", {"amount": 0})] * 2, tools=[pay])
     with pytest.raises(ZeroDivisionError):
         await agent.ask("Pay.")

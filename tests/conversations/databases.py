@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing, contextmanager
 
 KINDS = ("sqlite", "postgres")
-NO_POSTGRES = "needs a PostgreSQL URL in ESPY_TEST_POSTGRES (.ci/postgres starts one) and the `postgres` extra"
+NO_POSTGRES = "needs a URL in ESPY_TEST_POSTGRES (.ci/postgres starts a server) and the `postgres` extra"
 
 
 def has_postgres():

@@ -82,7 +82,7 @@ async def take_turns(address, log, seed):
 async def spend(store, log, rng, maybe_die):
     """Make a call under a budget that all processes are running down. A new one begins as the log grows."""
     kind = rng.randrange(len(LIMITS))
-    name = f"{kind} {os.path.getsize(log) // 6000}"
+    name = f"{kind} {os.path.getsize(log) // 15_000}"
 
     class Paid(ScriptedModel):
         async def complete(self, request):
@@ -93,7 +93,9 @@ async def spend(store, log, rng, maybe_die):
 
     model = Paid(lambda messages: "word " * 80, price=Price(1, 1))
     try:
-        await Agent(None, model, budget=store.budget(name, **LIMITS[kind])).ask("Talk.", params={"max_tokens": 150})
+        await Agent(None, model, budget=store.budget(name, **LIMITS[kind])).ask(
+            "Talk.", params={"max_tokens": 150}
+        )
     except BudgetError:
         record(log, "refused", name)
 

@@ -39,7 +39,9 @@ async def test_a_newer_schema_is_refused(store, connect, address):
         await connect().ids()
 
 
-@pytest.mark.parametrize("damage", ["DELETE FROM espy_messages WHERE place = 0", "UPDATE espy_messages SET body = 'x'"])
+@pytest.mark.parametrize(
+    "damage", ["DELETE FROM espy_messages WHERE place = 0", "UPDATE espy_messages SET body = 'x'"]
+)
 async def test_damage_is_named_and_the_conversation_can_be_deleted(store, connect, address, damage):
     await say(store, "ann", "a")
     query(address, damage.replace("'x'", "CAST('x' AS BLOB)") if address.endswith(".db") else damage)

@@ -77,11 +77,23 @@ async def test_looking_or_failing_starts_no_conversation(store):
 
 
 async def test_odd_ids_and_messages_come_back_whole(store, connect):
-    odd = ["'; DROP TABLE espy_messages; --", 'a"b?%s{now}', "a\0b", "a\0c", "\ud83d", "\ud83d\ude00", "😀", "A", "a"]
+    odd = [
+        "'; DROP TABLE espy_messages; --",
+        'a"b?%s{now}',
+        "a\0b",
+        "a\0c",
+        "\ud83d",
+        "\ud83d\ude00",
+        "😀",
+        "A",
+        "a",
+    ]
     for text in odd:
         messages = [
             Message("user", [text, Image.from_url("data:image/png;base64,iVBORw0KGgo=")], name=text),
-            Message("assistant", text, tool_calls=[ToolCall(text, text, {text: [text], "a": 1})], echo={"x": text}),
+            Message(
+                "assistant", text, tool_calls=[ToolCall(text, text, {text: [text], "a": 1})], echo={"x": text}
+            ),
             Message("assistant", usage=Usage(requests=1, input_tokens=3, cost=0.0), reasoning=text),
         ]
         async with store.open(text, echoing()) as chat:
