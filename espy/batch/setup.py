@@ -23,9 +23,12 @@ _PARTS = {
 
 def setup_of(agent: Agent, action: object) -> dict[str, str]:
     """The model's name, and a digest of each other part."""
+    system: object = agent.system
+    if callable(system):  # A function's repr holds its address, which differs from run to run.
+        system = getattr(system, "__qualname__", type(system).__qualname__)
     return {
         "model": agent.model.name,
-        "system": hashlib.sha256(repr(agent.system).encode()).hexdigest(),
+        "system": hashlib.sha256(repr(system).encode()).hexdigest(),
         "params": keys.digest(keys.params_of(getattr(agent.model, "params", None) or {})),
         "messages": keys.digest(keys.of_history(agent.messages)),
         "tools": keys.digest(sorted(keys.of_schema(tool.schema) for tool in agent.tools)),

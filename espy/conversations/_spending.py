@@ -74,7 +74,9 @@ class Spending:
 
     def _totals(self, sql: Connection, period: str) -> Balance:
         rows = sql.run("SELECT spent FROM espy_spending WHERE name = ? AND period = ?", self.name, period)
-        totals = unpack(rows[0][0]) if rows else {"usage": {}, "usd": 0.0}
+        if not rows:
+            return Balance(Usage(), 0.0, {})
+        totals = unpack(rows[0][0])
         return Balance(Usage.from_dict(totals["usage"]), totals["usd"], {})
 
     def _add(self, sql: Connection, period: str, usage: Usage) -> None:

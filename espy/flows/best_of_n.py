@@ -34,7 +34,7 @@ class BestOfN(RunsAction, Generic[T]):
 
     samples: int = attrs.field(validator=is_count)
     score: Callable[[Agent, T], Awaitable[float] | float] = attrs.field(validator=is_function)
-    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)  # type: ignore[assignment]
+    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)
     enough: float | None = attrs.field(default=None, kw_only=True, validator=is_number)
 
     async def __call__(self, agent: Agent, args: Any = ()) -> T:

@@ -48,7 +48,7 @@ class Cascade(RunsAction, Generic[T]):
 
     models: tuple[Model, ...] = attrs.field(converter=_as_models)
     accept: Callable[[Agent, T], object] = attrs.field(validator=is_function)
-    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)  # type: ignore[assignment]
+    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)
 
     async def __call__(self, agent: Agent, args: Any = ()) -> T:
         """Go through the models, and return the result that stands."""

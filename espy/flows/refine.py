@@ -36,7 +36,7 @@ class Refine(RunsAction, Generic[T]):
 
     check: Callable[[Agent, T], object] = attrs.field(validator=is_function)
     rounds: int = attrs.field(default=3, validator=is_count)
-    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)  # type: ignore[assignment]
+    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)
 
     async def __call__(self, agent: Agent, args: Any = ()) -> T:
         """Refine, and return the last result."""

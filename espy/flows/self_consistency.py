@@ -69,7 +69,7 @@ class SelfConsistency(RunsAction, GainsFields, Generic[T]):
     """
 
     samples: int = attrs.field(validator=is_count)
-    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)  # type: ignore[assignment]
+    action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)
     key: Callable[[T], Any] | None = attrs.field(default=None, kw_only=True, validator=is_function)
     confidence: float | None = attrs.field(default=None, kw_only=True, validator=_is_chance)
     weight: Callable[[Agent, T], Awaitable[float] | float] | None = attrs.field(
