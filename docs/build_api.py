@@ -10,6 +10,7 @@ import attrs
 import docstring_parser
 
 BATTERIES = [
+    "conversations",
     "flows",
     "memory",
     "rag",
