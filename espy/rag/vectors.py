@@ -14,7 +14,9 @@ with needs_extra("rag", "An Index with an embedder"):
     from numpy.typing import NDArray
 
 _BLOCK = 4096
-_COST_OF_A_COPY = 4  # Picking a row out costs about this many times as much as comparing it in place.
+# What it costs to copy a row, and to call NumPy once more, as so many rows compared in place.
+_COST_OF_A_COPY = 4
+_COST_OF_A_CALL = 16
 _FLOAT = np.dtype("<f4")
 
 
@@ -74,10 +76,7 @@ class Matrix:
             # The mask has a zero at each end, and "clip" gives that to the ids outside it.
             wanted = np.frombuffer(scope.mask, np.bool_).take(block.ids - (scope.first - 1), mode="clip")
             ids.append(block.ids[wanted])
-            if len(ids[-1]) * _COST_OF_A_COPY < len(block.ids):
-                values.append(block.rows[wanted] @ query)
-            else:
-                values.append((block.rows @ query)[wanted])
+            values += _products(block.rows, wanted, query)
         return Scores(np.concatenate(ids), np.concatenate(values))
 
     def _refresh(self, db: sqlite3.Connection, size: int) -> None:
@@ -88,6 +87,17 @@ class Matrix:
         self._blocks = kept  # Stale blocks are freed before their successors are read.
         self._blocks = {number: kept.get(number) or _read(db, number, size) for number in marks}
         self._ids = np.concatenate([self._ids[:0], *(block.ids for block in self._blocks.values())])
+
+
+def _products(rows: NDArray[Any], wanted: NDArray[np.bool_], query: NDArray[Any]) -> list[NDArray[Any]]:
+    """Compare the wanted rows with the query, in whichever way is cheapest."""
+    runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
+    count = np.count_nonzero(wanted)
+    in_runs = count + len(runs) * _COST_OF_A_CALL
+    copied = count * _COST_OF_A_COPY
+    if in_runs <= min(copied, len(rows)):
+        return [rows[start:end] @ query for start, end in runs.tolist()]
+    return [rows[wanted] @ query if copied < len(rows) else (rows @ query)[wanted]]
 
 
 def _read(db: sqlite3.Connection, number: int, size: int) -> _Block:

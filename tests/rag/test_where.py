@@ -168,3 +168,13 @@ async def test_your_own_search_gets_the_filter_or_fails():
     )
     with pytest.raises(TypeError, match="where"):
         await Agent(None, echo(), listeners=[Retrieve(plain, where={"tenant": "a"})]).ask("q")
+
+
+@pytest.mark.parametrize("tenants", [["long"], ["short"], ["long", "short"], ["long", "short", "rest"]])
+async def test_vectors_are_compared_rightly_whatever_the_share_that_is_searched(tenants):
+    index = Index(":memory:", Bag(width=499), chunk_size=6, overlap=0)
+    await index.add("zzzzz " * 60 + "dog", source="rest", metadata={"tenant": "rest"})
+    await index.add("cat", source="short", metadata={"tenant": "short"})
+    await index.add("zzzzz " * 30 + "cat", source="long", metadata={"tenant": "long"})
+    [best] = await index.search("kitten", k=1, where={"tenant": tenants})
+    assert best.text == "cat" and best.source in tenants
