@@ -16,6 +16,7 @@ from espy import (
     File,
     Image,
     ModelEnd,
+    Note,
     Paused,
     Signal,
     Token,
@@ -25,6 +26,7 @@ from espy import (
     react,
 )
 from espy.cli.approving import REFUSED, objection_to, on_interrupt
+from espy.cli.sources import Sources
 from espy.cli.terminal import exact, inert, say
 
 
@@ -45,6 +47,7 @@ class Answerer:
         self._out = sys.stdout
         self._on_screen = sys.stdout.isatty()
         self._stop = Signal()
+        self._sources = Sources()
         # The id of this turn's action. It tells the turn's own calls from those of a tool or a fork.
         self._action: str | None = None
         self._streamed: str | None = None  # The latest reply, if it was written as it came.
@@ -53,7 +56,7 @@ class Answerer:
     @property
     def listeners(self) -> list[tuple[type[Event], Callable[[Any], None]]]:
         """The agent's own come first, so a line is ended before `--verbose` writes."""
-        return [(ModelEnd, self._end_reply)]
+        return [(ModelEnd, self._end_reply), (Note, self._sources.hear)]
 
     async def answer(self, agent: Agent, text: str | None, attached: Sequence[Image | File] = ()) -> None:
         """Answer a prompt; or, with no `text`, go on with the agent's pending calls.
@@ -87,6 +90,7 @@ class Answerer:
                 self._end_line()
         if agent.messages[-1].finish_reason == "length":
             say("the answer was cut off by the model's output limit or the budget")
+        self._sources.show(agent.messages[-1])
 
     async def _attempt(self, agent: Agent, prompt: Any) -> str | None:
         """The answer, or `None` if a listener of the user's own has paused a call."""
