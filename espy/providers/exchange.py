@@ -120,6 +120,7 @@ class Exchange:
         assert self._response is not None
         events = anthropic.AsyncStream(cast_to=object, response=self._response, client=self._endpoint.client)
         async for event in events:
+            decoder.identify(event)
             piece = decoder.feed(event)
             if decoder.deltas:
                 yield [*decoder.deltas]
@@ -226,6 +227,8 @@ def _feed(decoder: Decoder, events: list[bytes], texts: list[str]) -> bool:
         data = sse.parse(event)
         if data is None:
             continue
+        if not decoder.response:
+            decoder.identify(data)
         piece = decoder.feed(data)
         made_progress = made_progress or bool(piece) or not _is_keep_alive(data)
         if decoder.deltas:

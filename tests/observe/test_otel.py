@@ -150,7 +150,7 @@ async def test_a_real_wire_gives_its_provider_and_no_key(otel, server):
     assert KEY not in "".join(span.to_json() for span in otel.spans())
 
 
-@pytest.mark.parametrize("streamed", [False])
+@pytest.mark.parametrize("streamed", [False, True])
 async def test_a_chat_span_has_what_the_server_said_of_its_reply(otel, server, streamed):
     said = {"id": "chatcmpl-7", "model": "test-2026-11-02"}
     choice = {"delta" if streamed else "message": {"content": "Hello"}, "finish_reason": "stop"}
