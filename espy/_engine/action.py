@@ -307,6 +307,7 @@ class ActionRun(ActionScope):
     def _release(self) -> None:
         self._settle()
         self.ended = True
+        self.forks_made.clear()
         self.action = self.outer  # It no longer refers to itself, so it is freed at once.
         self.core.state.end(self)
         turn = self.turn

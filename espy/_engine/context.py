@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from espy._concurrency import LOCK
+from espy._concurrency import LOCK, in_forked_child
 from espy._engine.budget import Budget
 from espy._engine.ledger import Hold
 from espy._engine.limits import Limits
@@ -19,9 +19,17 @@ from espy._values.messages import Message
 from espy._values.request import Model
 from espy._values.usage import Usage
 
-_PROCESS = os.urandom(4).hex()  # Part of each run's id, since several processes may add to one trace.
+_process_id = os.urandom(4).hex()  # Part of each run's id, since several processes may add to one trace.
 _NOTHING = Usage()
 next_number = itertools.count(1).__next__
+
+
+def _take_new_process_id() -> None:
+    global _process_id
+    _process_id = os.urandom(4).hex()
+
+
+in_forked_child(_take_new_process_id)
 
 
 class AgentView(Protocol):
@@ -54,19 +62,31 @@ class Host:
     Attributes:
         ancestors: The meters of the agents that this one was forked from, which its usage adds to.
         speculative: Whether this is a fork that may be thrown away.
+        seed_offset: What this fork adds to the seed of each request that has one.
         labels: What each kind of wrapper noted about this fork when it was made.
         exempt: The ids of the actions whose choices it ignores, since it is a sub-agent inside them.
         overruled: The ids of the actions whose chosen model it ignores, since it was given one inside them.
         wrappers: The `Wrapper`s that are attached to this agent, whichever task uses it.
     """
 
-    __slots__ = ("ancestors", "exempt", "labels", "meter", "overruled", "registry", "speculative", "wrappers")
+    __slots__ = (
+        "ancestors",
+        "exempt",
+        "labels",
+        "meter",
+        "overruled",
+        "registry",
+        "seed_offset",
+        "speculative",
+        "wrappers",
+    )
 
     def __init__(self) -> None:
         self.registry = Registry()
         self.meter = Meter()
         self.ancestors: tuple[weakref.ref[Meter], ...] = ()
         self.speculative = False
+        self.seed_offset = 0
         self.labels: Mapping[type, Any] = {}
         self.exempt: tuple[str, ...] = ()
         self.overruled: tuple[str, ...] = ()
@@ -136,7 +156,7 @@ class Run:
 
     def __init__(self, agent: AgentView, host: Host, parent: Run | None) -> None:
         self.number = next_number()
-        self.id = f"{_PROCESS}-{self.number:x}"
+        self.id = f"{_process_id}-{self.number:x}"
         self.agent = agent
         self.host = host
         self.parent = parent
@@ -205,6 +225,7 @@ class ActionScope(Run):
         streams: The streams that were opened inside it. It does not end before they do.
         cleanups: Functions to call once it has succeeded or failed.
         settled: Whether it has succeeded or failed, so that its transient messages are due to go.
+        forks_made: How many forks of each agent have been made directly inside it.
     """
 
     def __init__(self, agent: AgentView, host: Host, parent: Run | None, name: str, limits: Limits) -> None:
@@ -218,6 +239,7 @@ class ActionScope(Run):
         self.streams: dict[OpenStream, None] = {}
         self.cleanups: list[Callable[[], object]] = []
         self.settled = False
+        self.forks_made: dict[Host, int] = {}
 
 
 CURRENT: ContextVar[Run | None] = ContextVar("espy.run", default=None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 
 from espy._engine.context import Host
+from espy._engine.seeds import offset_for_fork
 from espy._engine.state import State
 from espy._engine.turn_lock import Turn
 
@@ -24,6 +25,7 @@ class Core(Host):
         fork.registry.entries = self.registry.entries
         fork.ancestors = tuple(map(weakref.ref, self.meters()))
         fork.speculative = self.speculative or speculative
+        fork.seed_offset = offset_for_fork(self)
         fork.labels = self.labels
         fork.wrappers = self.wrappers
         fork.exempt = self.exempt

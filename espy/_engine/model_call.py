@@ -24,6 +24,7 @@ from espy._engine.listeners import emit, grace, hearing
 from espy._engine.paused_reply import going_on, with_earlier_usage
 from espy._engine.prefixes import place_of
 from espy._engine.retries import Route, with_fallbacks
+from espy._engine.seeds import seeded
 from espy._engine.steps import ModelStep, Reply
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.notation import Function
@@ -65,6 +66,7 @@ class ModelCall(ModelStep):
         self._wish: WishedOutput | None = None
         self._state = core.state
         self._wrappers = steps.begin(self)
+        self._seed_offset = 0 if core.seed_offset and steps.version_1_requests() else core.seed_offset
         self._hurry: Hurry | None = None
         self._attempts: list[Attempt] = []
         self._deltas: DeltaEvents | None = None
@@ -226,6 +228,8 @@ class ModelCall(ModelStep):
             reply = None
             try:
                 sent = self._within_budget(request, attempt)
+                if self._seed_offset:
+                    sent = seeded(sent, self.model, self._seed_offset)
                 if attempt.place is not None:
                     sent = attempt.place.planned(sent)
                 if not self.streamed:

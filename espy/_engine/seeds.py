@@ -1,4 +1,4 @@
-"""A seed of its own for each fork, so that with `seed=` a vote's samples differ, and differ alike on each run."""
+"""A seed of its own for each fork, so that a seeded vote's samples differ, in the same way on each run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import NamedTuple
 import attrs
 
 from espy._engine.context import Host, Meter, current
-from espy._engine.steps import version_1_requests
 from espy._values.request import Model, Request
 
 
@@ -26,7 +25,7 @@ _ROW: ContextVar[_Row | None] = ContextVar("espy.row", default=None)
 
 
 def offset_for_fork(parent: Host) -> int:
-    """What a new fork adds to each seed. The first fork of an agent adds nothing, as the agent itself does."""
+    """What a new fork adds to each seed. The first fork of an agent that is no fork adds nothing."""
     run = current()
     # A sub-agent that each sample calls must differ between the samples too.
     around = run.host.seed_offset if run else 0
@@ -53,6 +52,6 @@ def seeded(request: Request, model: Model, offset: int) -> Request:
     """The request with its fork's own seed, if it has a seed at all."""
     seed = request.params.get("seed", (getattr(model, "params", None) or {}).get("seed"))
     # Some servers take a negative seed to mean a random one.
-    if not isinstance(seed, int) or seed < 0 or version_1_requests():
+    if not isinstance(seed, int) or seed < 0:
         return request
     return attrs.evolve(request, params={**request.params, "seed": (seed + offset) % 2**31})

@@ -37,6 +37,13 @@ def test_the_model_option_outranks_the_default(espy, server, monkeypatch):
     assert (server.requests[0].wire, server.requests[0].body["model"]) == ("anthropic", "other")
 
 
+def test_a_cached_answer_is_not_asked_for_again(espy, server):
+    server.reply("Blue.")
+
+    assert [espy("ask", "Colour?", "--cache", "replies.db").out for _ in range(2)] == ["Blue.\n"] * 2
+    assert len(server.requests) == 1
+
+
 def test_an_image_is_sent(espy, server, home):
     (home / "dot.png").write_bytes(PNG)
     server.reply("A dot.")

@@ -730,8 +730,9 @@ async def version_2_run(model, paid):
 
 
 async def test_a_version_2_journal_replays_and_knows_its_side_effects(path):
+    paid = []
     with journal(SAMPLE.with_name("journal-v2.jsonl"), live=False):
-        assert await version_2_run(silent(), paid := []) == "Settled."
+        assert await version_2_run(silent(), paid) == "Settled."
 
     path.write_bytes(SAMPLE.with_name("journal-v2.jsonl").read_bytes())
     with journal(path):
