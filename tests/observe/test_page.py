@@ -29,20 +29,26 @@ SELECTED = ".row[aria-selected=true]"
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One tab for all the tests. A new one starts a process, which takes longer than most of them."""
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
+        yield driver.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
 
 
 @pytest.fixture
-def show(browser, tmp_path):
+def show(tab, tmp_path):
     """Open the page of a trace file, or of what `await run(trace)` does."""
     seen = SimpleNamespace(requests=[], errors=[])
     html = tmp_path / "page.html"
-    tab = browser.new_page(viewport={"width": 1440, "height": 1000}, color_scheme="light", offline=True)
-    tab.on("request", lambda request: seen.requests.append(request.url))
-    tab.on("pageerror", seen.errors.append)
-    tab.on("console", lambda message: message.type == "error" and seen.errors.append(message.text))
+    tab.set_viewport_size({"width": 1440, "height": 1000})
+    tab.emulate_media(color_scheme="light")
+    listeners = {
+        "request": lambda request: seen.requests.append(request.url),
+        "pageerror": lambda error: seen.errors.append(error),
+        "console": lambda message: message.type == "error" and seen.errors.append(message.text),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
 
     def show(source=SAMPLE):
         if callable(source):
@@ -54,7 +60,8 @@ def show(browser, tmp_path):
         return tab
 
     yield show
-    tab.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert seen.errors == []
     assert [url for url in seen.requests if not url.startswith("data:")] == [html.as_uri()]
 
@@ -391,7 +398,7 @@ def test_searching_keeps_and_marks_the_matches(show):
     tab = show()
     everything = outline(tab)
     press(tab, "/")
-    tab.keyboard.type("IS MILD.")
+    tab.keyboard.insert_text("IS MILD.")  # Typed slowly, its first letter would unfold other steps.
     expect(tab.locator("#found")).to_have_text("2 matches")
     assert outline(tab) == [[1, "react"], [2, "acme:small"]]
     press(tab, "Enter", "n")
