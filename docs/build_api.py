@@ -10,6 +10,7 @@ import attrs
 import docstring_parser
 
 BATTERIES = [
+    "conversations",
     "flows",
     "memory",
     "rag",
@@ -18,6 +19,7 @@ BATTERIES = [
     "testing",
     "batch",
     "evals",
+    "serve",
     "temporal",
     "documents",
     "storage",

@@ -19,8 +19,11 @@ __all__ = ["main"]
 _COMMANDS = {
     "ask": "answer one prompt",
     "chat": "talk with a model in the terminal",
+    "serve": "serve agents to OpenAI and MCP clients",
     "view": "turn a trace into a web page",
     "batch": "run an action on every row of a file",
+    "eval": "score flows on a file of items, and compare them",
+    "tune": "search for the recipe that scores best",
     "worker": "serve actions to a Temporal server",
 }
 
@@ -44,6 +47,10 @@ def _load(name: str) -> _Command:
             from espy.cli import chat
 
             return chat
+        case "serve":
+            from espy.cli import serve
+
+            return serve
         case "view":
             from espy.cli import view
 
@@ -52,6 +59,14 @@ def _load(name: str) -> _Command:
             from espy.cli import batch
 
             return batch
+        case "eval":
+            from espy.cli import eval
+
+            return eval
+        case "tune":
+            from espy.cli import tune
+
+            return tune
         case "worker":
             from espy.cli import worker
 
