@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.forked import run_python
 from tests.loopback import KEY, Reply
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -70,9 +71,7 @@ def run(server, tmp_path):
     variables |= {"ANTHROPIC_BASE_URL": server.root, "ANTHROPIC_API_KEY": KEY, "OLLAMA_HOST": server.root}
 
     def run(*arguments, stdin):
-        command = [sys.executable, "-W", "error", *arguments]
-        options = {"capture_output": True, "text": True, "cwd": tmp_path, "env": os.environ | variables}
-        done = subprocess.run(command, input=stdin, **options)
+        done = run_python(*arguments, input=stdin, cwd=tmp_path, env=os.environ | variables)
         if missing := re.search(r"MissingExtraError: (.*?) \(", done.stderr):
             pytest.skip(missing[1])
         assert done.returncode == 0, done.stderr
