@@ -76,7 +76,7 @@ async def measure(work, spec, **options):
         server.reply("ok")
         warming = Agent(None, model)
         await warming.ask("Load the SDK.")
-        assert warming.usage.cost is not None  # This loads the price list.
+        warming.usage.to_dict()  # This loads the price list.
         server.respond = billing = Billing(BEGINS, ENDS, least=512 if "claude" in spec else 1024)
         began = time.perf_counter()
         await work(model)
