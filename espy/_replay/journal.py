@@ -160,7 +160,7 @@ class Journal(PlacingWrapper):
             async with aclosing(reply):
                 async for item in reply:
                     if isinstance(item, str):
-                        pieces.append(item)
+                        pieces += [item] if item else []  # Reasoning and arguments pass by as empty text.
                     else:
                         fields = records.describe_reply(call, item, pieces, earlier_tries)
                         answered = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ def fit_request(
         params = _merge(model_params, request.params)
         _drop_unaccepted(wire, params, warned)
         params = _with_hints(wire, params, request.hints)
+    if "logprobs" in params and _reasons_without_logprobs(wire):
+        params.setdefault("reasoning_effort", "none")
     request = _adapted(wire, request)
     if request.tools and "reasoning_with_tools" in wire.refused:
         _turn_reasoning_off(wire, params, warned)
@@ -53,6 +56,11 @@ def _adapted(wire: Wire, request: Request) -> Request:
     if "system_role" in refused:
         request = adapting.with_system_as_message(request)
     return request
+
+
+def _reasons_without_logprobs(wire: Wire) -> bool:
+    models = wire.quirks.no_logprobs_with_reasoning
+    return bool(models and re.search(models, wire.model)) and _accepts(wire, "reasoning_effort")
 
 
 def _turn_reasoning_off(wire: Wire, params: dict[str, Any], warned: set[str]) -> None:

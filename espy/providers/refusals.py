@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from espy._values.deltas import SHOW_REASONING
 from espy._values.request import Request
 from espy.errors import ProviderError
 from espy.providers.adapting import forces_a_call
@@ -28,7 +29,8 @@ _REMEDIES = {
     "output_limit_field": "sends max_tokens under its other name",
 }
 _UNSUPPORTED = re.compile(
-    r"unsupported|unrecognized|unknown|not support|not (allowed|permitted|compatible|available)|incompatible"
+    r"unsupported|unrecognized|unknown|not support|not (allowed|permitted|compatible|available|enabled)"
+    r"|incompatible"
     r"|may not be|extra_forbidden|unavailable|deprecated|only (\S+ is (allowed|supported)|the default)"
 )
 _ROLES = re.compile(
@@ -45,6 +47,7 @@ _STRICT = re.compile(
 )
 _FORMAT = re.compile(
     r"response.format|json_schema|json_object|json mode|structured output|(text|output|output_config).format"
+    r"|response.mime.type"
 )
 _EFFORT = r"(reasoning.)?effort"
 # The names that params have on the wires, where those differ.
@@ -52,6 +55,8 @@ _SPELLINGS = {
     "reasoning_effort": rf"{_EFFORT}|'reasoning'",
     "stop": "stop(_sequences)?",
     "seed": "(random_)?seed",
+    "logprobs": "(response_?)?logprobs",
+    SHOW_REASONING: r"summar(y|ies)|'reasoning'|include_?thoughts|display|adaptive|thinking is not",
 }
 
 
@@ -108,6 +113,8 @@ def _in_the_fields(request: Request, params: Mapping[str, Any], complaint: str) 
     if request.tools and re.search(_EFFORT, complaint) and re.search(r"\btools?\b", complaint):
         yield "reasoning_with_tools"  # Leaving the effort out would not help, as it reasons by default.
     elif _UNSUPPORTED.search(complaint):
+        if "logprobs" in params and re.search(_EFFORT, complaint) and "'none'" in complaint:
+            yield "logprobs"  # The model has them only when it doesn't reason, and it always reasons.
         for field in _optional_fields(request, params, complaint):
             if re.search(rf"(?<!\w)({_SPELLINGS.get(field, field)})(?!\w)", complaint):
                 yield field

@@ -135,3 +135,11 @@ async def test_a_replay_tells_the_same_words(server, tmp_path):
         told.append(("".join(texts(events, Reasoning)), arguments_by_call(events), texts(events, Token)))
     assert told[0] == told[1] == ("A sum.Done.", {("call_1_0", "add"): {"a": 1}}, ["It", " is", " 1."])
     assert len(server.requests) == 2
+
+
+async def test_an_account_that_may_not_see_reasoning_still_gets_its_answer(server):
+    complaint = "Your organization must be verified to generate reasoning summaries."
+    server.error(400, complaint, param="reasoning.summary", code="unsupported_value")
+    server.reply("ok")
+    assert await listening(server.model("openai", reasoning_effort="low"), Reasoning).ask("Go.") == "ok"
+    assert server.requests[1].body["reasoning"] == {"effort": "low"}

@@ -45,7 +45,7 @@ class Chat(Wire):
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
         fields: dict[str, Any] = {"model": self.model}
         functions = request.functions
-        if (functions or "logprobs" in params) and self._cannot_reason_with_tools():
+        if functions and self._cannot_reason_with_tools():
             fields["reasoning_effort"] = "none"
         for name, value in params.items():
             if name == "seed":
@@ -113,7 +113,7 @@ class Chat(Wire):
         if role == "tool":
             output = text_of(parts(message)) or NO_OUTPUT
             return dump({"role": role, "tool_call_id": message.tool_call_id, "content": output})
-        alias = legal_name(message.name) if message.name else ""
+        alias = legal_name(message.name) if message.name and self.quirks.takes_names else ""
         if not alias.strip("_"):  # No character of the name is legal, so it goes in the text instead.
             alias = ""
         content = parts(message, speaker=not alias)

@@ -10,12 +10,14 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import quote
 
+import attrs
+
 from espy._values.deltas import SHOW_REASONING
 from espy._values.memo import memo_of
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import Part
 from espy._values.prices import with_extras
-from espy._values.request import Request, Schema
+from espy._values.request import PAUSED, PAUSED_REPLY, Request, Schema
 from espy._values.usage import Usage
 from espy.errors import IncompleteReplyError
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
@@ -69,7 +71,12 @@ class Gemini(Wire):
         if functions and tool_config:
             fields["toolConfig"] = tool_config
         turns = self._turns(pair_calls(request.messages, _ID, images_in_results=False))
-        return self.body(fields, {"extra_body": extra_body}, tools, turns), GeminiDecoder(self)
+        decoder = GeminiDecoder(self)
+        paused = request.hints.get(PAUSED_REPLY)
+        if paused is not None and "continuation" in self.echo(paused):
+            fields["continuationToken"] = self.echo(paused)["continuation"]
+            decoder.go_on_from(paused, self._signed_parts(paused))
+        return self.body(fields, {"extra_body": extra_body}, tools, turns), decoder
 
     def _config(
         self, request: Request, params: Mapping[str, Any], extra: Mapping[str, Any]
@@ -234,10 +241,19 @@ class GeminiDecoder(Decoder):
         self._supports: list[Any] = []
         self._queries: set[str] = set()
         self._counts: Any = None
+        self._earlier_parts = 0
+
+    def go_on_from(self, paused: Message, its_parts: list[dict[str, Any]]) -> None:
+        """Begin with a reply that the server paused, so that the message is the whole turn."""
+        self._parts = its_parts
+        self._earlier_parts = len(its_parts)
+        self.citations += paused.citations
+        for token, logprob in paused.logprobs:
+            self.add_logprob(token, logprob)
 
     @property
     def started(self) -> bool:
-        return bool(self._parts)
+        return len(self._parts) > self._earlier_parts
 
     def feed(self, event: Any) -> str:
         if event.get("error"):
@@ -297,7 +313,7 @@ class GeminiDecoder(Decoder):
             self.usage = with_extras(counted, self.wire.price, searches=len(self._queries))
 
     def _raise_if_unusable(self, reason: str) -> None:
-        if reason in ("STOP", "MAX_TOKENS"):
+        if reason in ("STOP", "MAX_TOKENS") or (reason == "CONTINUATION" and self._continuation()):
             return
         if _BLOCKED.search(reason):
             raise self.refusal(f"a content filter stopped the reply ({reason})", "content_filter")
@@ -307,6 +323,9 @@ class GeminiDecoder(Decoder):
             code=reason.lower(),
             retryable=reason != "MISSING_THOUGHT_SIGNATURE",
         )
+
+    def _continuation(self) -> str:
+        return string(self._ending.get("continuationToken"))
 
     def _cite(self) -> None:
         supports = self._supports or [{"groundingChunkIndices": range(len(self._sources))}]
@@ -337,8 +356,12 @@ class GeminiDecoder(Decoder):
                 part = {**part, "functionCall": {"id": calls[-1].id} if call.get("id") else {}}
             echoed.append(part)
         is_plain = all(part.keys() <= {"text", "thought", "functionCall"} for part in echoed)
-        echo = {} if is_plain else {"parts": echoed}
-        return self.reply("".join(texts), calls, "".join(thoughts), reason == "MAX_TOKENS", echo)
+        echo: dict[str, Any] = {} if is_plain else {"parts": echoed}
+        is_paused = reason == "CONTINUATION"
+        if is_paused:
+            echo = {"parts": echoed, "continuation": self._continuation()}
+        reply = self.reply("".join(texts), calls, "".join(thoughts), reason == "MAX_TOKENS", echo)
+        return attrs.evolve(reply, finish_reason=PAUSED) if is_paused else reply
 
 
 def _joined(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -42,6 +42,9 @@ class Quirks:
         longest_reply: The most tokens that a model writes when the user has set no limit.
         seed_field: The Chat Completions field in which `seed` is sent.
         logprobs_value: What its Chat Completions takes in the field `logprobs`.
+        no_logprobs_with_reasoning: A regular expression for the models that give logprobs only when
+            `reasoning_effort` is `"none"`.
+        takes_names: Its Chat Completions has a field for a speaker's name. If not, the name goes in the text.
         reports_cost: The `cost` in a reply's usage is what it charged, in dollars.
     """
 
@@ -67,4 +70,6 @@ class Quirks:
     longest_reply: int = 128_000
     seed_field: str = "seed"
     logprobs_value: int = True
+    no_logprobs_with_reasoning: str = ""
+    takes_names: bool = True
     reports_cost: bool = False

@@ -293,3 +293,11 @@ def test_a_provider_tool_is_a_value_and_checks_what_it_is_given():
         ProviderTool("websearch")
     with pytest.raises(TypeError, match="options of web_search must be JSON"):
         ProviderTool("web_search", allowed_domains={"a.example"})
+
+
+async def test_openai_gives_logprobs_with_reasoning_off_or_else_goes_without(server):
+    server.error(400, "Unsupported value: 'none' is not supported with this model.", param="reasoning.effort")
+    server.reply("ok")
+    with pytest.warns(UserWarning, match="has no logprobs"):
+        assert await agent_on(server, "openai:gpt-6-astra", logprobs=True).ask("Go.") == "ok"
+    assert [request.body.get("reasoning") for request in server.requests] == [{"effort": "none"}, None]

@@ -58,7 +58,7 @@ async def test_a_reply_comes_with_its_usage_and_cost(server, streamed):
         server.events(response({"text": "Hi"}, usage={"promptTokenCount": 10}), last)
     else:
         server.json(response({"text": "Hi"}, {"text": " there."}, finishReason="STOP", usage=counts))
-    agent = agent_on(server, "gemini:gemini-3.8-flash", streamed=streamed, system="Be kind.")
+    agent = agent_on(server, "gemini:models/gemini-3.8-flash", streamed=streamed, system="Be kind.")
 
     assert await agent.ask("Hello") == "Hi there."
 
@@ -322,3 +322,33 @@ async def test_embeddings_go_a_hundred_at_a_time(server):
     assert server.requests[0].path == "/v1/models/gemini-embedding-2:batchEmbedContents"
     assert agent.usage.input_tokens == 101
     assert agent.usage.cost > 0
+
+
+async def test_a_reply_that_is_to_be_continued_is_one_message(server, streamed):
+    for body in (
+        response({"text": "One,"}, finishReason="CONTINUATION", continuationToken="bW9yZQ==", usage=USAGE),
+        response({"text": " two."}, finishReason="STOP", usage=USAGE),
+    ):
+        (server.events if streamed else server.json)(body)
+    agent = agent_on(server, "gemini", streamed=streamed)
+
+    assert await agent.ask("Count.") == "One, two."
+
+    first, second = [request.body for request in server.requests]
+    assert second == {**first, "continuationToken": "bW9yZQ=="}
+    assert (agent.data, agent.usage.input_tokens) == (["One,", " two."] if streamed else [], 20)
+
+
+async def test_what_a_model_rejects_is_left_out_of_the_next_attempt(server):
+    google_error(server, 400, "INVALID_ARGUMENT", "Logprobs is not enabled for this model")
+    google_error(
+        server,
+        400,
+        "INVALID_ARGUMENT",
+        "Function calling with a response mime type: 'application/json' is unsupported",
+    )
+    server.reply('{"value": 1}')
+    with pytest.warns(UserWarning, match="has no logprobs"):
+        await agent_on(server, "gemini", logprobs=True).complete(tools=[add], output=int)
+    assert server.requests[-1].body["generationConfig"] == {}
+    assert "integer" in json.dumps(server.requests[-1].body["systemInstruction"])
