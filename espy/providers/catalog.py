@@ -85,7 +85,8 @@ class Provider:
     def price(self, model: str, given: Price | None) -> Price | ListPrice:
         """The price that the user gave, or else the model's published price."""
         if given is None:
-            return ListPrice(self.price_list, model) if self.key_variables else Price(0, 0)
+            listed = model.removeprefix("models/")  # Google shows its models' names with this in front.
+            return ListPrice(self.price_list, listed) if self.key_variables else Price(0, 0)
         if not isinstance(given, Price):
             raise TypeError(f"price is a Price(input, output) in dollars per million tokens, not {given!r}.")
         return given
@@ -136,6 +137,7 @@ def _read_ollama_host(value: str) -> str:
     return value.rstrip("/").removesuffix("/v1") + "/v1"
 
 
+_REASONING_GPTS = r"gpt-(5\.[1-9]|[6-9])"  # Those whose reasoning can be turned off.
 LOCAL = Provider(
     name="local",
     wire=_chat,
@@ -166,6 +168,7 @@ _ROWS = (
             file_types=(PDF, "text/"),
             fetches_files=True,
             provider_tools=("web_search", "code_execution"),
+            no_logprobs_with_reasoning=_REASONING_GPTS,
             gets_openai_account=True,
             caching=(GPT, AUTOMATIC),
             tpm_counts_output_limit=True,
@@ -190,6 +193,7 @@ _ROWS = (
             call_id_pattern=r"[!-~]{1,40}",
             file_types=(PDF,),
             provider_tools=("web_search",),
+            no_logprobs_with_reasoning=_REASONING_GPTS,
             no_reasoning_with_tools=("luna",),
             gets_openai_account=True,
             caching=(GPT, AUTOMATIC),
@@ -293,7 +297,8 @@ _ROWS = (
         quirks=Quirks(
             call_id_pattern=r"[A-Za-z0-9]{9}",
             seed_field="random_seed",
-            lacks=("stream_options", "logprobs"),
+            takes_names=False,
+            lacks=("stream_options", "logprobs", "repeated_roles"),
         ),
     ),
     Provider(
@@ -324,6 +329,7 @@ _ROWS = (
         price_list="fireworks",
         default_model="accounts/fireworks/models/kimi-k3",
         has_embeddings=True,
+        quirks=Quirks(lacks=("output_with_tools",)),
     ),
     Provider(
         name="cerebras",
