@@ -74,9 +74,7 @@ async def measure(work, spec, **options):
         server.validate = False
         model = server.model(spec, **options)
         server.reply("ok")
-        warming = Agent(None, model)
-        await warming.ask("Load the SDK.")
-        warming.usage.to_dict()  # This loads the price list.
+        await batch(Agent(None, model), ["This loads the SDK, the price list and what a batch needs."])
         server.respond = billing = Billing(BEGINS, ENDS, least=512 if "claude" in spec else 1024)
         began = time.perf_counter()
         await work(model)
