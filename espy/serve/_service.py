@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -61,7 +62,8 @@ class Service:
 
     async def fork(self, name: str, request: Request | None) -> Agent:
         """A fresh fork, which `prepare` has accepted. Over stdio there is no request and no `prepare`."""
-        fork = self.agents[name].fork()
+        # Forks made in one context get different seeds. A request's must not depend on the ones before it.
+        fork = contextvars.copy_context().run(self.agents[name].fork)
         if self._prepare is not None:
             assert request is not None
             result = self._prepare(request, fork)

@@ -123,10 +123,10 @@ async def test_params_reach_the_model_but_cannot_raise_its_limit_or_name_another
     server.respond = lambda request: "Hello"
     app = create_app(Agent(None, server.model(max_tokens=100, temperature=1)))
     await post(app, temperature=0, stop="\n", seed=3, max_tokens=7, user="x", extra_body={"model": "big"})
-    await post(app, max_completion_tokens=10**6, base_url=server.url, api_key="other")
+    await post(app, max_completion_tokens=10**6, seed=3, base_url=server.url, api_key="other")
     low, high = (request.body for request in server.requests)
     assert (low["model"], low["temperature"], low["seed"], low["max_completion_tokens"]) == ("test", 0, 3, 7)
-    assert (high["temperature"], high["max_completion_tokens"]) == (1, 100)
+    assert (high["temperature"], high["seed"], high["max_completion_tokens"]) == (1, 3, 100)
     assert server.requests[1].headers["authorization"] == f"Bearer {KEY}"
 
 
