@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.forked import run_python
 from tests.loopback import KEY, Reply
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need services of their own, which tests/toolkits/test_examples.py gives them.
 ELSEWHERE = {"search_and_calculate.py", "files_and_wikipedia.py", "openapi_joke.py"}
+ELSEWHERE.add("support_chat.py")  # A server, which tests/conversations/test_support_chat.py runs.
 EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name not in ELSEWHERE]
 SNIPPET = re.compile(r"^(<!-- not run.*-->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 RUNNER = """
@@ -69,9 +71,7 @@ def run(server, tmp_path):
     variables |= {"ANTHROPIC_BASE_URL": server.root, "ANTHROPIC_API_KEY": KEY, "OLLAMA_HOST": server.root}
 
     def run(*arguments, stdin):
-        command = [sys.executable, "-W", "error", *arguments]
-        options = {"capture_output": True, "text": True, "cwd": tmp_path, "env": os.environ | variables}
-        done = subprocess.run(command, input=stdin, **options)
+        done = run_python(*arguments, input=stdin, cwd=tmp_path, env=os.environ | variables)
         if missing := re.search(r"MissingExtraError: (.*?) \(", done.stderr):
             pytest.skip(missing[1])
         assert done.returncode == 0, done.stderr
