@@ -20,7 +20,7 @@ BATTERIES = [
     "batch",
     "evals",
     "serve",
-    "temporal",
+    "serve", "temporal",
     "documents",
     "storage",
 ]
