@@ -7,6 +7,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Iterable
+from contextlib import aclosing
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
@@ -135,9 +136,10 @@ async def _read_body(request: Request) -> bytes:
     if declared.isdecimal():
         _check_size(int(declared))
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body))
+    async with aclosing(request.stream()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            _check_size(len(body))
     return bytes(body)
 
 

@@ -125,8 +125,8 @@ async def test_params_reach_the_model_but_cannot_raise_its_limit_or_name_another
     await post(app, temperature=0, stop="\n", seed=3, max_tokens=7, user="x", extra_body={"model": "big"})
     await post(app, max_completion_tokens=10**6, seed=3, base_url=server.url, api_key="other")
     low, high = (request.body for request in server.requests)
-    assert (low["model"], low["temperature"], low["seed"], low["max_completion_tokens"]) == ("test", 0, 3, 7)
-    assert (high["temperature"], high["seed"], high["max_completion_tokens"]) == (1, 3, 100)
+    assert (low["model"], low["temperature"], low["seed"], low["max_tokens"]) == ("test", 0, 3, 7)
+    assert (high["temperature"], high["seed"], high["max_tokens"]) == (1, 3, 100)
     assert server.requests[1].headers["authorization"] == f"Bearer {KEY}"
 
 
@@ -291,7 +291,8 @@ async def test_a_stream_gives_the_text_that_a_listener_put_in_the_answers_place(
 
 
 async def test_a_clients_system_message_follows_a_prompt_that_is_a_function():
-    agent = Agent(lambda fork: f"You help {fork.data}.", ScriptedModel(["Hello."]))
+    agent = scripted("Hello.")
+    agent.system = lambda fork: f"You help {fork.data}."
     app = create_app(agent, prepare=lambda request, fork: setattr(fork, "data", "Ann"))
     await post(app, messages=[{"role": "system", "content": "Be kind."}, *HI])
     assert agent.model.requests[0].system == "You help Ann.\n\nBe kind."
