@@ -20,7 +20,7 @@ BATTERIES = [
     "batch",
     "evals",
     "serve",
-    "serve", "temporal",
+    "temporal",
     "documents",
     "storage",
 ]

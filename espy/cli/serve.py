@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, redirect_stdout, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, redirect_stdout, suppress
 from typing import Any
 
 from espy import Agent
@@ -178,10 +178,11 @@ async def _serve_port(args: argparse.Namespace, agents: dict[str, Agent], trigge
     def stop(*_: object) -> None:
         server.should_exit = True
 
-    # After draining, uvicorn raises the signal again. By default that would end the process before
-    # the agents' context managers have closed.
-    signal.signal(signal.SIGTERM, stop)
-    with _listen(args.host, args.port) as listener:
+    with _listen(args.host, args.port) as listener, ExitStack() as handlers:
+        # After draining, uvicorn raises the signal again. By default that would end the process before
+        # the agents' context managers have closed.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers.callback(signal.signal, number, signal.signal(number, stop))
         host = f"[{args.host}]" if ":" in args.host else args.host
         say(f"serving {', '.join(agents)} at http://{host}:{listener.getsockname()[1]} (/v1 and /mcp)")
         if every_address and not args.allow_host:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import socket
 import sys
 import threading
@@ -48,9 +47,7 @@ def agents_file(home, monkeypatch):  # noqa: F811
     (home / "agents.py").write_text(AGENTS)
     monkeypatch.delenv("ESPY_API_KEY", raising=False)
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)
-    before = signal.getsignal(signal.SIGTERM)
     yield
-    signal.signal(signal.SIGTERM, before)
     sys.modules.pop("agents", None)
 
 
