@@ -6,7 +6,19 @@ import threading
 import anyio
 import pytest
 
-from espy import Agent, Budget, Message, Price, ProviderError, ToolCall, Usage, run_together, tool
+from espy import (
+    Agent,
+    Budget,
+    File,
+    Message,
+    Price,
+    ProviderError,
+    ProviderTool,
+    ToolCall,
+    Usage,
+    run_together,
+    tool,
+)
 from espy._engine import prefixes
 from espy.batch import run_batch
 from espy.flows import SelfConsistency, fan_out
@@ -115,6 +127,19 @@ async def test_branches_with_tools_read_their_own_questions_again(server, billin
     assert sum(bill.read > 2500 for bill in billing.bills) == 2
 
 
+async def test_files_and_the_providers_own_tools_are_shared_too(server, billing):
+    agent = Agent(None, server.model(CLAUDE), tools=[ProviderTool("web_search", max_uses=2)])
+    agent.messages.push(["Read this.", File(LONG.encode(), "text/plain", "notes.txt")])
+    await fan_out(agent, Agent.ask, QUESTIONS[:2])
+    assert_paid_once(billing)
+
+
+async def test_only_the_leader_is_streamed_on_gemini(server):
+    server.respond = lambda request: "ok"
+    assert await fan_out(agent_on(server, "gemini", system=LONG * 2), Agent.ask, QUESTIONS[:2]) == ["ok"] * 2
+    assert [request.stream for request in server.requests] == [True, False]
+
+
 async def test_separate_agents_find_what_they_share(server, billing):
     model = server.model(CLAUDE)
 
@@ -141,6 +166,16 @@ async def test_a_plain_conversation_reads_each_turn_again_and_is_not_streamed(se
         await agent.ask(prompt)
     assert [bill.read for bill in billing.bills] == [0, billing.bills[0].tokens, billing.bills[1].tokens]
     assert not any(request.stream for request in server.requests)
+
+
+async def test_a_long_history_that_was_edited_is_taken_for_cold(server, billing):
+    agent = agent_on(server, messages=[Message("user", f"{number} {'word ' * 30}") for number in range(80)])
+    await agent.ask("Hello")
+    agent.messages[0] = Message("user", "Something else.")
+    await agent.ask("And?")
+    assert "cache_control" not in str(server.requests[-1].messages)  # Nothing in it can be read back.
+    await agent.ask("So?")
+    assert "cache_control" in str(server.requests[-1].messages)
 
 
 async def test_followers_go_when_the_reply_begins_even_if_it_begins_with_thinking(server):
