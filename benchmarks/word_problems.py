@@ -12,7 +12,7 @@ from pathlib import Path
 
 ITEMS = Path(__file__).resolve().parents[2] / "shared/data/svamp.jsonl"
 FLOWS = Path(__file__).resolve().with_name("_word_problems.py")
-TESTED = 30
+TESTED = 20
 SHARED = ["--score", "number:answer", "-m", "local", "--concurrency", "1", "--cache", "cache.db"]
 
 

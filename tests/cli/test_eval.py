@@ -63,6 +63,15 @@ def test_eval_prints_a_table_gates_on_a_score_and_scores_again_for_nothing(espy,
     assert not any(KEY.encode() in path.read_bytes() for path in Path("runs").rglob("*.*") if path.is_file())
 
 
+def test_the_manuals_first_command_runs(espy, server):
+    folder = Path(__file__).parents[2] / "examples/routing"
+    server.respond = lambda _: json.dumps({"value": "billing"})
+    flows = [f"{folder}/flows.py:{name}" for name in ("plain", "vote", "examples")]
+    done = espy("eval", *flows, f"{folder}/items.csv", "--score", "exact:team", "-o", "runs", "-q")
+    sys.modules.pop("flows", None)
+    assert (done.status, done.err.count("failed"), done.out.count("25.0%")) == (0, 0, 3)
+
+
 def test_eval_refuses_a_changed_recipe_until_it_is_rerun(espy, server):
     command = ("eval", "mine=r.json", "sums.jsonl", "-o", "runs", "--score", "number:answer", "-q")
     Recipe(prompt="question").save("r.json")

@@ -73,6 +73,16 @@ async def test_it_says_so_when_nothing_beats_the_baseline(run):
 
 
 @asyncio_only
+async def test_it_stops_when_too_few_items_are_wrong_for_a_rival_to_win(run):
+    def slipping(request):
+        return "tool" if request.messages[-1].text == "raven n83" else copying(request)
+
+    tuned = await run(Model(slipping), budget=Budget(requests=400))
+    assert 0.9 <= tuned.trials[tuned.best].score < 1
+    assert {recipe.nearest for recipe in tuned.trials} == {None, 4}
+
+
+@asyncio_only
 async def test_it_stops_when_the_plain_agent_is_already_perfect(run):
     model = Model(lambda request: label_of(request.messages[-1].text))
     tuned = await run(model)
