@@ -188,7 +188,7 @@ class Paused(EspyError):
         names = ", ".join(f"{call.name} ({call.id})" for call in calls)
         super().__init__(
             f"Waiting for approval of {names}. Call agent.approve(call_id) or agent.deny(call_id, reason), "
-            "then agent.do_action(react)."
+            "then agent.resume() or agent.do_action(react)."
         )
         self.agent = agent
         self.calls = list(calls)

@@ -127,8 +127,13 @@ class Keeper(Wrapper):
 
     async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
         if self._must_store(run):
-            self._check_open()
-            await self._write(self._now())
+            try:
+                self._check_open()
+                self._written = None  # Even a write that changes nothing shows who holds it.
+                await self._write(self._now())
+            except Exception as error:
+                run.finish("Not run: the conversation could not be stored first.", error)
+                raise
             await anyio.lowlevel.checkpoint_if_cancelled()
         await inner()
 

@@ -43,6 +43,14 @@ async def main() -> None:
     assert_type(agent.ask_sync("a", output=City), City)
     async with agent.events(plain) as run:
         assert_type(run.result, list[bytes])
+    assert_type(await agent.resume(output=City, keep_pending=True), City)
+    assert_type(await agent.ask_stream("a", model="openai:x", params={"top_p": 1}, max_steps=3), Stream)
+    assert_type((await agent.ask_stream("a", output=City)).value, City)
+    local = Agent[City](lambda agent: agent.data.name, ScriptedModel([]), data=City("Oslo"))
+    assert_type(local.fork().data, City)
+    assert_type(ToolContext(local, "id").data, City)
+    assert_type(agent.data, Any)
+    await local.do_action(count, "word")
     await agent.do_action(count, 3)  # type: ignore[arg-type]
 """
 

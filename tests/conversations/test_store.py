@@ -239,6 +239,7 @@ async def test_a_holder_that_has_lost_it_writes_nothing_and_runs_no_tool(store, 
             assert texts(chat) == []
             await chat.ask("b")
     assert runs == []
+    assert texts(chat)[-1].startswith("Not run")
     assert await stored(store, "ann") == ["winner", "re winner"]
 
 
