@@ -42,6 +42,8 @@ class Provider:
         older_models: That is not so for the models whose names start with one of these.
         output_stops_tools_elsewhere: That is not known of other servers that it is pointed at. Many of them
             hold the whole reply to the schema, and then no tool is ever called.
+        telemetry_name: Its `gen_ai.provider.name` in OpenTelemetry, if that is not `name`.
+        telemetry_name_elsewhere: That name at an unknown address, if other servers imitate this provider.
         quirks: How it departs from its wire.
     """
 
@@ -61,6 +63,8 @@ class Provider:
     tools_with_output: bool = False
     older_models: tuple[str, ...] = ()
     output_stops_tools_elsewhere: bool = False
+    telemetry_name: str = ""
+    telemetry_name_elsewhere: str = ""
     quirks: Quirks = attrs.field(factory=Quirks)
 
     def key_variable_in_use(self) -> str | None:
@@ -81,7 +85,8 @@ class Provider:
     def price(self, model: str, given: Price | None) -> Price | ListPrice:
         """The price that the user gave, or else the model's published price."""
         if given is None:
-            return ListPrice(self.price_list, model) if self.key_variables else Price(0, 0)
+            listed = model.removeprefix("models/")  # Google shows its models' names with this in front.
+            return ListPrice(self.price_list, listed) if self.key_variables else Price(0, 0)
         if not isinstance(given, Price):
             raise TypeError(f"price is a Price(input, output) in dollars per million tokens, not {given!r}.")
         return given
@@ -132,6 +137,7 @@ def _read_ollama_host(value: str) -> str:
     return value.rstrip("/").removesuffix("/v1") + "/v1"
 
 
+_REASONING_GPTS = r"gpt-(5\.[1-9]|[6-9])"  # Those whose reasoning can be turned off.
 LOCAL = Provider(
     name="local",
     wire=_chat,
@@ -147,6 +153,7 @@ LOCAL = Provider(
 _ROWS = (
     Provider(
         name="openai",
+        telemetry_name_elsewhere="openai_compatible",
         tools_with_output=True,
         wire=_responses,
         url="https://api.openai.com/v1",
@@ -161,6 +168,7 @@ _ROWS = (
             file_types=(PDF, "text/"),
             fetches_files=True,
             provider_tools=("web_search", "code_execution"),
+            no_logprobs_with_reasoning=_REASONING_GPTS,
             gets_openai_account=True,
             caching=(GPT, AUTOMATIC),
             tpm_counts_output_limit=True,
@@ -168,6 +176,8 @@ _ROWS = (
     ),
     Provider(
         name="openai-chat",
+        telemetry_name="openai",
+        telemetry_name_elsewhere="openai_compatible",
         tools_with_output=True,
         output_stops_tools_elsewhere=True,
         wire=_chat,
@@ -183,6 +193,7 @@ _ROWS = (
             call_id_pattern=r"[!-~]{1,40}",
             file_types=(PDF,),
             provider_tools=("web_search",),
+            no_logprobs_with_reasoning=_REASONING_GPTS,
             no_reasoning_with_tools=("luna",),
             gets_openai_account=True,
             caching=(GPT, AUTOMATIC),
@@ -211,6 +222,7 @@ _ROWS = (
     ),
     Provider(
         name="moonshot",
+        telemetry_name="moonshot_ai",
         wire=_chat,
         url="https://api.moonshot.ai/v1",
         url_variable="MOONSHOT_BASE_URL",
@@ -222,6 +234,7 @@ _ROWS = (
     ),
     Provider(
         name="gemini",
+        telemetry_name="gcp.gemini",
         tools_with_output=True,
         older_models=("gemini-1", "gemini-2", "gemma"),
         wire=_gemini,
@@ -274,6 +287,7 @@ _ROWS = (
     ),
     Provider(
         name="mistral",
+        telemetry_name="mistral_ai",
         wire=_chat,
         url="https://api.mistral.ai/v1",
         key_variables=("MISTRAL_API_KEY",),
@@ -283,11 +297,13 @@ _ROWS = (
         quirks=Quirks(
             call_id_pattern=r"[A-Za-z0-9]{9}",
             seed_field="random_seed",
-            lacks=("stream_options", "logprobs"),
+            takes_names=False,
+            lacks=("stream_options", "logprobs", "repeated_roles"),
         ),
     ),
     Provider(
         name="xai",
+        telemetry_name="x_ai",
         wire=_chat,
         url="https://api.x.ai/v1",
         key_variables=("XAI_API_KEY",),
@@ -313,6 +329,7 @@ _ROWS = (
         price_list="fireworks",
         default_model="accounts/fireworks/models/kimi-k3",
         has_embeddings=True,
+        quirks=Quirks(lacks=("output_with_tools",)),
     ),
     Provider(
         name="cerebras",
