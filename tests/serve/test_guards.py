@@ -194,6 +194,7 @@ async def test_a_body_as_an_editor_saves_it_is_read():
     )
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # On trio, the client leaves the body unclosed.
 @pytest.mark.parametrize(("path", "field"), [(CHAT, "error"), ("/mcp", "jsonrpc")])
 async def test_a_body_past_the_limit_is_refused_without_reading_it_all(path, field):
     megabytes = 0
