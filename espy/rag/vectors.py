@@ -91,8 +91,8 @@ class Matrix:
 
 def _products(rows: NDArray[Any], wanted: NDArray[np.bool_], query: NDArray[Any]) -> list[NDArray[Any]]:
     """Compare the wanted rows with the query, in whichever way is cheapest."""
-    runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
-    count = np.count_nonzero(wanted)
+    runs = np.flatnonzero(np.diff(np.pad(wanted, 1))).reshape(-1, 2)
+    count = int(np.count_nonzero(wanted))
     in_runs = count + len(runs) * _COST_OF_A_CALL
     copied = count * _COST_OF_A_COPY
     if in_runs <= min(copied, len(rows)):
