@@ -75,7 +75,8 @@ async def test_it_says_so_when_nothing_beats_the_baseline(run):
 @asyncio_only
 async def test_it_stops_when_too_few_items_are_wrong_for_a_rival_to_win(run):
     def slipping(request):
-        return "tool" if request.messages[-1].text == "raven n83" else copying(request)
+        *examples, asked = [message.text for message in request.messages]
+        return label_of(asked) if examples and asked != "raven n83" else "tool"
 
     tuned = await run(Model(slipping), budget=Budget(requests=400))
     assert 0.9 <= tuned.trials[tuned.best].score < 1
