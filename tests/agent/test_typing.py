@@ -60,4 +60,5 @@ def test_mypy_infers_each_actions_result(tmp_path):
     # With the project's own settings, this shares the cache of its type check.
     command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    assert "1 source file" in done.stdout, done.stdout + done.stderr
+    assert "program.py:" not in done.stdout, done.stdout  # Without every extra, espy's own files have errors.

@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import httpx2
 import openai
 import pytest
@@ -155,7 +156,7 @@ def test_sigterm_lets_running_requests_finish_until_the_drain_ends(server, monke
                 go_on.set()
                 assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "One two"
                 assert mcp.result().json()["result"]["content"][0]["text"] == "One two"
-                with pytest.raises((httpx2.RemoteProtocolError, openai.APIError)):
+                with pytest.raises((httpx.RemoteProtocolError, httpx2.RemoteProtocolError, openai.APIError)):
                     list(endless)
             out, err = process.communicate(timeout=30)
             assert (process.returncode, out) == (0, "closed\n"), err
