@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from espy.cli import worker
@@ -37,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
     from espy.batch.progress import say
 
     worker.check_temporal_arguments(args)
+    if args.temporal is not None and args.cache:
+        raise ValueError("With --temporal the workers make the calls. Give --cache to them.")
     limits = {"usd": args.budget_usd, "tokens": args.budget_tokens, "requests": args.budget_requests}
     options = {
         "budget": Budget(**limits) if any(limit is not None for limit in limits.values()) else None,
@@ -55,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         job = _submit(name, args, options)
     try:
-        summary = asyncio.run(job)
+        with closing(job), worker.cache_of(args):
+            summary = asyncio.run(job)
     except KeyboardInterrupt:
         say("stopped; the same command carries on")
         raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from espy.cli.targets import load_model, load_object
@@ -23,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_shared_arguments(parser: argparse.ArgumentParser, *, needs_temporal: bool) -> None:
     """The arguments that `espy batch` has too."""
     parser.add_argument("action", metavar="FILE.py:NAME", help="an `async def solve(agent, item)`")
+    parser.add_argument(
+        "--cache", metavar="PATH", help="reuse the model replies in this file, and add to them"
+    )
     add_agent_arguments(parser)
     add_temporal_arguments(parser, required=needs_temporal)
 
@@ -50,6 +54,12 @@ def check_temporal_arguments(args: argparse.Namespace) -> None:
         raise ValueError("With --temporal the workers have the agent. Give -m, --agent and --system to them.")
     if args.temporal is None and (args.namespace or args.task_queue or args.tls is not None):
         raise ValueError("--namespace, --task-queue and --tls need --temporal HOST:PORT.")
+
+
+def cache_of(args: argparse.Namespace) -> AbstractContextManager[None]:
+    from espy import cache
+
+    return cache(args.cache) if args.cache else nullcontext()
 
 
 def load_action(args: argparse.Namespace) -> tuple[Any, str]:
@@ -113,5 +123,6 @@ def run(args: argparse.Namespace) -> int:
                 name=name,
             )
 
-    asyncio.run(serve())
+    with cache_of(args):
+        asyncio.run(serve())
     return 0

@@ -113,6 +113,7 @@ async def test_a_loaded_agent_sends_what_the_original_would(server, tmp_path, wi
 
     agent.save(path := tmp_path / "agent.json")
     loaded = Agent.load(path, model=server.model(wire), tools=[look])
+    agent.model = server.model(wire)  # A model marks for the prompt cache what it has sent before.
 
     assert (list(loaded.messages), loaded.usage, loaded.name) == (list(agent.messages), agent.usage, "viewer")
     assert loaded.messages[1].reasoning == "Better look first."
@@ -192,7 +193,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "espy-agent", "version": 2}', "version 2 agent, from a newer espy"),
+        ('{"format": "espy-agent", "version": 3}', "version 3 agent, from a newer espy"),
         ('{"format":"espy-journal","version":1}\n{}\n', "It is an espy journal"),
     ],
 )

@@ -41,6 +41,15 @@ def test_the_same_command_resumes_after_a_kill(server, tmp_path):
     assert "already has 10 of 30 rows" in run.said()
 
 
+def test_a_second_job_is_answered_from_the_cache(espy, server, tmp_path):
+    assert espy(*COMMAND, "--cache", "replies.db")[0] == 0
+    paid = len(server.requests)
+
+    assert espy(*COMMAND[:-1], "again.jsonl", "--cache", "replies.db")[0] == 0
+    assert len(server.requests) == paid
+    assert rows(tmp_path / "again.jsonl") == rows(tmp_path / "out.jsonl")
+
+
 def test_a_terminal_shows_a_bar(espy, server, tmp_path):
     pexpect = pytest.importorskip("pexpect")
     server.respond = lambda request: Reply("fine", delay=0.3)
