@@ -30,12 +30,14 @@ class Stored:
 
     Attributes:
         revision: A number that changes at every write.
-        size: The bytes of the messages that were read or written for it, which bounds a cache of it.
+        decoded: The messages that were read or written for it, by their stored bytes.
+        size: The sum of those bytes, which bounds a cache of it.
     """
 
     revision: int
     spans: list[Span]
     kept: Kept
+    decoded: dict[bytes, Message]
     size: int
 
 
@@ -61,9 +63,11 @@ def read(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
     )
     if len(bodies) != sum(span.stop - span.start for span in spans):
         raise ValueError("some of its messages are missing")
-    messages = [restore_message(unpack(body)) for (body,) in bodies]
+    seen = known.decoded if known else {}  # Decoding takes far longer than reading.
+    decoded = {body: seen.get(body) or restore_message(unpack(body)) for (body,) in bodies}
+    messages = [decoded[body] for (body,) in bodies]
     kept = Kept(messages, state["waiting"], Usage.from_dict(state["usage"]))
-    return Stored(revision, spans, kept, sum(len(body) for (body,) in bodies))
+    return Stored(revision, spans, kept, decoded, sum(map(len, decoded)))
 
 
 def write(sql: Connection, key: bytes, kept: Kept, known: Stored | None) -> Stored:
@@ -73,7 +77,7 @@ def write(sql: Connection, key: bytes, kept: Kept, known: Stored | None) -> Stor
     if known is None or known.revision != revision:
         # It is new, or else a write went through although its connection broke before saying so.
         _drop_spans(sql, log)
-        known = Stored(0, [], Kept([], [], Usage()), 0)
+        known = Stored(0, [], Kept([], [], Usage()), {}, 0)
 
     same = _count_same(known.kept.messages, kept.messages)
     head, old_tail = _split(known.spans, same)
@@ -87,14 +91,16 @@ def write(sql: Connection, key: bytes, kept: Kept, known: Stored | None) -> Stor
     for message, span in zip(kept.messages[same:], reused, strict=True):
         if span is None:
             span = Span(log, end + len(added), end + len(added) + 1)
-            added.append((log, span.start, pack(dump_message(message))))
+            body = pack(dump_message(message))
+            added.append((log, span.start, body))
+            known.decoded[body] = message
         tail.append(span)
     sql.run_many("INSERT INTO espy_messages VALUES (?, ?, ?)", added)
 
     spans = _joined([*head, *tail])
     _write_spans(sql, log, known.spans, spans)
     size = known.size + sum(len(body) for _, _, body in added)
-    return Stored(_write_state(sql, key, log, kept), spans, kept, size)
+    return Stored(_write_state(sql, key, log, kept), spans, kept, known.decoded, size)
 
 
 def branch(sql: Connection, key: bytes, new_key: bytes) -> None:
