@@ -73,13 +73,15 @@ async def turns(address):
     agent = Agent(None, Prose(40))
     for number in (10, 1000):
         async with store.open(f"before {number}", agent) as chat:
-            for _ in range(number - 2):
+            for _ in range(number - 3):
                 await chat.ask(agent.model.write())
     costs = {}
     for repeat in range(60):
         for number in (10, 1000):
             id = f"{number} {repeat}"
             await store.branch(f"before {number}", id)
+            await turn(other_worker, id, agent)
+            cold = time.process_time()
             await turn(store, id, agent)
             began = time.process_time()
             async with store.open(id, agent) as chat:
@@ -92,6 +94,7 @@ async def turns(address):
                 "ask and write": written - opened,
                 "open, ask, write and close": closed - began,
                 "the same, after another worker's turn": time.process_time() - closed,
+                "the same, in a process that has not had it": began - cold,
             }
             for what, seconds in measured.items():
                 costs.setdefault(what, {}).setdefault(number, []).append(seconds * 1000)

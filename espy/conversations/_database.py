@@ -183,7 +183,8 @@ async def in_thread(work: Callable[[], T]) -> T:
         limiter = anyio.CapacityLimiter(16)
         _threads.set(limiter)
     with anyio.CancelScope(shield=True):
-        return await anyio.to_thread.run_sync(work, limiter=limiter)
+        result = await anyio.to_thread.run_sync(work, limiter=limiter)
+    return result
 
 
 def new_number() -> int:

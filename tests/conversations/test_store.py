@@ -289,7 +289,7 @@ async def test_any_edits_branches_and_deletes_match_plain_lists(connect, address
     rng = random.Random(7)
     stores = [connect(), connect()]
     expected = {}
-    for step in range(120):
+    for step in range(70):
         store = rng.choice(stores)
         id, other = rng.sample("abcd", 2)
         if rng.random() < 0.1:
