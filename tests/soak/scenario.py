@@ -19,7 +19,7 @@ import espy
 from espy import Agent, Budget, BudgetError, Event, Message, ModelEnd, ProviderError, ToolCall, ToolStart
 from espy.batch import run_batch
 from espy.conversations import Conversations
-from espy.flows import SelfConsistency, TreeOfThought, fan_out
+from espy.flows import BestOfN, Refine, SelfConsistency, TreeOfThought, fan_out
 from espy.memory import Forget, Summarize, Window
 from espy.observe import Trace
 from espy.rag import Index, Retrieve
@@ -51,7 +51,7 @@ class Plan:
         return cls(
             driver=chance.choice(["batch", "batch", "fan_out", "queue", "shared"]),
             memory=chance.choice(["none", "forget", "window", "summarize", "summarize"]),
-            flow=chance.choice(["none", "vote", "tree"]),
+            flow=chance.choice(["none", "vote", "tree", "best_of_refined"]),
             retrieval=chance.random() < 0.3,
             streams=chance.random() < 0.5,
             cache=chance.random() < 0.2,
@@ -176,6 +176,11 @@ class Life:
         judge.tools = []
         if self.plan.flow == "vote":
             await judge.do_action(SelfConsistency(3), prompt="Was that right?")
+        if self.plan.flow == "best_of_refined":
+            refine = Refine(lambda fork, text: "Again." if text[5] < "8" else None, rounds=2)
+            await judge.do_action(
+                BestOfN(2, lambda fork, text: ord(text[5]), action=refine), prompt="Say it well."
+            )
         if self.plan.flow == "tree":
             await judge.do_action(TreeOfThought(propose, score, depth=2), "Think.")
         return order
