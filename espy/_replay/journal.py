@@ -77,6 +77,11 @@ class Journal(PlacingWrapper):
                 path=self.book.path,
             )
         super().run_began(run)
+        if isinstance(run, ModelStep) and not self.book.was_empty:
+            self._order.expect(run)
+
+    def request_made(self, call: ModelStep, request: Request) -> None:
+        self._order.arrived(call)
 
     def is_fatal(self, error: BaseException) -> bool:
         return isinstance(error, StorageError) and self.book.broken
@@ -86,6 +91,7 @@ class Journal(PlacingWrapper):
         entry = self.book.get(kind, key)
         assert entry is not None
         self.book.unmet.meet_inside(key)
+        self._order.arrived(run)
         with self._guard.busy():
             await self._order.take_turn(self.book.number_of(kind, key))
         if run is not None:

@@ -6,15 +6,19 @@ Forks that share an agent, or take jobs from one queue, build their requests fro
 from __future__ import annotations
 
 import threading
+import time
 from collections import defaultdict
+from weakref import WeakSet
 
 import anyio
 
-from espy._concurrency import Waiter
+from espy._concurrency import LOCK, Waiter
+from espy._engine.context import Run
 
 _QUIET_ROUNDS = (
     20  # Rounds of the event loop. A fork gets from one replayed step to the next in two or three.
 )
+_LISTENERS_WAIT = 2.0  # Seconds that a step waits for another call's listeners, such as a search, to end.
 
 
 class ReplayOrder:
@@ -26,6 +30,18 @@ class ReplayOrder:
         self._replays_when_quiet = -1
         # The steps that wait, on each thread. One thread's loop may be blocked until another's has ended.
         self._queues: defaultdict[int, dict[int, Waiter]] = defaultdict(dict)
+        self._preparing: WeakSet[Run] = WeakSet()
+
+    def expect(self, call: Run) -> None:
+        """A model call has begun. Its listeners may take real time before it turns up with its request."""
+        with LOCK:
+            self._preparing.add(call)
+
+    def arrived(self, run: Run | None) -> None:
+        """`run` has turned up, so neither it nor the calls whose listeners made it are waited for."""
+        with LOCK:
+            for each in run.lineage() if run and self._preparing else ():
+                self._preparing.discard(each)
 
     async def take_turn(self, number: int) -> None:
         queue = self._queues[threading.get_ident()]
@@ -36,7 +52,9 @@ class ReplayOrder:
                 if number != min(queue):
                     queue[number] = Waiter()
                     await queue[number].wait()
-                elif await self._stays_quiet() and number == min(queue):
+                elif await self._wait_for_listeners():
+                    continue
+                elif await self._stays_quiet() and number == min(queue) and not self._is_preparing():
                     break  # The steps before it are not coming.
         finally:
             del queue[number]
@@ -51,6 +69,23 @@ class ReplayOrder:
         while queue or self._replays != self._replays_when_quiet:
             if await self._stays_quiet():
                 self._replays_when_quiet = self._replays
+
+    def _is_preparing(self) -> bool:
+        with LOCK:
+            return any(not call.ended for call in self._preparing)
+
+    async def _wait_for_listeners(self) -> bool:
+        """Wait while calls are in their listeners and no step goes ahead. Returns whether there were any."""
+        if not self._is_preparing():
+            return False
+        replays = self._replays
+        deadline = time.monotonic() + _LISTENERS_WAIT
+        while self._is_preparing() and replays == self._replays:
+            if time.monotonic() > deadline:  # They may be streams that nobody has begun to read.
+                with LOCK:
+                    self._preparing.clear()
+            await anyio.sleep(0.001)
+        return True
 
     async def _stays_quiet(self) -> bool:
         before = self._replays

@@ -43,7 +43,6 @@ class Exchange:
         self._endpoint = endpoint
         self._model = model
         self._pool: Pool | None = None
-        self._may_be_sent = endpoint.borrowed  # The user's own client does not say when it sends.
         self._response: httpx2.Response | None = None
         self.on_output: Callable[[], None] | None = None
         """A function to call once, when the model's first output has come."""
@@ -65,13 +64,16 @@ class Exchange:
 
     async def send(self, path: str, body: bytes) -> str:
         """Send the request, and return the response's content type."""
-        token = ON_SENT.set(self._note_sent)
+        # A timer may keep a copy of this context, so what is put in it must not refer to the model.
+        sent: list[bool] = []
+        token = ON_SENT.set(lambda: sent.append(True))
         try:
             # Interim responses, or an error's body that trickles in, would keep resetting the socket's timer.
             with anyio.move_on_after(2 * self._endpoint.timeout):
                 self._response = await self._endpoint.post(path, body)
         except BaseException as error:  # On trio, a cancelled connection attempt raises a group.
-            if not (self._may_be_sent or isinstance(error, Exception)):
+            # The user's own client does not say when it sends.
+            if not (sent or self._endpoint.borrowed or isinstance(error, Exception)):
                 mark_unsent(error)
             raise
         finally:
@@ -80,9 +82,6 @@ class Exchange:
             raise failures.stalled(self._endpoint.origin)
         content_type: str = self._response.headers.get("content-type", "")
         return content_type.lower()
-
-    def _note_sent(self) -> None:
-        self._may_be_sent = True
 
     async def json(self) -> Any:
         """Read the whole body, and parse it."""

@@ -6,7 +6,7 @@ import time
 import anyio
 import pytest
 
-from espy import Agent, Budget, Message, ReplayError, ToolCall, ToolStart, journal, recorded, tool
+from espy import Agent, Budget, Message, ModelStart, ReplayError, ToolCall, ToolStart, journal, recorded, tool
 from espy.flows import fan_out
 from espy.memory import Summarize
 from espy.testing import ScriptedModel
@@ -125,7 +125,11 @@ async def test_a_branch_waits_for_the_one_that_is_slow_to_reach_its_record(till)
     assert till.paid == ["ann", "bob"]
 
 
-async def test_forks_that_share_an_agent_replay_in_their_recorded_order(till):
+@pytest.mark.parametrize("searching", [0, 0.01])
+async def test_forks_that_share_an_agent_replay_in_their_recorded_order(till, searching):
+    async def search(event):
+        await anyio.sleep(searching if "bob" in event.messages[-1].text else 0)
+
     async def run():
         cashier = till.agent(slow="ann")
 
@@ -133,7 +137,9 @@ async def test_forks_that_share_an_agent_replay_in_their_recorded_order(till):
             await fork.ask(f"Check {who}")
             return await cashier.ask(f"Pay {who}")
 
-        return await fan_out(till.agent("Check.", slow="ann"), handle, ["ann", "bob", "cy"])
+        return await fan_out(
+            till.agent("Check.", slow="ann", listeners=[(ModelStart, search)]), handle, ["ann", "bob", "cy"]
+        )
 
     with journal(till.store):
         first = await run()

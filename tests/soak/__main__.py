@@ -6,6 +6,7 @@ if any broke.
 
 import http.server
 import json
+import logging
 import os
 import random
 import signal
@@ -73,7 +74,9 @@ def broken_promises(plan, folder, kills, log):
         # A run that has changed pays for its new requests as well, and may stop.
         if log["answered"] > plan.requests:
             yield f"{log['answered']} requests were answered under a budget of {plan.requests}"
-        yield from (line for line in log if line.startswith("stopped"))
+        # A failed call is tried again, which can change the order in which forks get a shared agent.
+        if not (plan.driver == "shared" and plan.failures):
+            yield from (line for line in log if line.startswith("stopped"))
         if b"ReplayError" in stored.get(folder / "rows.jsonl", b""):
             yield "an item stopped with a ReplayError"
     if not (plan.failures or any(line.startswith(("exhausted", "stopped")) for line in log)):
@@ -85,6 +88,7 @@ def broken_promises(plan, folder, kills, log):
 
 def main(first, last):
     warnings.simplefilter("ignore")
+    logging.disable()  # The scenario makes tools fail on purpose.
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing)
     server_process = in_child(server.serve_forever)
     totals = Counter()
@@ -102,7 +106,11 @@ def main(first, last):
             for problem in problems:
                 print(f"seed {seed}: {problem}\n  {plan}", flush=True)
             totals.update(runs=1, kills=kills, effects=sum(log[effect] for effect in EFFECTS))
-            totals.update(exhausted=log["exhausted"], broken=len(problems))
+            totals.update(
+                exhausted=log["exhausted"],
+                stopped=sum(line.startswith("stopped") for line in log),
+                broken=len(problems),
+            )
     finally:
         os.kill(server_process, signal.SIGKILL)
         server.server_close()
