@@ -90,6 +90,7 @@ def main(first, last):
     warnings.simplefilter("ignore")
     logging.disable()  # The scenario makes tools fail on purpose.
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing)
+    server.handle_error = lambda *_: None  # Its clients are killed in the middle of requests.
     server_process = in_child(server.serve_forever)
     totals = Counter()
     try:
