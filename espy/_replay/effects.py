@@ -77,6 +77,9 @@ class UnmetEffects:
 
     # Running
 
+    def any_left(self) -> bool:
+        return any(self._by_tool.values())
+
     def of_tool(self, tool: str) -> list[Effect]:
         return list(self._by_tool[tool].values())
 

@@ -128,8 +128,12 @@ class Journal(PlacingWrapper):
             raise self.book.no_record(f"a reply to {records.describe_request(request)}")
         if entry is None:
             self._guard.note_new_request(call, request)
-        if call.budgets and not self.book.was_empty:
-            await self._order.let_replays_finish()  # Or this call could spend what those forks have spent.
+        # A new call must not overtake the forks that are replaying. It could spend what they have spent, or
+        # get a shared agent before them.
+        if self.book.unmet.any_left():
+            await self._order.let_listeners_and_replays_finish()
+        elif call.budgets and not self.book.was_empty:
+            await self._order.let_replays_finish()
         with self._guard.busy(call):
             async with aclosing(self._record_call(call, stem, key, inner())) as items:
                 async for item in items:

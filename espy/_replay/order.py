@@ -70,6 +70,15 @@ class ReplayOrder:
             if await self._stays_quiet():
                 self._replays_when_quiet = self._replays
 
+    async def let_listeners_and_replays_finish(self) -> None:
+        """Also wait for the calls that are in their listeners, since those may be about to replay."""
+        while True:
+            before = self._replays
+            await self._wait_for_listeners()
+            await self.let_replays_finish()
+            if before == self._replays:
+                return
+
     def _is_preparing(self) -> bool:
         with LOCK:
             return any(not call.ended for call in self._preparing)

@@ -148,6 +148,22 @@ async def test_forks_that_share_an_agent_replay_in_their_recorded_order(till, se
     assert sorted(till.paid) == ["ann", "bob", "cy"]
 
 
+async def test_a_new_call_does_not_overtake_a_fork_that_is_still_searching(till):
+    async def search(event):
+        await anyio.sleep(0.03 if "bob" in event.messages[-1].text else 0)
+
+    for people in (["bob"], ["bob", "ann"]):
+        cashier = till.agent()
+
+        async def handle(fork, who, cashier=cashier):
+            await fork.ask(f"Check {who}")
+            await cashier.ask(f"Pay {who}")
+
+        with journal(till.store):
+            await fan_out(till.agent("Check.", listeners=[(ModelStart, search)]), handle, people)
+    assert till.paid == ["bob", "ann"]
+
+
 async def test_workers_that_take_jobs_from_a_queue_pay_once(till):
     for slow in ("ann", "bob", "cy"):
         jobs = iter(["ann", "bob", "cy", "di"])
