@@ -247,7 +247,9 @@ class Life:
                 self.log("exhausted")
             except espy.ReplayError as error:
                 self.log("stopped", error)
-        if self.budget.spent.requests > self.plan.requests:
+        # A resumed batch charges its budget for earlier cache hits too. Its real requests are still checked.
+        counts_hits = self.plan.driver == "batch" and self.plan.cache
+        if self.budget.spent.requests > self.plan.requests and not counts_hits:
             self.log("overspent", "requests")
         await self.check_nothing_is_held()
 
