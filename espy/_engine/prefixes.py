@@ -7,7 +7,6 @@ provider has cached. A wrong guess costs money or a short wait, and never change
 
 from __future__ import annotations
 
-import os
 import time
 import weakref
 from collections import OrderedDict
@@ -18,7 +17,7 @@ from typing import Any
 import anyio
 import attrs
 
-from espy._concurrency import LOCK, Waiter
+from espy._concurrency import LOCK, Waiter, in_forked_child
 from espy._engine.context import Meter, Run
 from espy._engine.state import forks_part_after
 from espy._engine.turn_lock import BLOCKED_THREADS
@@ -67,9 +66,8 @@ _tables: weakref.WeakKeyDictionary[CompletionModel, _Table] = weakref.WeakKeyDic
 # By an agent's meter, which lasts as long as the agent: its latest long history, and that one's digests.
 _History = tuple[tuple[Message, ...], tuple[int, ...]]
 _histories: weakref.WeakKeyDictionary[Meter, _History] = weakref.WeakKeyDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_histories.clear)
-    os.register_at_fork(after_in_child=_tables.clear)
+in_forked_child(_histories.clear)
+in_forked_child(_tables.clear)
 
 
 def place_of(call: Run, model: object, request: Request) -> Place | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import attrs
 
-from espy._engine.context import Host, Meter, current
+from espy._engine.context import Host, Meter, Run, current
 from espy._values.request import Model, Request
 
 
@@ -29,14 +29,13 @@ def offset_for_fork(parent: Host) -> int:
     run = current()
     # A sub-agent that each sample calls must differ between the samples too.
     around = run.host.seed_offset if run else 0
-    number = _next_number(parent)
+    number = _next_number(parent, run)
     if not (number or parent.seed_offset or around):
         return 0
     return zlib.crc32(b"%d %d %d %d" % (around, parent.seed_offset, len(parent.ancestors), number))
 
 
-def _next_number(parent: Host) -> int:
-    run = current()
+def _next_number(parent: Host, run: Run | None) -> int:
     if run is not None and run.action is not None:
         made = run.action.forks_made
         number = made.get(parent, 0)

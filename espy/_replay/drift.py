@@ -74,7 +74,7 @@ class DriftGuard:
         """The key that `key_for` would give now, if it did not have to wait."""
         if self._has_own_record(own_key) or not self._is_guarded(run):
             return own_key
-        same = self._same_call(run)
+        same = self._same_call(run, self._unmet(run))
         return own_key if same is None else same.key
 
     async def key_for(self, run: ToolStep, stem: str) -> str:
@@ -112,19 +112,19 @@ class DriftGuard:
             finished |= unmet.finished_in(agent.messages)
         return [effect for effect in unmet.of_tool(run.call.name) if effect.key not in finished]
 
-    def _same_call(self, run: ToolStep) -> Effect | None:
+    def _same_call(self, run: ToolStep, unmet: list[Effect]) -> Effect | None:
         if self.missing_change:  # The agent is not as it was, so the run must not go on as if it were.
             return None
         intent = _intent_of(run)
-        return next((effect for effect in self._unmet(run) if effect.intent == intent), None)
+        return next((effect for effect in unmet if effect.intent == intent), None)
 
     async def _find_or_refuse(self, run: ToolStep) -> Effect | None:
         """Other branches may still be on their way to the unmet records, so give them time first."""
         await self._order.let_replays_finish()
         waiting_since = time.monotonic()
         while True:
-            same = self._same_call(run)
             unmet = self._unmet(run)
+            same = self._same_call(run, unmet)
             if same is not None or not unmet or run.call.name in self._allow_new:
                 return same
             if self._has_waited_enough(run, unmet, waiting_since):

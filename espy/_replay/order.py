@@ -15,9 +15,8 @@ import anyio
 from espy._concurrency import LOCK, Waiter
 from espy._engine.context import Run
 
-_QUIET_ROUNDS = (
-    20  # Rounds of the event loop. A fork gets from one replayed step to the next in two or three.
-)
+# Rounds of the event loop. A fork gets from one replayed step to the next in two or three.
+_QUIET_ROUNDS = 20
 _LISTENERS_WAIT = 2.0  # Seconds that a step waits for another call's listeners, such as a search, to end.
 
 

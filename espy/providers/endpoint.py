@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
+from espy._concurrency import in_forked_child
 from espy._values.usage import REFUSED, Usage
 from espy.errors import AuthError, ProviderError
 from espy.providers.catalog import Provider
@@ -355,5 +356,4 @@ def _renew_lock() -> None:
     _client_lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+in_forked_child(_renew_lock)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 import weakref
 from collections import deque
@@ -14,7 +13,7 @@ import anyio
 import attrs
 from anyio.lowlevel import RunVar
 
-from espy._concurrency import LOCK
+from espy._concurrency import LOCK, in_forked_child
 from espy._values.request import Request
 from espy._values.tokens import size_of
 from espy._values.usage import Usage
@@ -129,5 +128,4 @@ class _Pace:
 
 
 _paces: weakref.WeakKeyDictionary[Rates, _Pace] = weakref.WeakKeyDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_paces.clear)
+in_forked_child(_paces.clear)

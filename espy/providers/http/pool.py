@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import os
 import sys
 import time
 import weakref
@@ -18,6 +17,7 @@ import httpcore2
 import httpx2
 import sniffio
 
+from espy._concurrency import in_forked_child
 from espy.providers.http.sockets import Connection, connector
 
 MAX_CONNECTIONS = 1000
@@ -294,5 +294,4 @@ def _start_afresh() -> None:
     _pools.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+in_forked_child(_start_afresh)

@@ -15,6 +15,7 @@ import httpcore2
 import httpx2
 import sniffio
 
+from espy._concurrency import in_forked_child
 from espy._proxies import THIS_COMPUTER, proxy_for
 from espy._values.usage import Usage
 from espy.errors import ProviderError
@@ -122,5 +123,4 @@ def _disown_all() -> None:
     _streams.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+in_forked_child(_disown_all)

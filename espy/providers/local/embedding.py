@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio.to_thread
 
+from espy._concurrency import in_forked_child
 from espy.errors import MissingExtraError, needs_extra
 from espy.providers.local import settings
 from espy.providers.local.source import load_error, locate
@@ -112,5 +113,4 @@ def _start_afresh() -> None:
     _encoders.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+in_forked_child(_start_afresh)

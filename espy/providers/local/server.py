@@ -13,6 +13,7 @@ from typing import IO, cast
 
 import anyio
 
+from espy._concurrency import in_forked_child
 from espy.errors import needs_extra
 from espy.providers.local import settings
 from espy.providers.local.source import load_error
@@ -121,5 +122,4 @@ def _disown_all() -> None:
         child.process.returncode = 0  # This stops Popen from waiting for it, or warning that it still runs.
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+in_forked_child(_disown_all)
