@@ -2,26 +2,29 @@ import gc
 import os
 import signal
 import sys
-from pathlib import Path
 
 import hypothesis  # noqa: F401  Importing it makes trio shuffle its tasks.
 import pytest
 from trio._core._run import _r as trio_random
+
+from tests import rounds
+from tests.data import SHARED
+from tests.forked import share_a_parent
 
 # Container images often turn the bytecode cache off. Every process that a test starts would then compile
 # espy and the SDKs again, which takes several times as long as the test.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
-pytest_plugins = ["tests.loopback"]
-
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+pytest_plugins = ["tests.loopback", "tests.scheduling"]
 
 
-def pytest_configure():
+def pytest_configure(config):
+    rounds.soaking = "not soak" not in config.option.markexpr
     # A shell's background job ignores Ctrl-C, and so would every process that the tests press it in.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000, 50)
+    share_a_parent()
 
 
 def pytest_collection_finish():
@@ -37,7 +40,7 @@ def _seeded_task_order(request):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of public test data, which lies beside the repository."""
+    """The folder of public test data."""
     if not (SHARED / "data").is_dir():
         pytest.skip("needs the public test data in ../shared/data")
     return SHARED

@@ -13,6 +13,7 @@ A request that the real API would reject gets a 400 and fails the test.
 
 import json
 import select
+import selectors
 import socket
 import socketserver
 import struct
@@ -104,6 +105,7 @@ def embed(text):
 
 class Server(socketserver.ThreadingTCPServer):
     request_queue_size = 2048
+    timeout = 0  # `handle_request` must not wait for a client that has gone again.
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Connection)
@@ -118,8 +120,17 @@ class Server(socketserver.ThreadingTCPServer):
         self.sockets = set()
         self.closing = threading.Event()
         self._queue = deque()
-        self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
+        self._waker, self._woken = socket.socketpair()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
         self._thread.start()
+
+    def _accept(self):
+        """Unlike `serve_forever`, this does not poll, so closing the server takes no time."""
+        with self._woken, selectors.DefaultSelector() as selector:
+            selector.register(self, selectors.EVENT_READ)
+            selector.register(self._woken, selectors.EVENT_READ)
+            while selector.select() and not self.closing.is_set():
+                self.handle_request()
 
     @property
     def open_connections(self):
@@ -205,12 +216,12 @@ class Server(socketserver.ThreadingTCPServer):
 
     def close(self):
         self.closing.set()
-        self.shutdown()
+        self._waker.close()
+        self._thread.join()
         for each in list(self.sockets):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
         self.server_close()
-        self._thread.join()
 
     def __exit__(self, *_):
         self.close()

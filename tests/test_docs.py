@@ -111,6 +111,7 @@ def test_the_api_reference_is_what_the_docstrings_say(run):
 @pytest.mark.real_model
 @pytest.mark.timeout(600)
 @pytest.mark.xdist_group("real_model")
+@pytest.mark.soak  # test_the_example_runs has the same program on the mock.
 def test_the_quickstart_answers_from_a_real_model_with_no_key(no_credentials):
     pytest.importorskip("xllamacpp", reason="needs the local extra")
     command = [sys.executable, ROOT / "examples/quickstart.py"]

@@ -22,6 +22,7 @@ from espy import (
     tool,
 )
 from tests.helpers import scripted, texts
+from tests.rounds import rounds
 
 WEATHER = (
     "weather(city!: string, unit: enum('C' | 'F'), days: integer, wind: bool) "
@@ -179,7 +180,7 @@ def test_notation_that_does_not_parse_gives_its_position(text, position):
         Function.parse(text)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=rounds(100, 300))
 @given(
     st.integers(0, len(WEATHER)),
     st.integers(0, 9),
@@ -202,7 +203,7 @@ JSON = st.recursive(
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=rounds(50, 150))
 @given(
     JSON.map(json.dumps)
     | st.text('{}[]",: \\u1e`\ud800')

@@ -27,6 +27,7 @@ from espy.flows import fan_out
 from espy.testing import ScriptedModel
 from tests.helpers import scripted, texts
 from tests.loopback import WIRES
+from tests.rounds import rounds
 
 
 async def add(a: int, b: int = 1) -> int:
@@ -265,7 +266,7 @@ WORDS = [
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=rounds(100, 300))
 @given(
     st.lists(st.sampled_from([*WORDS, *"{}[]()\"':,\\\0", '{"a":', "[" * 2000]) | st.text(max_size=3)).map(
         "".join

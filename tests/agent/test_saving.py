@@ -24,6 +24,7 @@ from espy import (
 from espy.testing import ScriptedModel
 from tests.loopback import KEY, WIRES
 from tests.mutating import mutated
+from tests.rounds import rounds
 
 SAMPLE = Path(__file__).parents[1] / "samples/agent-v1.json"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)
@@ -241,7 +242,7 @@ async def test_a_version_1_file_opens_and_goes_on(no_credentials, tmp_path, enco
     assert paid == ["cy"]
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=rounds(150, 400), deadline=None, database=None)
 @given(mutated(json.loads(SAMPLE.read_bytes())))
 def test_damaged_data_is_refused_or_loads_as_a_sound_agent(saved):
     try:

@@ -53,12 +53,22 @@ async def main() -> None:
     await local.do_action(count, "word")
     await agent.do_action(count, 3)  # type: ignore[arg-type]
 """
+# Reading these packages would take most of the time. Their types become Any, which fails an `assert_type`.
+UNREAD = "anthropic genai_prices gguf httpcore2 httpx httpx2 huggingface_hub mcp numpy openai opentelemetry"
+UNREAD += " pydantic pydantic_core pytest rich starlette temporalio trio _pytest"
+SETTINGS = f"""
+[mypy]
+strict = True
+cache_dir = .mypy_cache/program
+[mypy-{",".join(f"{name}.*" for name in UNREAD.split())}]
+follow_imports = skip
+"""
 
 
 def test_mypy_infers_each_actions_result(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    # With the project's own settings, this shares the cache of its type check.
-    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
+    (tmp_path / "mypy.ini").write_text(SETTINGS)
+    command = [sys.executable, "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "program.py"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "1 source file" in done.stdout, done.stdout + done.stderr
     assert "program.py:" not in done.stdout, done.stdout  # Without every extra, espy's own files have errors.

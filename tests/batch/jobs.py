@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.forked import start_python
 from tests.loopback import KEY
 
 FLOW = '''
@@ -64,11 +63,11 @@ def environment(server):
 @contextmanager
 def espy_process(folder, env, *arguments):
     """`espy ARGUMENTS`, whose `.said()` is its stderr so far."""
-    command = [sys.executable, "-c", "import sys, espy.cli; sys.exit(espy.cli.main())", *map(str, arguments)]
+    command = ["-c", "import sys, espy.cli; sys.exit(espy.cli.main())", *arguments]
     log = folder / f"{os.urandom(4).hex()}.log"
     with (
         log.open("w") as file,
-        subprocess.Popen(command, cwd=folder, env=os.environ | env, stderr=file) as run,
+        start_python(*command, cwd=folder, env=os.environ | env, stderr=file) as run,
     ):
         run.said = log.read_text
         try:

@@ -50,15 +50,16 @@ async def test_a_changed_input_is_noticed_before_the_first_row(agent, out):
 
 
 async def test_editing_the_input_during_a_run_changes_nothing(agent, out, tmp_path):
-    (source := tmp_path / "in.jsonl").write_text("1\n" * 5000)
+    padding = " " * 1000  # The file is far longer than a read buffer.
+    (source := tmp_path / "in.jsonl").write_text(f"1{padding}\n" * 300)
 
     async def edits(fork, item):
         if source.read_bytes()[:1] == b"1":
-            source.write_text("2\n" * 5000)
+            source.write_text(f"2{padding}\n" * 300)
         return item
 
     await run_batch(edits, source, out, agent=agent)
-    assert results(out) == [1] * 5000
+    assert results(out) == [1] * 300
 
 
 async def test_another_action_model_or_system_prompt_is_noticed(agent, out):

@@ -1,6 +1,7 @@
 """Fixtures that run the command against the loopback server, in a scratch folder."""
 
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from espy.cli import main
+from tests.forked import start_python
 from tests.loopback import KEY
 
-COMMAND = [sys.executable, "-m", "espy"]
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
 TOOLS = '''
 import time
@@ -98,5 +99,6 @@ def espy(home, capsys, monkeypatch):
 
 def detached(*argv, **options):
     """Start the command in a process that has no terminal."""
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*COMMAND, *argv], start_new_session=True, text=True, **pipes | options)
+    with open(os.devnull) as nothing:
+        streams = {"stdin": nothing, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return start_python("-m", "espy", *argv, **streams | options)

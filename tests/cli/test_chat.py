@@ -1,4 +1,3 @@
-import io
 import json
 import signal
 import threading
@@ -7,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from espy import Agent, Paused, ToolStart, tool
-from tests.cli.driving import COMMAND, PNG, paid
+from tests.cli.driving import PNG, paid
 from tests.loopback import KEY, STALL
 
 pexpect = pytest.importorskip("pexpect")
@@ -17,18 +16,19 @@ PROMPT, QUESTION, UP, LEFT = "> ", "? [y/N] ", "\x1b[A", "\x1b[D"
 @pytest.fixture
 def terminal(home):
     """Start the command on a pseudo-terminal of its own."""
+    from tests.cli.terminal import Terminal
+
     started = []
 
     def start(*argv, wait=PROMPT):
-        child = pexpect.spawn(COMMAND[0], [*COMMAND[1:], *argv], encoding="utf-8", timeout=60)
-        child.logfile_read = io.StringIO()
+        child = Terminal(*argv)
         started.append(child)
         child.expect_exact(wait)
         return child
 
     yield start
     for child in started:
-        child.close(force=True)
+        child.close()
         assert "Traceback" not in child.logfile_read.getvalue()
 
 

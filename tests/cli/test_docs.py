@@ -1,8 +1,6 @@
-import sys
-
-import pexpect
 import pytest
 
+from tests.cli.terminal import Terminal
 from tests.documents.making import write_pdf
 
 pytest.importorskip("pypdfium2", reason="needs the docs extra")
@@ -64,12 +62,11 @@ def test_a_chats_follow_up_is_searched_as_a_whole_question_that_is_not_shown(esp
 
 def test_a_terminal_gets_a_progress_bar(server, folder):
     server.reply("A week.")
-    child = pexpect.spawn(
-        sys.executable, ["-m", "espy", "ask", "refunds", *DOCS], encoding="utf-8", timeout=90
-    )
+    child = Terminal("ask", "refunds", *DOCS)
     shown = child.read()
+    status = child.wait()
     child.close()
-    assert child.exitstatus == 0 and "indexing" in shown and "2/2" in shown
+    assert status == 0 and "indexing" in shown and "2/2" in shown
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_eval_prints_a_table_gates_on_a_score_and_scores_again_for_nothing(espy,
     assert not any(KEY.encode() in path.read_bytes() for path in Path("runs").rglob("*.*") if path.is_file())
 
 
-def test_the_manuals_first_command_runs(espy, server):
+def test_eval_compares_the_three_flows_of_the_routing_example(espy, server):
     folder = Path(__file__).parents[2] / "examples/routing"
     server.respond = lambda _: json.dumps({"value": "billing"})
     flows = [f"{folder}/flows.py:{name}" for name in ("plain", "vote", "examples")]

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from espy.documents import DocumentError, Page, read_document
+from tests.data import SHARED
 from tests.documents.making import write_pdf, write_sheet, write_slides, write_word
 
 pytest.importorskip("pypdfium2", reason="needs the docs extra")
 
-PDFS = Path(__file__).resolve().parents[3] / "shared/data/pdf"
+PDFS = SHARED / "data/pdf"
 needs_pdfs = pytest.mark.skipif(not PDFS.exists(), reason="needs ../shared/data/pdf")
 MAKERS = {
     "pdf": lambda path: write_pdf(path, ["one", "two"]),

@@ -9,6 +9,7 @@ from espy import Agent, Budget, BudgetError, ModelEnd, ProviderError, journal
 from espy.flows import BestOfN, Cascade, Chain, Refine, SelfConsistency, TreeOfThought, fan_out
 from espy.testing import ScriptedModel
 from tests.flows.helpers import pick, shuffled_model
+from tests.rounds import rounds
 
 
 async def propose(fork, state):
@@ -89,7 +90,7 @@ async def outcome(flow, model, budget=None):
 @every_flow
 async def test_no_result_depends_on_which_reply_came_first(flow):
     seen = set()
-    for world in range(5):
+    for world in range(rounds(3, 5)):
         expected = await outcome(flow, shuffled_model(answers(world), seed=0))
         seen.add(repr(expected))
         for seed, budget in enumerate([None, Budget(concurrency=2), Budget(tokens=15_000)], 1):
@@ -99,7 +100,7 @@ async def test_no_result_depends_on_which_reply_came_first(flow):
 
 @every_flow
 async def test_a_cancelled_flow_rolls_back_and_leaves_its_budget_free(flow):
-    for world in range(4):
+    for world in range(rounds(2, 4)):
         expected = await outcome(flow, shuffled_model(answers(world), seed=0))
         budget = Budget(tokens=200_000, concurrency=2)
         agent = Agent(None, shuffled_model(answers(world), world), budget=budget)
@@ -115,7 +116,7 @@ async def test_a_cancelled_flow_rolls_back_and_leaves_its_budget_free(flow):
 @every_flow
 @pytest.mark.parametrize("requests", [None, 14])
 async def test_a_flow_replays_from_a_journal(flow, requests, tmp_path):
-    for world in range(3):
+    for world in range(rounds(2, 3)):
         path = tmp_path / f"{world}.journal"
         with journal(path):
             recorded = await outcome(flow, shuffled_model(answers(world), world), Budget(requests=requests))

@@ -40,6 +40,7 @@ async def test_beam_search_ends_on_the_authors_frontier(puzzles):
     assert (solved, len(puzzles)) == (35, 50)
 
 
+@pytest.mark.soak
 async def test_voting_over_the_logged_samples_solves_five(puzzles):
     solved = 0
     for puzzle in puzzles:

@@ -4,11 +4,11 @@ import json
 import re
 import threading
 from functools import cache, lru_cache
-from pathlib import Path
 
+from tests.data import SHARED
 from tests.providers import gemini
 
-SPEC = Path(__file__).resolve().parents[3] / "shared/data/openapi/openai.yaml"
+SPEC = SHARED / "data/openapi/openai.yaml"
 _BODIES = {
     "chat": "CreateChatCompletionRequest",
     "responses": "CreateResponse",
@@ -30,14 +30,16 @@ def problems(wire, body):
 
 def violations(name, value):
     """Each way in which `value` departs from the schema of this name in OpenAI's spec."""
-    return _violations(name, json.dumps(value))
+    return [f"{path}: {message}" for path, _, message in _violations(name, json.dumps(value))]
 
 
-@lru_cache(maxsize=2000)  # Many tests send the same body, and validating it is most of a request's cost.
+@lru_cache(maxsize=50_000)  # Validating is slow, and most parts of a body have been seen before.
 def _violations(name, text):
     with _loading:
         validator = _validator(name)
-    return [f"{error.json_path}: {error.message[:300]}" for error in validator.iter_errors(json.loads(text))]
+    return [
+        (each.json_path, each.path, each.message[:300]) for each in validator.iter_errors(json.loads(text))
+    ]
 
 
 @cache
@@ -62,11 +64,19 @@ def _as_json_schema(node):
 
 @cache
 def _validator(name):
-    from jsonschema import Draft202012Validator
+    return _validator_class()(_schemas()[name])
 
-    return Draft202012Validator(
-        {"$ref": f"#/components/schemas/{name}", "components": {"schemas": _schemas()}}
-    )
+
+@cache
+def _validator_class():
+    """One that follows a reference through the cache."""
+    from jsonschema import Draft202012Validator, ValidationError, validators
+
+    def reference(_validator, target, value, _schema):
+        for _, path, message in _violations(target.removeprefix("#/components/schemas/"), json.dumps(value)):
+            yield ValidationError(message, path=path)
+
+    return validators.extend(Draft202012Validator, {"$ref": reference})
 
 
 def _none(body):

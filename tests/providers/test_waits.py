@@ -170,7 +170,7 @@ class TestAForkedProcess:
         parent = threading.Thread(target=anyio.run, args=(stay_connected,))
         parent.start()
         connected.wait()
-        streams = list(sockets._streams)
+        streams = list(sockets.OPEN_STREAMS)
         outcome = in_a_forked_process(work)
         done.set()
         parent.join()

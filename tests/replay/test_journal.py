@@ -43,8 +43,10 @@ from espy import (
 )
 from espy.flows import SelfConsistency, TreeOfThought, fan_out
 from espy.testing import ScriptedModel
+from tests.forked import run_python
 from tests.loopback import KEY, STALL, WIRES
 from tests.mutating import mutated
+from tests.rounds import rounds
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "tests/samples/journal-v1.jsonl"
@@ -101,12 +103,13 @@ class Memory:
 
 
 def test_a_process_killed_at_random_repeats_nothing_and_ends_the_same(tmp_path):
-    kills = subprocess.check_output(
-        [sys.executable, "-m", "tests.journaled", tmp_path, "9"], cwd=ROOT
-    ).split()
+    seeds = rounds(5, 9)
+    done = run_python("-m", "tests.journaled", tmp_path, seeds, cwd=ROOT)
+    kills = done.stdout.split()
 
-    assert kills[0] == b"0"
-    assert sum(map(int, kills)) > 20
+    assert done.returncode == 0, done.stderr
+    assert kills[0] == "0"
+    assert sum(map(int, kills)) > 2.5 * (seeds - 1)
     for seed in range(len(kills)):
         log = (tmp_path / f"{seed}/log").read_text().splitlines()
         assert (tmp_path / f"{seed}/result").read_text() == (tmp_path / "0/result").read_text()
@@ -648,7 +651,7 @@ async def test_a_version_1_journal_replays(server):
     assert (paid, server.requests) == ([], [])
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=rounds(150, 400), deadline=None, database=None)
 @given(mutated([json.loads(line) for line in SAMPLE.read_text().splitlines()[1:]]))
 def test_damaged_records_open_or_are_refused_by_number(records):
     store = Memory(list(records))
@@ -679,7 +682,10 @@ def calling(*names):
         lambda agent: setattr(agent, "system", "You serve Ann."),
     ],
 )
-async def test_a_tool_that_changes_its_agent_makes_no_later_one_run_twice(path, change, repeatable):
+async def test_a_tool_that_changes_its_agent_makes_no_later_one_run_twice(
+    path, change, repeatable, monkeypatch
+):
+    monkeypatch.setattr("espy._replay.drift.PATIENCE", 0.05)
     paid = []
 
     @tool(repeatable=repeatable)

@@ -22,6 +22,7 @@ from espy import (
     tool,
 )
 from espy.providers.local import DEFAULT_CHAT, DEFAULT_EMBEDDING, serve
+from tests.loopback import WIRES
 from tests.providers.local.tiny import post, program
 
 pytestmark = [
@@ -31,6 +32,10 @@ pytestmark = [
     pytest.mark.usefixtures("extra"),
 ]
 both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+# A tool call takes the model seconds, and tests/providers/wires makes one on each wire.
+other_wires_in_the_soak = pytest.mark.parametrize(
+    "model", ["local", *(pytest.param(wire, marks=pytest.mark.soak) for wire in WIRES)], indirect=True
+)
 
 
 @pytest.fixture
@@ -38,7 +43,7 @@ def anyio_backend():
     return "asyncio"  # The model takes seconds, and the mock server covers each wire on trio too.
 
 
-@pytest.fixture(params=["local", "openai", "openai-chat", "anthropic"])
+@pytest.fixture(params=["local", *WIRES])
 async def model(request, extra):
     """The provider itself, then each wire pointed at its server."""
     if request.param == "local":
@@ -107,6 +112,7 @@ async def test_a_streamed_reply(model):
     assert agent.usage.output_tokens >= len(pieces)
 
 
+@other_wires_in_the_soak
 @pytest.mark.parametrize("streamed", [pytest.param(False, marks=pytest.mark.soak), True])
 async def test_a_tool_is_called_and_its_result_is_used(model, streamed):
     listeners = [(Token, lambda event: None)] if streamed else []
@@ -118,6 +124,7 @@ async def test_a_tool_is_called_and_its_result_is_used(model, streamed):
     assert "17" in answer
 
 
+@other_wires_in_the_soak
 async def test_a_call_that_max_tokens_cuts_off_is_refused(model):
     agent = Agent("You are terse.", model)
     agent.messages.push("What is the weather in Oslo?")
@@ -194,11 +201,8 @@ async def test_a_text_file_is_read_and_the_answer_has_logprobs():
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_calls_arguments_stream():
-    def weather(city: str) -> str:
-        """Get the weather in a city."""
-
     pieces = []
-    agent = Agent(None, local(), listeners=[(ToolArguments, pieces.append)])
+    agent = Agent("You are terse.", local(), listeners=[(ToolArguments, pieces.append)])
     agent.messages.push("What is the weather in Oslo?")
     [call] = (await agent.complete(tools=[weather], tool_choice="weather")).tool_calls
     assert json.loads("".join(piece.text for piece in pieces)) == call.args

@@ -22,9 +22,11 @@ def files_of(folder):
 
 
 @pytest.fixture
-def gguf(folder, cache):
-    serve_once(folder)
-    return next(cache.glob("*.gguf")).read_bytes()
+def gguf(folder, tmp_path):
+    from espy.providers.local.granite import convert
+
+    convert(CONFIG, folder, [folder / "model.safetensors"], tmp_path / "converted.gguf")
+    return (tmp_path / "converted.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["granite", "models/missing.gguf", "./a/b"])

@@ -12,6 +12,7 @@ from tests.providers.canned import NAMES, Canned
 from tests.providers.driving import HI
 from tests.providers.rendering import Reply, render, sse
 from tests.providers.rules import problems
+from tests.rounds import rounds
 
 REPLY = Reply("café au lait", [("add", {"a": 1}), ("ping", {})], reasoning="hmm")
 WORDS = st.sampled_from(
@@ -23,7 +24,11 @@ JUNK = st.recursive(
     max_leaves=3,
 )
 fuzz = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=rounds(25, 60),
+    suppress_health_check=list(HealthCheck),
 )
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from espy.toolkits import OpenAPIToolkit
+from tests.rounds import rounds
 from tests.toolkits.openapi.specs import UNUSED, dangling, posting, toolkit
 
 HEAD = "openapi: 3.0.3\npaths:\n  /boxes:\n    get:\n      parameters:\n"
@@ -235,7 +236,7 @@ def check_loads_or_is_refused(source):
     assert kit.tools[-1]("boxes")
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@settings(derandomize=True, max_examples=rounds(60, 200), deadline=None, database=None)
 @given(
     st.booleans(), st.lists(st.tuples(st.integers(0, 999), st.none() | WORDS, JUNK), min_size=1, max_size=4)
 )
@@ -250,7 +251,7 @@ def test_a_damaged_spec_gives_valid_schemas_or_a_refusal(swagger, edits):
     check_loads_or_is_refused(spec)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=rounds(50, 150), deadline=None, database=None)
 @given(
     st.lists(st.tuples(st.integers(0, 9999), st.text("&*a!<:-?[]{},'\"|#%\n \t\0é", max_size=4)), max_size=3)
 )
