@@ -14,6 +14,11 @@ def test_building_an_agent_loads_nothing_heavy():
         "numpy",
         "mcp",
         "trio",
+        "httptools",
+        # What the extras install.
+        *("bs4", "lxml", "mammoth", "markdownify", "openpyxl", "pypdfium2", "pptx"),
+        *("gguf", "huggingface_hub", "onnxruntime", "tokenizers", "xllamacpp"),
+        *("opentelemetry", "psycopg", "starlette", "uvicorn", "temporalio", "gepa", "trafilatura"),
     }
     program = (
         "import sys, espy, espy.flows, espy.memory, espy.observe, espy.testing, espy.toolkits\n"

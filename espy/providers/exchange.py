@@ -23,7 +23,6 @@ from espy.providers.wires.wire import Decoder
 MAX_REPLY_BYTES = 128 * 2**20
 _DRAIN_SECONDS = 0.5  # How long to wait for the end of a body after its last event.
 _KEEP_ALIVES = ("ping", "keepalive", "keep_alive", "heartbeat", "response.in_progress", "response.queued")
-_NETWORK_PACKAGES = {"httpx2", "httpx", "httpcore2", "h11", "openai", "anthropic", "ssl", "anyio"}
 
 
 class Exchange:
@@ -188,7 +187,7 @@ class Exchange:
             failure = failures.garbled(f"it has an unexpected shape ({type(error).__name__}: {error})")
         elif decoder is not None and isinstance(error_body, dict):
             failure = decoder.failure(error_body)  # The SDK found an error event in Bedrock's frames.
-        elif _is_network_error(error):
+        elif failures.is_network_error(error):
             failure = failures.broken(error, self._endpoint.origin, reading=response is not None)
             if not self._quotes_a_key(error):
                 failure.__cause__ = error
@@ -212,11 +211,6 @@ class Exchange:
         finally:
             if self._pool is not None:
                 self._pool.release()
-
-
-def _is_network_error(error: Exception) -> bool:
-    package = type(error).__module__.partition(".")[0]
-    return isinstance(error, OSError) or package in _NETWORK_PACKAGES
 
 
 def _feed(decoder: Decoder, events: list[bytes], texts: list[str]) -> bool:
@@ -253,8 +247,7 @@ def _blocks(response: httpx2.Response) -> Any:
     """An async generator of the body's bytes."""
     if BODY not in response.extensions:  # It came through the user's own client.
         return response.aiter_bytes()
-    # Skip the wrappers that httpx and the SDK put round the body. They cost time for each chunk,
-    # and Anthropic's leaves a generator open.
+    # Skip the wrappers that httpx and the SDK put round the body. Anthropic's leaves a generator open.
     body = response.extensions[BODY]
     response.stream = body
     if "content-encoding" in response.headers:

@@ -34,6 +34,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
 SHORTEN_THE_CONVERSATION = "Shorten the conversation, with espy.memory's Window or Summarize."
 
+_NETWORK_PACKAGES = {"httpx2", "httpx", "httpcore2", "h11", "openai", "anthropic", "ssl", "anyio"}
 _QUOTA = re.compile(r"insufficient_quota|exceeded_current_quota|billing_|spend_limit")
 # "You exceeded your current quota" is not here, because Google says that of a limit for each minute too.
 _NO_CREDIT = re.compile(
@@ -228,6 +229,11 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def is_network_error(error: Exception) -> bool:
+    package = type(error).__module__.partition(".")[0]
+    return isinstance(error, OSError) or package in _NETWORK_PACKAGES
 
 
 def broken(error: Exception, server: str, *, reading: bool) -> ProviderError:

@@ -26,7 +26,7 @@ from espy.toolkits.addresses import AddressGuard
 from espy.toolkits.limits import Limits, shorten
 from espy.toolkits.secrets import Secrets
 
-USER_AGENT = "espy-agents/0.1 (Python agent library)"
+USER_AGENT = "espy-agents/0.2 (Python agent library)"
 MAX_REDIRECTS = 10
 READING_METHODS = ("GET", "HEAD", "OPTIONS")
 _BINARY = r"image/(?!svg)|audio/|video/|font/|application/(pdf|g?zip)"

@@ -123,16 +123,19 @@ async def test_a_429_does_not_hold_up_a_later_model_at_the_same_memory_address()
     async def be_refused():
         model = ScriptedModel([RateLimitError("slow down", retryable=True, retry_after=100)])
         model.max_retries = 1
+        addresses.add(id(model))
         with pytest.raises(ActionTimeoutError):
             await Agent(None, model).ask("go", timeout=0.05)
 
+    addresses = set()
     async with anyio.create_task_group() as group:
         for _ in range(50):
             group.start_soon(be_refused)
     gc.collect()
 
     for model in [ScriptedModel(["ok"]) for _ in range(5000)]:
-        assert await Agent(None, model).ask("go", timeout=20) == "ok"
+        if id(model) in addresses:
+            assert await Agent(None, model).ask("go", timeout=20) == "ok"
 
 
 async def test_a_401_in_one_branch_comes_out_plain(server):

@@ -9,28 +9,23 @@ import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any, NamedTuple
 
 import anyio
-import httpcore2
 import httpx2
 import sniffio
 
 from espy._concurrency import in_forked_child
-from espy.providers.http.sockets import Connection, connector
+from espy.providers.failures import is_network_error
+from espy.providers.http.connecting import Connector
+from espy.providers.http.sockets import Connection
 
 MAX_CONNECTIONS = 1000
 MAX_ERROR_BYTES = 2**20
 IDLE_SECONDS = 30.0
 BODY = "espy.body"
 """The response extension that holds the body as it comes off the connection."""
-_BROKEN_BODY = (
-    httpcore2.NetworkError,
-    httpcore2.ProtocolError,
-    httpcore2.TimeoutException,
-    httpx2.DecodingError,
-)
 _SWEEP_SECONDS = 1.0
 _AT_ONCE = 32  # How many requests of a burst may start in one turn of the event loop.
 _pools: dict[tuple[Any, str], Pool] = {}
@@ -73,7 +68,7 @@ class Pool:
     def __init__(self, loop: Any, origin: str) -> None:
         self._loop = loop
         self._origin = origin
-        self._connect = connector(origin)
+        self._connector = Connector(origin)
         self._limit = _connection_limit()
         self._slots = anyio.Semaphore(self._limit, fast_acquire=True)
         self._gate = anyio.Semaphore(_AT_ONCE, fast_acquire=True)
@@ -140,46 +135,29 @@ class Pool:
         """Send on the most recently used idle connection, or on a new one."""
         if self._idle and time.monotonic() - self._idle[0].since > IDLE_SECONDS:
             await self.close_idle(_is_stale)
-        url = request.url
-        target = httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
-        sent = httpcore2.Request(
-            request.method,
-            target,
-            headers=request.headers.raw,
-            content=request.content,
-            extensions=request.extensions,
-        )
-        while self._idle:
-            connection = self._idle.pop().connection
-            # If the server has hung up in the meantime, httpcore2 before 2.17 says so here.
-            if connection.has_expired():
+        while True:
+            connection = self._idle.pop().connection if self._idle else self._connector.make()
+            self._open.add(connection)
+            try:
+                received = await connection.send(request)
+            except BaseException:
                 await self._close(connection)
-                continue
-            # Later versions raise this before they send anything.
-            with suppress(httpcore2.ConnectionNotAvailable):
-                return await self._send_on(connection, sent, user)
-        connection = self._connect(target.origin)
-        self._open.add(connection)
-        return await self._send_on(connection, sent, user)
-
-    async def _send_on(
-        self, connection: Connection, request: httpcore2.Request, user: Transport
-    ) -> httpx2.Response:
-        try:
-            response = await connection.handle_async_request(request)
-        except BaseException:
-            await self._close(connection)
-            raise
-        body = _Lease(response.stream, self, connection, user)
-        received = httpx2.Response(
-            response.status, headers=response.headers, stream=body, extensions={BODY: body}
+                raise
+            if received is not None:
+                break
+            await self._close(connection)  # The server had hung up on it, so try the next.
+        body = _Lease(received.body, self, connection, user)
+        response = httpx2.Response(
+            received.status, headers=received.headers, stream=body, extensions={BODY: body}
         )
-        return received if response.status < 300 else await _read_error(received)
+        return response if received.status < 300 else await _read_error(response)
 
     async def _close(self, connection: Connection) -> None:
-        with anyio.CancelScope(shield=True):
-            await connection.aclose()
-        self._open.discard(connection)
+        try:
+            with anyio.CancelScope(shield=True):
+                await connection.aclose()
+        finally:  # The shield does not stop asyncio's own `cancel`.
+            self._open.discard(connection)
 
     async def close_idle(self, unwanted: Callable[[_Idle], bool]) -> None:
         """Close the idle connections that `unwanted` picks."""
@@ -258,12 +236,14 @@ async def _read_error(response: httpx2.Response) -> httpx2.Response:
     content = bytearray()
     blocks: Any = response.aiter_bytes()
     try:
-        with suppress(*_BROKEN_BODY):
-            async with aclosing(blocks):
-                async for block in blocks:
-                    content += block
-                    if len(content) >= MAX_ERROR_BYTES:
-                        break
+        async with aclosing(blocks):
+            async for block in blocks:
+                content += block
+                if len(content) >= MAX_ERROR_BYTES:
+                    break
+    except Exception as error:
+        if not is_network_error(error):
+            raise
     finally:
         with anyio.CancelScope(shield=True):
             await response.aclose()

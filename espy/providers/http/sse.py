@@ -10,9 +10,6 @@ from espy.providers.failures import garbled, too_large
 
 MAX_EVENT_BYTES = 16 * 2**20
 DONE = {"type": "[DONE]"}
-# These are numbers, because `in` finds a number in bytes nine times as fast as it finds bytes.
-_CR = ord("\r")
-_LF = ord("\n")
 
 
 class Events:
@@ -25,7 +22,7 @@ class Events:
     def feed(self, block: bytes) -> list[bytes]:
         """The events that `block` completes."""
         # Turn every kind of line break into LF. A CRLF may be split between two blocks.
-        if self._after_cr or _CR in block:
+        if self._after_cr or b"\r" in block:
             block = block.removeprefix(b"\n") if self._after_cr else block
             self._after_cr = block.endswith(b"\r")
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -57,8 +54,6 @@ class Events:
 def parse(event: bytes) -> Any:
     """An event's JSON, `DONE` for the end marker of Chat Completions, or `None` if it has no data."""
     try:
-        if event.startswith(b"data: {") and _LF not in event:  # Most events are one line of data.
-            return from_json(event[6:])
         return _parse_fields(event)
     except ValueError as error:
         raise garbled(f"an event is not JSON ({error})") from None

@@ -222,15 +222,7 @@ class ChatDecoder(Decoder):
         if choice.get("logprobs"):
             self._take_logprobs(choice)
         delta = choice.get("delta")
-        if not delta:
-            return ""
-        text = delta.get("content")
-        if len(delta) > 1 or type(text) is not str:
-            return self._take(delta, streamed=True)
-        # Most events hold only text, and take this quicker path.
-        if text:
-            self._text.append(text)
-        return text
+        return self._take(delta, streamed=True) if delta else ""
 
     def whole(self, body: Any) -> None:
         self._count(body.get("usage"))
