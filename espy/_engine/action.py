@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from espy._agent.agent import Agent
 
 _NO_AROUND = (
-    "An `around` listener cannot wrap a stream. Use io_completion, with a Token listener for the text."
+    "An `around` listener cannot wrap a stream. Use ask_stream, or io_completion with a Token listener."
 )
 
 

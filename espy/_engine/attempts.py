@@ -136,6 +136,7 @@ class Attempt:
         self.charged = self.used
         if self._run is not None:
             self._run.charge(self.used)
+            self._run = None  # The call keeps its attempts, and a cycle would wait for the garbage collector.
         for hold in self.holds:
             if usage is None:
                 self.charged = self._all_of(hold)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, overload
@@ -23,6 +24,8 @@ from espy.errors import ungroup
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+_MANY_JOBS = 100
+_AT_A_TIME = 8
 
 
 class Outcome(NamedTuple):
@@ -68,22 +71,29 @@ async def fan_out(
     """
     if isinstance(items, str | bytes):
         raise TypeError(f"fan_out takes a list of items, not one text. Write [{items!r:.40}].")
-    jobs = [partial(agent.fork().do_action, action, item) for item in items]
+    jobs = (partial(agent.fork().do_action, action, item) for item in items)
     outcomes = await run_all(jobs, keep=lambda error: return_exceptions)
     return [value if error is None else error for value, error in outcomes]
 
 
 async def run_all(
-    jobs: Sequence[Callable[[], Awaitable[Any]]], *, keep: Callable[[Exception], bool]
+    jobs: Iterable[Callable[[], Awaitable[Any]]],
+    *,
+    keep: Callable[[Exception], bool],
+    gradually: bool = False,
 ) -> list[Outcome]:
-    """Run the jobs at once. An error that `keep` accepts is its job's outcome; any other is raised."""
+    """Run the jobs at once. An error that `keep` accepts is its job's outcome; any other is raised.
+
+    With `gradually`, very many jobs start a few at a time, though none waits for another to end.
+    """
     outcomes: dict[int, Outcome] = {}
     failures: dict[int, Exception] = {}
-    waiting = enumerate(jobs)
+    waiting = deque(enumerate(jobs))  # A job leaves it as it starts, so its fork can be freed as it ends.
+    count = len(waiting)
 
     async def run_next() -> None:
         # Trio starts tasks in any order. Choosing the job here lets the earliest reach the budget first.
-        index, job = next(waiting)
+        index, job = waiting.popleft()
         try:
             outcomes[index] = Outcome(await job())
         except Exception as error:
@@ -97,13 +107,32 @@ async def run_all(
                 scope.cancel()
 
     with anyio.CancelScope() as scope:
-        await run_together(run_next for _ in jobs)
+        if gradually and count > _MANY_JOBS:
+            await _start_gradually(run_next, count)
+        else:
+            await run_together(run_next for _ in range(count))
     if failures:
         order = sorted(failures, key=lambda index: (isinstance(failures[index], BudgetError), index))
         raise ungroup(ExceptionGroup("branches", [failures[index] for index in order]))
-    if len(outcomes) < len(jobs):
+    if len(outcomes) < count:
         raise ActionCancelledError("A fork's task was cancelled from outside its flow, so the flow stopped.")
-    return [outcomes[index] for index in range(len(jobs))]
+    return [outcomes[index] for index in range(count)]
+
+
+async def _start_gradually(run_next: Callable[[], Awaitable[None]], count: int) -> None:
+    """Run `run_next` this many times at once, but start only a few in each turn of the event loop.
+
+    The first can then end before the last begin, which saves memory and garbage collection.
+    """
+    gate = anyio.Lock()
+
+    async def start_some(size: int) -> None:
+        async with gate:  # Each holder keeps it for a turn of the loop, so the groups pass one by one.
+            await anyio.lowlevel.checkpoint()
+        await run_together([run_next] * size)
+
+    sizes = [min(_AT_A_TIME, count - started) for started in range(0, count, _AT_A_TIME)]
+    await run_together(partial(start_some, size) for size in sizes)
 
 
 def is_survivable(error: Exception) -> bool:

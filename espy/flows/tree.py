@@ -123,13 +123,13 @@ class Tree:
         self, action: Callable[..., Awaitable[Any]], nodes: Sequence[Node[Any]]
     ) -> list[tuple[Node[Any], Any]]:
         """Run the action for each node, and pair the node with its result. A failed node keeps its error."""
-        forks = [self.agent.fork(speculative=True) for _ in nodes]
-        jobs = [
-            partial(fork.do_action, partial(action, node=node), node.state)
-            for fork, node in zip(forks, nodes, strict=True)
-        ]
+        jobs = (
+            partial(self.agent.fork(speculative=True).do_action, partial(action, node=node), node.state)
+            for node in nodes
+        )
+        outcomes = await run_all(jobs, keep=is_survivable, gradually=True)
         results = []
-        for node, (value, error) in zip(nodes, await run_all(jobs, keep=is_survivable), strict=True):
+        for node, (value, error) in zip(nodes, outcomes, strict=True):
             node.error = error
             if error is None:
                 results.append((node, value))

@@ -4,6 +4,7 @@ import pickle
 from decimal import Decimal
 from fractions import Fraction
 
+import anyio
 import pytest
 
 from espy import (
@@ -305,6 +306,7 @@ async def test_one_flow_serves_many_searches_at_once(strategy):
 
 
 @every_strategy
+@pytest.mark.parametrize("anyio_backend", ["asyncio", pytest.param("trio", marks=pytest.mark.soak)])
 async def test_a_very_deep_tree_needs_no_recursion(strategy):
     found = await search(lambda fork, n: [n + 1], lambda fork, n: n, root=0, depth=1100, strategy=strategy)
     assert len(found.best.path) == len(str(found).splitlines()) == 1101
@@ -435,3 +437,31 @@ async def test_released_pickles_have_the_new_fields():
     assert (flow.finished, flow.seed, load("Search").best.finished) == (None, 0, False)
     found = await search(finished=ends_in_zero)
     assert str(pickle.loads(pickle.dumps(found))) == str(found)
+
+
+async def test_the_branches_of_a_very_wide_level_all_run_at_once_and_keep_their_order():
+    waiting = []
+    all_began = anyio.Event()
+
+    async def wait_for_the_rest(fork, state):
+        waiting.append(state)
+        if len(waiting) == 301:
+            all_began.set()
+        await all_began.wait()
+        return state
+
+    found = await search(lambda fork, state: range(301), wait_for_the_rest, root=-1, depth=1)
+    assert waiting == list(range(301))
+    assert [node.score for node in found.root.children] == list(range(301))
+
+
+async def test_a_fatal_error_in_a_very_wide_level_starts_no_more_branches():
+    began = []
+
+    async def fail(fork, state):
+        began.append(state)
+        raise KeyError(state)
+
+    with pytest.raises(KeyError):
+        await search(lambda fork, state: range(1000), fail, root=-1, depth=1)
+    assert len(began) < 100
