@@ -16,6 +16,7 @@ from espy import (
     AuthError,
     Budget,
     BudgetError,
+    MissingExtraError,
     PartialStream,
     Paused,
     ProviderError,
@@ -255,6 +256,8 @@ def _is_being_cancelled() -> bool:
 
 def _stops_all(error: BaseException) -> TypeGuard[Exception]:
     """Whether the fault lies with the job, so that every other item would meet it too."""
+    if isinstance(error, MissingExtraError):
+        return True
     if isinstance(error, StorageError):
         return str(error).startswith(("The journal", "The cache"))
     if not isinstance(error, ProviderError):

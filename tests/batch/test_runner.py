@@ -16,6 +16,7 @@ from espy import (
     AuthError,
     Budget,
     BudgetError,
+    MissingExtraError,
     ProviderError,
     ToolCall,
     ToolStart,
@@ -119,6 +120,16 @@ async def test_a_fault_of_the_whole_job_stops_it_and_fails_no_item(server, out, 
     assert (len(server.requests), rows(out)) == (2, [])
 
     assert (await run_batch(once, range(3), out, agent=agent)).succeeded == 3
+
+
+async def test_a_missing_extra_stops_the_job_until_it_is_installed(out):
+    agent = Agent(None, ScriptedModel([MissingExtraError("It needs the 'local' extra."), "a", "b"]))
+    with pytest.raises(MissingExtraError):
+        await run_batch(once, range(2), out, agent=agent, concurrency=1)
+    assert rows(out) == []
+
+    await run_batch(once, range(2), out, agent=agent, concurrency=1)
+    assert results(out) == ["a", "b"]
 
 
 async def test_a_wrong_key_stops_the_items_in_flight(out):
