@@ -5,6 +5,7 @@ Usage: python benchmarks/batch_local.py [ITEMS]
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-PEERBENCH = Path(__file__).resolve().parents[2] / "shared/peerbench"
+from _mock import PEERBENCH, mock_server
+
 ESPY = [sys.executable, "-c", "import sys, espy.cli; sys.exit(espy.cli.main())"]
 TARGET = 2.0
 FLOW = "async def solve(agent, item):\n    return await agent.ask(item)\n"
@@ -32,10 +34,10 @@ def running(*command: object, **options: object) -> Iterator[subprocess.Popen]:
 def workspace(model: str) -> Iterator[dict]:
     """The options for an `espy` process whose folder has flow.py, and whose model is peerbench's mock."""
     with (
-        running(sys.executable, PEERBENCH / "server.py", stdout=subprocess.PIPE) as server,
+        mock_server() as root,
         tempfile.TemporaryDirectory() as folder,
     ):
-        url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
+        url = f"{root}/v1"
         Path(folder, "flow.py").write_text(FLOW)
         env = {"ESPY_MODEL": f"openai-chat:{model}", "OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none"}
         yield {"cwd": Path(folder), "env": os.environ | env, "stderr": subprocess.DEVNULL}
@@ -64,16 +66,12 @@ def batch(items: int, options: dict, *flags: object) -> tuple[float, float, floa
 
 def turn() -> float:
     """The CPU milliseconds of peerbench's `turn`."""
-    command = [sys.executable, PEERBENCH / "run.py", "-d", "espy", "-w", "turn", "-n", "5"]
-    env = os.environ | {"PEERBENCH_VENV": sys.prefix}
-    table = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
-    return float(next(line for line in table.splitlines() if line.startswith("| espy")).split("|")[2])
+    with mock_server() as url:
+        command = [sys.executable, PEERBENCH / "worker.py", "espy", "turn", url]
+        return statistics.median(json.loads(subprocess.check_output(command))["cpu"] for _ in range(5))
 
 
 def main() -> None:
-    if not PEERBENCH.is_dir():
-        print(f"Skipped: there is no peerbench at {PEERBENCH}.")
-        return
     items, before = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000, turn()
     with workspace("plain") as options:
         for size in (items // 10, items):

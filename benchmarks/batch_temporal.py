@@ -10,15 +10,15 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from batch_local import ESPY, PEERBENCH, batch, running, workspace
+from batch_local import ESPY, batch, running, workspace
 
 LATENCY_MS = 2000
 SLOTS = 16
 
 
 def main() -> None:
-    if not (PEERBENCH.is_dir() and shutil.which("temporal")):
-        print(f"Skipped: this needs `temporal` on PATH, and peerbench at {PEERBENCH}.")
+    if not shutil.which("temporal"):
+        print("Skipped: this needs `temporal` on PATH.")
         return
     items = int(sys.argv[1]) if len(sys.argv) > 1 else 960
     with socket.socket() as probe:

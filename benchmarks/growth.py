@@ -12,12 +12,12 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+
+from _mock import mock_server
 
 from espy import Agent, CompletionModel, Message, stream_completion
 from espy.memory import Forget
 
-SERVER = Path(__file__).resolve().parents[2] / "shared/peerbench/server.py"
 Connect = Callable[[str], CompletionModel]
 
 
@@ -64,9 +64,9 @@ JOBS = {
 }
 
 
-async def measure(job: str, size: int, port: str) -> list[float]:
+async def measure(job: str, size: int, url: str) -> list[float]:
     def connect(name: str) -> CompletionModel:
-        return CompletionModel(f"openai-chat:{name}", base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        return CompletionModel(f"openai-chat:{name}", base_url=f"{url}/v1", api_key="none")
 
     if job == "forget":
         agent, held = Agent(None, connect("plain"), listeners=[Forget()]), []
@@ -84,28 +84,22 @@ async def measure(job: str, size: int, port: str) -> list[float]:
 
 
 def main() -> None:
-    if not SERVER.exists():
-        return print("Skipped: this needs ../shared/peerbench.")
-    with subprocess.Popen([sys.executable, SERVER], stdout=subprocess.PIPE, text=True) as server:
-        port = server.stdout.readline().strip()
+    with mock_server() as url:
 
         def run(job: str, size: int) -> list[float]:
-            return json.loads(subprocess.check_output([sys.executable, __file__, job, str(size), port]))
+            return json.loads(subprocess.check_output([sys.executable, __file__, job, str(size), url]))
 
-        try:
-            for job, (_, size, what) in JOBS.items():
-                (cpu, memory), (big_cpu, big_memory) = run(job, size), run(job, 10 * size)
-                print(
-                    f"{size:,} -> {10 * size:,} {what}: CPU {cpu:.2f} -> {big_cpu:.2f} s "
-                    f"({big_cpu / cpu:.1f}x), peak memory +{memory:.0f} -> +{big_memory:.0f} MB"
-                )
+        for job, (_, size, what) in JOBS.items():
+            (cpu, memory), (big_cpu, big_memory) = run(job, size), run(job, 10 * size)
             print(
-                "Forget: {:,.0f} KB held after 2,000 turns, {:,.0f} KB after 20,000".format(
-                    *run("forget", 20_000)
-                )
+                f"{size:,} -> {10 * size:,} {what}: CPU {cpu:.2f} -> {big_cpu:.2f} s "
+                f"({big_cpu / cpu:.1f}x), peak memory +{memory:.0f} -> +{big_memory:.0f} MB"
             )
-        finally:
-            server.terminate()
+        print(
+            "Forget: {:,.0f} KB held after 2,000 turns, {:,.0f} KB after 20,000".format(
+                *run("forget", 20_000)
+            )
+        )
 
 
 if __name__ == "__main__":

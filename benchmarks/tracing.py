@@ -2,7 +2,7 @@
 
     python benchmarks/tracing.py [overhead] [growth] [page]
 
-`overhead` needs peerbench in ../shared, and `page` needs Chromium and playwright.
+`page` needs Chromium and playwright.
 """
 
 import argparse
@@ -11,19 +11,19 @@ import gc
 import importlib
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
 from pathlib import Path
 
+from _mock import PEERBENCH, mock_server
+
 from espy import Agent, Price, ToolCall
 from espy.flows import fan_out
 from espy.observe import Trace, write_page
 from espy.testing import ScriptedModel
 
-PEERBENCH = Path(__file__).resolve().parents[2] / "shared" / "peerbench"
 ROUNDS = 31
 
 
@@ -43,20 +43,14 @@ class Traced:
 
 
 async def overhead(folder):
-    if not PEERBENCH.is_dir():
-        return print("overhead: skipped, since ../shared/peerbench is missing")
     sys.path.insert(0, str(PEERBENCH))
     worker, driver = importlib.import_module("worker"), importlib.import_module("drivers.espy")
-    with subprocess.Popen([sys.executable, PEERBENCH / "server.py"], stdout=subprocess.PIPE) as server:
-        try:
-            url = f"http://127.0.0.1:{int(server.stdout.readline())}"
-            pairs = []
-            for number in range(ROUNDS):  # Side by side, since CPU time drifts on shared cores.
-                drivers = [driver, Traced(driver, folder / f"tools-{number}.jsonl")]
-                order = 1 if number % 2 else -1
-                pairs.append([(await worker.tools(each, url))["cpu"] for each in drivers[::order]][::order])
-        finally:
-            server.terminate()
+    with mock_server() as url:
+        pairs = []
+        for number in range(ROUNDS):  # Side by side, since CPU time drifts on shared cores.
+            drivers = [driver, Traced(driver, folder / f"tools-{number}.jsonl")]
+            order = 1 if number % 2 else -1
+            pairs.append([(await worker.tools(each, url))["cpu"] for each in drivers[::order]][::order])
     plain, traced = map(statistics.median, zip(*pairs, strict=True))
     low, middle, high = statistics.quantiles([100 * (b / a - 1) for a, b in pairs], n=4)
     print(
