@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import socket
 from collections import deque
 from typing import Self, cast
@@ -31,7 +32,7 @@ class AsyncioSocket(asyncio.Protocol, ByteStream):
 
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
-        self.timeout: float | None = None
+        self.timeout = math.inf
         self._loop = asyncio.get_running_loop()
         # The loop's callbacks get this empty context, because the caller's would keep its agent alive.
         self._context = contextvars.Context()
@@ -40,6 +41,9 @@ class AsyncioSocket(asyncio.Protocol, ByteStream):
         self._is_lost = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[bool] | None = None  # Its result says whether the wait timed out.
+        self._deadline = math.inf  # When the latest wait times out.
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
 
     @classmethod
     async def connect(cls, host: bytes, port: int) -> Self:
@@ -82,6 +86,25 @@ class AsyncioSocket(asyncio.Protocol, ByteStream):
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(timed_out)
 
+    # One timer serves many waits. It is moved to a later deadline only when it rings.
+
+    def _set_timer(self) -> None:
+        self._cancel_timer()
+        self._timer_at = self._deadline
+        self._timer = self._loop.call_at(self._deadline, self._ring, context=self._context)
+
+    def _cancel_timer(self) -> None:
+        self._timer_at = math.inf
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _ring(self) -> None:
+        if self._deadline > self._timer_at:
+            self._set_timer()
+        else:
+            self._cancel_timer()
+            self._wake(timed_out=True)
+
     # What its user calls
 
     def is_quiet(self) -> bool:
@@ -109,14 +132,10 @@ class AsyncioSocket(asyncio.Protocol, ByteStream):
 
     async def _wait(self) -> None:
         self._waiter = self._loop.create_future()
-        timer = None
-        if self.timeout is not None:
-            timer = self._loop.call_later(self.timeout, self._wake, True, context=self._context)
-        try:
-            timed_out = await self._waiter
-        finally:
-            if timer is not None:
-                timer.cancel()
+        self._deadline = self._loop.time() + self.timeout
+        if self._deadline < self._timer_at:
+            self._set_timer()
+        timed_out = await self._waiter
         if timed_out:
             raise TimeoutError
 
@@ -133,6 +152,7 @@ class AsyncioSocket(asyncio.Protocol, ByteStream):
         self._transport.write_eof()
 
     async def aclose(self) -> None:
+        self._cancel_timer()
         self._transport.abort()
         await asyncio.sleep(0)  # The loop closes the socket in its next turn.
 

@@ -62,19 +62,22 @@ class _Backend(httpcore2.AsyncNetworkBackend):
 
 
 class _Stream(httpcore2.AsyncNetworkStream):
-    """Reports when a request has been sent. httpcore writes its head, and then its body."""
+    """Sends a request's head and body as one, and then reports that it has been sent."""
 
     def __init__(self, inner: httpcore2.AsyncNetworkStream) -> None:
         self._inner = inner
-        self._awaits_body = False
+        self._head = b""
         self.socket = inner.get_extra_info("socket")
         OPEN_STREAMS.add(self)
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        await self._inner.write(buffer, timeout)
-        if self._awaits_body:
+        if buffer.startswith(b"POST "):  # A body is JSON, so only a head begins like this.
+            self._head = buffer
+            return
+        head, self._head = self._head, b""
+        await self._inner.write(head + buffer, timeout)
+        if head:
             report_sent()
-        self._awaits_body = buffer.startswith(b"POST ")  # A body is JSON, so only a head begins like this.
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         return await self._inner.read(max_bytes, timeout)

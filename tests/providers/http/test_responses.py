@@ -190,6 +190,44 @@ async def test_a_server_that_states_the_length_twice_costs_at_most_one_retry(ser
     assert len(server.requests) <= 4
 
 
+async def test_the_timeout_is_for_each_silence_and_not_for_the_whole_stream(server):
+    server.events(*[delta({"content": "a"}), 0.05] * 14, delta({}, "stop"))
+    *_, reply = [each async for each in server.model(timeout=0.5).stream(HI)]
+    assert reply.text == "a" * 14
+
+
+async def test_a_connection_takes_on_a_shorter_timeout(server):
+    patient = server.model(timeout=600)
+    server.reply("ok")
+    server.events(delta({"content": "a"}), STALL)
+    await patient.complete(HI)
+    with anyio.fail_after(30), pytest.raises(ProviderError, match="timed out"):
+        async for _ in server.model(timeout=0.2).stream(HI):
+            pass
+    assert server.connections == 1
+
+
+async def test_a_connection_takes_on_a_longer_timeout(server):
+    hasty = server.model(timeout=0.5)
+    server.reply("quick")
+    server.reply("slow", delay=0.6)
+    await hasty.complete(HI)
+    assert (await server.model(timeout=600).complete(HI)).text == "slow"
+    assert server.connections == 1
+
+
+async def test_a_connection_that_sat_idle_past_its_timeout_can_still_time_out(server):
+    model = server.model(timeout=0.5)
+    server.reply("ok")
+    server.events(delta({"content": "a"}), STALL)
+    await model.complete(HI)
+    await anyio.sleep(0.55)
+    with anyio.fail_after(30), pytest.raises(ProviderError, match="timed out"):
+        async for _ in model.stream(HI):
+            pass
+    assert server.connections == 1
+
+
 async def test_a_request_that_asks_to_close_is_the_last_on_its_connection(server):
     server.respond = lambda _: "ok"
     model = server.model(headers={"Connection": "close"})
