@@ -148,6 +148,7 @@ def check_rag(espy):
 
 
 def check_serve(espy):
+    espy.lacks("local", "serve --port 0", env=espy.keyless)
     with espy.running("serve --port 0") as process, httpx.Client(trust_env=False, timeout=60) as client:
         serving = next(line for line in process.stderr if "serving" in line)
         url = re.search(r"http://\S+", serving)[0]

@@ -18,6 +18,7 @@ from typing import Any
 from espy import Agent
 from espy.cli.targets import load_model, load_object
 from espy.cli.terminal import say
+from espy.providers.local.server import check_installed
 
 KEY_VARIABLE = "ESPY_API_KEY"
 
@@ -115,6 +116,8 @@ async def _load_agents(args: argparse.Namespace, stack: AsyncExitStack) -> dict[
     for agent in agents.values():
         agent.model = model or agent.model
         agent.system = args.system or agent.system
+        if agent.model.name.startswith("local:"):
+            check_installed()  # Otherwise the server would start, and then fail every request.
     return agents
 
 

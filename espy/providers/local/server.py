@@ -23,6 +23,14 @@ _children: dict[str, _Child] = {}
 _lock = threading.Lock()
 
 
+def check_installed() -> None:
+    """Raise `MissingExtraError` if a chat model could not run here."""
+    with needs_extra("local", "A local model"):
+        for module in ("xllamacpp", "gguf", "huggingface_hub"):
+            if find_spec(module) is None:
+                raise ModuleNotFoundError(name=module)
+
+
 async def serve(name: str) -> tuple[str, str]:
     """The base URL and key of a server for this model, which is downloaded and started if need be.
 
@@ -54,10 +62,7 @@ class _Child:
     """
 
     def __init__(self, name: str) -> None:
-        with needs_extra("local", "A local model"):
-            for module in ("xllamacpp", "gguf", "huggingface_hub"):
-                if find_spec(module) is None:
-                    raise ModuleNotFoundError(name=module)
+        check_installed()
         sizes = (settings.context(), settings.slots(), settings.threads())
         self.report: dict[str, str] | None = None
         try:
