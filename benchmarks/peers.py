@@ -30,7 +30,7 @@ PEERS = {
     "langchain": "LangChain",
     "pydantic_ai": "pydantic-ai",
 }
-TITLES = {"espy": "espy", **SDKS, **PEERS}
+TITLES = {"espy": "espy", "espy_httpcore": "espy on httpcore", **SDKS, **PEERS}
 PACKAGES = ("openai", "agno", "openai-agents", "langchain", "pydantic-ai-slim")
 LAST_RELEASE = "f2ff6df"  # 0.1.0
 MOST_SLOW_SAMPLES = 3
@@ -57,7 +57,6 @@ WORKLOADS = {
     "streams-tls": Workload("a chunk of 200 paced streams of 50 chunks, with TLS", "µs", is_slow=True),
     "long-tls": Workload("a chunk of 200 paced streams of 250 chunks, with TLS", "µs", is_slow=True),
 }
-USUAL = [name for name in WORKLOADS if name != "long-tls"]  # That one takes the peers too long.
 HEADLINES = ("turn", "hist2000", "votes", "tools", "fanout", "streams-tls")
 IN_ONE_MS = {"s": 0.001, "ms": 1, "µs": 1000}
 Medians = dict[str, float]  # By the title of a column.
@@ -159,7 +158,7 @@ def report(samples: Samples, titles: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-d", "--drivers", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=USUAL)
+    parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("-n", "--samples", type=int, default=7, help="a slow workload takes at most 3")
     parser.add_argument(
         "--against", nargs="*", default=[LAST_RELEASE], metavar="COMMIT", help="other commits of espy, if any"
