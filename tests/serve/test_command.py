@@ -158,6 +158,7 @@ def test_sigterm_lets_running_requests_finish_until_the_drain_ends(server, monke
                 assert mcp.result().json()["result"]["content"][0]["text"] == "One two"
                 with pytest.raises((httpx.RemoteProtocolError, httpx2.RemoteProtocolError, openai.APIError)):
                     list(endless)
+            process.wait(timeout=30)
             out, err = process.communicate()
             assert (process.returncode, out) == (0, "closed\n"), err
         finally:
