@@ -7,11 +7,9 @@ must name theirs. With an EXTRA, the installation has only that one, and its com
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +17,7 @@ import httpx
 
 from tests.documents.making import write_pdf, write_sheet, write_slides, write_word
 from tests.loopback import KEY, Server
+from tests.temporal.dev_server import dev_server
 
 ANSWER = "It is 7."
 COMMANDS = {"ask", "chat", "serve", "view", "batch", "eval", "tune", "worker"}
@@ -160,28 +159,10 @@ def check_serve(espy):
 
 
 def check_temporal(espy):
-    with temporal_server(espy) as address, espy.running(f"worker flow.py:solve --temporal {address}"):
+    log = espy.folder / "temporal.log"
+    with dev_server(log) as address, espy.running(f"worker flow.py:solve --temporal {address}"):
         espy.run(f"batch flow.py:solve one.csv -o out.jsonl --temporal {address}")
     assert json.loads(espy.read("out.jsonl"))["result"] == ANSWER
-
-
-@contextmanager
-def temporal_server(espy):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["temporal", "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
-    env = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
-    with (
-        (espy.folder / "temporal.log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=env) as process,
-    ):
-        try:
-            while f":{port}" not in espy.read("temporal.log"):
-                assert process.poll() is None, espy.read("temporal.log")
-                time.sleep(0.05)
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
 
 
 def check_tune(espy):

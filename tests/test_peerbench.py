@@ -2,22 +2,16 @@
 
 import asyncio
 import importlib
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-PEERBENCH = Path(__file__).parents[1] / "benchmarks/peerbench"
+from benchmarks._mock import PEERBENCH, mock_server
 
 
 @pytest.fixture(scope="module")
 def url():
-    with subprocess.Popen([sys.executable, PEERBENCH / "server.py"], stdout=subprocess.PIPE) as server:
-        try:
-            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
-        finally:
-            server.terminate()
+    with mock_server() as url:
+        yield url
 
 
 @pytest.mark.parametrize("workload", ["turn", "votes", "burst", "tools"])

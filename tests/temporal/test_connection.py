@@ -7,7 +7,7 @@ import pytest
 import trustme
 from anyio.streams.tls import TLSListener
 
-from tests.temporal.conftest import free_port
+from tests.temporal.dev_server import free_port
 
 temporal = pytest.importorskip("espy.temporal", reason="needs the `temporal` extra", exc_type=ImportError)
 pytestmark = pytest.mark.xdist_group("temporal")
