@@ -14,12 +14,11 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 import anyio
-import anyio.lowlevel
 import attrs
 from typing_extensions import ParamSpec, TypeVar
 
-from espy._concurrency import ABANDONED, Signal
 from espy._tools.json_schema import Mismatch, drop_nulls
+from espy._tools.threads import run_in_thread
 from espy._values.request import Schema
 from espy.errors import ToolError
 
@@ -31,9 +30,7 @@ P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 D = TypeVar("D", default=Any)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-MAX_THREADS = 100
 
-_threads: anyio.lowlevel.RunVar[anyio.CapacityLimiter] = anyio.lowlevel.RunVar("espy.threads")
 _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()
 
 
@@ -260,18 +257,9 @@ def mark_resumable(tool: Tool[..., Any]) -> None:
 
 
 async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    def in_thread() -> list[Any]:  # In a list, since trio won't let a thread return a coroutine.
-        ABANDONED.set(abandoned)
-        return [_listed(fn(*args, **kwargs))]
-
     if inspect.iscoroutinefunction(fn):
         return _listed(await fn(*args, **kwargs))
-    abandoned = Signal()
-    try:  # A thread cannot be stopped, but a timeout must not wait for it.
-        [result] = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=_limiter())
-    except anyio.get_cancelled_exc_class():
-        abandoned.cancel()
-        raise
+    result = await run_in_thread(lambda: _listed(fn(*args, **kwargs)))
     if inspect.isasyncgen(result):
         return [item async for item in result]
     return _listed(await result) if inspect.isawaitable(result) else result
@@ -280,21 +268,6 @@ async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any
 def _listed(result: Any) -> Any:
     """An iterator's items as a list. A result is read several times, and an iterator only once."""
     return list(result) if isinstance(result, Iterator) and not inspect.isawaitable(result) else result
-
-
-def _limiter() -> anyio.CapacityLimiter:
-    """The limit on threads for sync tools.
-
-    A tool that holds a thread may be waiting for another thread. So the limit is not anyio's own, and it
-    doesn't apply inside a sync tool.
-    """
-    if ABANDONED.get() is not None:
-        return anyio.CapacityLimiter(1)
-    limiter = _threads.get(None)
-    if limiter is None:
-        limiter = anyio.CapacityLimiter(MAX_THREADS)
-        _threads.set(limiter)
-    return limiter
 
 
 @overload

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
+from espy._tools.threads import wait_for_abandoned_tools
 from espy.cli.terminal import Hangup, describe, say
 from espy.errors import ungroup
 
@@ -92,7 +93,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. An error or a warning is one line on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A paid answer must not be lost to a code page.
-    earlier = set(threading.enumerate())
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -107,19 +107,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"error: {describe(error)}")
         return 1
     finally:
-        _wait_for_tools(set(threading.enumerate()) - earlier)
+        _wait_for_tools()
     return status
 
 
-def _wait_for_tools(threads: set[threading.Thread]) -> None:
+def _wait_for_tools() -> None:
     """Say why the command has not ended, if a cancelled sync tool is still running in its thread."""
     try:
-        for thread in threads:
-            if thread.name.startswith("AnyIO worker") and not thread.daemon:
-                thread.join(0.5)
-                if thread.is_alive():
-                    say("waiting for a tool that is still running; Ctrl-C leaves now")
-                    thread.join()
+        if not wait_for_abandoned_tools(timeout=0.5):
+            say("waiting for a tool that is still running; Ctrl-C leaves now")
+            wait_for_abandoned_tools()
     except KeyboardInterrupt:
         os._exit(130)
 

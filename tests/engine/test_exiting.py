@@ -1,4 +1,4 @@
-"""`sys.exit` in a tool, wherever espy runs it in a task of its own."""
+"""How a program ends: by `sys.exit` in a tool, or while a tool is still running."""
 
 import subprocess
 import sys
@@ -48,3 +48,41 @@ def test_it_reaches_the_caller_and_the_process_ends(backend):
         [sys.executable, "-c", PROGRAM, backend], capture_output=True, text=True, timeout=60
     )
     assert (done.stdout, done.stderr, done.returncode) == ("tools 3\nforks 3\nevents 3\n", "", 0)
+
+
+ABANDONING = """
+import multiprocessing
+import sys
+import time
+
+import anyio
+
+from espy import Agent, ToolCall, tool
+from espy.testing import ScriptedModel
+
+
+@tool(timeout=0.1)
+def transfer():
+    print("debited", flush=True)
+    time.sleep(0.5)
+    print("credited", flush=True)
+
+
+def main():
+    agent = Agent(None, ScriptedModel([ToolCall("c", "transfer", {}), "It timed out."]), tools=[transfer])
+    anyio.run(agent.ask, "Move the money.", backend=sys.argv[1])
+
+
+if sys.argv[2] == "child":
+    multiprocessing.get_context("fork").Process(target=main).start()
+else:
+    main()
+"""
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("process", ["main", "child"])
+def test_a_program_does_not_end_in_the_middle_of_a_tool_that_timed_out(backend, process):
+    command = [sys.executable, "-c", ABANDONING, backend, process]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr, done.returncode) == ("debited\ncredited\n", "", 0)
