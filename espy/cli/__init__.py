@@ -6,7 +6,6 @@ import argparse
 import io
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
