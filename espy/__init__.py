@@ -1,7 +1,5 @@
 """An async agent engine that can branch."""
 
-import sys as _sys
-
 from espy._actions.completions import (
     function_completion,
     io_completion,
@@ -35,7 +33,6 @@ from espy._engine.listeners import AgentListener, Handle
 from espy._engine.stream import Stream
 from espy._engine.toolbox import Toolbox
 from espy._exports import publish as _publish
-from espy._moved import keep_old_paths as _keep_old_paths
 from espy._replay.block import journal
 from espy._replay.book import JournalStore
 from espy._replay.cache import cache
@@ -147,4 +144,3 @@ __all__ = [
 ]
 
 _publish(__name__, [globals()[name] for name in __all__])
-_keep_old_paths(_sys.modules[__name__])

@@ -14,7 +14,7 @@ from typing_extensions import TypeVar
 from espy._actions.completions import FunctionCompletion, PartialCompletion
 from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react
-from espy._agent import pickles, saving, subagent
+from espy._agent import saving, subagent
 from espy._agent.asking import ActionOptions, AskOptions, CallOptions, Prompt, Triggers, answering, ask_stream
 from espy._agent.event_stream import EventStream, watch
 from espy._agent.sync import run_blocking
@@ -487,9 +487,6 @@ class Agent(Generic[D]):
         core.state.system_text = saved.system
         core.meter.total = saved.usage
         return agent
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(pickles.upgraded(state))
 
 
 core_of: Callable[[Agent], Core] = attrgetter("_core")

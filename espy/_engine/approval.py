@@ -41,12 +41,6 @@ class Waiting:
     alias: str | None = None
     deferred: bool = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Waiting.__init__(self, **state)  # An older pickle lacks some fields, which then get their defaults.
-
     @property
     def id(self) -> str:
         """What `approve` and `deny` know it by."""

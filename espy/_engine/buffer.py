@@ -115,14 +115,6 @@ class MessageStack(MutableSequence[Message]):
     def __repr__(self) -> str:
         return f"MessageStack({self._buffer.items!r})"
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        _, slots = state
-        if "_buffer" in slots:
-            self._buffer = slots["_buffer"]
-        else:  # An older pickle has the buffer's fields on the stack itself.
-            self._buffer = Buffer(list(slots["_items"]))
-            self._buffer.transient = tuple(Transient(*mark) for mark in slots["_transient"])
-
     def _listener_adds_to_prompt(self) -> bool:
         """Whether a listener is pushing to its own agent, whose prompt has no answer yet."""
         run = current()

@@ -116,13 +116,6 @@ class ModelEnd(_End):
     response_id: str | None = None
     response_model: str | None = None
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> None:
-            """An older pickle lacks the last four fields, which are then `None`."""
-            if name not in ("provider", "server", "response_id", "response_model"):
-                raise AttributeError(f"'ModelEnd' object has no attribute {name!r}")
-
 
 @attrs.define(kw_only=True, eq=False)
 class Embedded(_End):

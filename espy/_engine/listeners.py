@@ -67,11 +67,6 @@ class Handle:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._registration.fn(*args, **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_agent" in state:  # An older pickle has the whole agent in place of its registry.
-            vars(self)["_registry"] = vars(state["_agent"])["_core"].registry
-
 
 def checked(registration: Registration) -> Registration:
     """The registration, or a `TypeError` that says what is wrong with its key or its function."""

@@ -133,11 +133,6 @@ class Tool(Generic[P, R]):
         self.__doc__ = fn.__doc__
         self._definition = _Definition(description, parameters)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_definition" not in state:  # An older pickle has the definition's fields on the tool itself.
-            self._definition = _Definition(state["_description"], state["_parameters"], state["_names"])
-
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.__wrapped__(*args, **kwargs)
 

@@ -76,7 +76,7 @@ def _logprobs(pairs: Iterable[tuple[str, float]]) -> tuple[tuple[str, float], ..
     return tuple((str(token), float(logprob)) for token, logprob in pairs) if pairs else ()
 
 
-@attrs.frozen(repr=False, getstate_setstate=False)
+@attrs.frozen(repr=False)
 class Message(Memoized):
     """One message. Change it with `attrs.evolve`.
 
@@ -130,14 +130,6 @@ class Message(Memoized):
         """The files in the content."""
         content = self.content
         return () if isinstance(content, str) else tuple(p for p in content if isinstance(p, File))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in attrs.fields(Message)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from espy 0.1.0 has no citations or logprobs.
-        for name, value in {"citations": (), "logprobs": (), **state}.items():
-            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         shown = ("name", "tool_calls", "tool_call_id", "is_error")

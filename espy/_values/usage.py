@@ -34,7 +34,7 @@ def is_below_price_tiers(usage: Usage) -> bool:
     return usage.input_tokens < _LOWEST_TIER * max(usage.requests, 1)
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False, getstate_setstate=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Usage:
     """What calls have used. Usages add up with `+`.
 
@@ -119,13 +119,6 @@ class Usage:
 
     def _as_billed(self) -> dict[str, Any]:
         return {**{name: getattr(self, name) for name in _COUNTS}, "cost": self.cost}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in attrs.fields(Usage)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for field in attrs.fields(Usage):  # An older pickle lacks the newer fields.
-            object.__setattr__(self, field.name, state.get(field.name, field.default))
 
     def __hash__(self) -> int:
         return hash((self.requests, self.input_tokens, self.output_tokens))

@@ -86,7 +86,7 @@ class Key:
         # The pickled hash is not used, because the hash of a text differs from process to process.
         _, slots = state
         self.value = slots["value"]
-        self.meaning = slots.get("meaning", self.value)
+        self.meaning = slots["meaning"]
         self._hash = _hash(self.meaning)
 
     def __hash__(self) -> int:

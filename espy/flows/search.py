@@ -7,7 +7,6 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 
 import attrs
 
-from espy.flows._pickles import GainsFields
 from espy.flows.branches import describe
 
 S = TypeVar("S")
@@ -15,8 +14,8 @@ Reason: TypeAlias = Literal["solved", "budget", "exhausted", "errors"]
 _WIDTH = 100
 
 
-@attrs.define(eq=False, getstate_setstate=False)
-class Node(GainsFields, Generic[S]):
+@attrs.define(eq=False)
+class Node(Generic[S]):
     """One state in a search.
 
     Attributes:

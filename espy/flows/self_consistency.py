@@ -11,7 +11,6 @@ from typing_extensions import TypeVar
 
 from espy import Agent, io_completion
 from espy.flows._inputs import Action, RunsAction, with_args
-from espy.flows._pickles import GainsFields
 from espy.flows._samples import Sample, budget_error, failures, judge, survivors, take, usable
 from espy.flows.branches import is_survivable
 from espy.flows.checks import as_number, is_count, is_function, result_of
@@ -20,8 +19,8 @@ from espy.flows.keys import Counts, Key, default_key, plain
 T = TypeVar("T", default=str)
 
 
-@attrs.frozen(getstate_setstate=False)
-class Vote(GainsFields, Generic[T]):
+@attrs.frozen
+class Vote(Generic[T]):
     """How a vote went.
 
     Attributes:
@@ -49,8 +48,8 @@ def _is_chance(flow: object, field: object, value: Any) -> None:
         raise ValueError(f"confidence must lie between 0 and 1, such as 0.95, not {value}.")
 
 
-@attrs.frozen(getstate_setstate=False)
-class SelfConsistency(RunsAction, GainsFields, Generic[T]):
+@attrs.frozen
+class SelfConsistency(RunsAction, Generic[T]):
     """An action, or an `around` listener, that samples on forks and adopts the commonest answer.
 
     A sample that fails with a `ProviderError` or `InvalidOutputError` is left out, with a warning. If the

@@ -14,7 +14,6 @@ from typing_extensions import TypeVar
 from espy import Agent
 from espy.flows import prompts, strategies
 from espy.flows._adaptive import adaptive
-from espy.flows._pickles import GainsFields
 from espy.flows.branches import describe, warn_of
 from espy.flows.checks import is_count, is_function, refuse_action
 from espy.flows.search import Node, Reason, Search
@@ -33,8 +32,8 @@ def _is_seed(flow: object, field: object, value: object) -> None:
         raise TypeError(f"seed is a whole number, not {value!r:.80}.")
 
 
-@attrs.frozen(getstate_setstate=False)
-class TreeOfThought(GainsFields, Generic[S]):
+@attrs.frozen
+class TreeOfThought(Generic[S]):
     """An action that searches from the state given as its `args`, and returns a `Search`.
 
     Every `propose` and `evaluate` gets a fresh speculative fork, and the agent's buffer is left alone.

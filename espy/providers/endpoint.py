@@ -70,14 +70,6 @@ class Endpoint:
         borrowed: Whether the client is the user's own, from `client=`.
     """
 
-    # An older pickle has none of these.
-    _headers: Mapping[str, str] = {}
-    _lost_headers = False
-    _given_for_any_key = False
-    """Whether the user chose this address for the key in the environment."""
-    _used_in: int | None = None
-    """The process in which a borrowed client has opened connections."""
-
     def __init__(
         self,
         provider: Provider,
@@ -100,6 +92,9 @@ class Endpoint:
         self.timeout = timeout or DEFAULT_TIMEOUT
         self._key = (api_key or "").strip() or None
         self._headers = {} if headers is None else _checked_headers(headers)
+        self._lost_headers = False  # A pickle leaves them out.
+        self._given_for_any_key = False
+        self._used_in: int | None = None  # The process in which a borrowed client has opened connections.
         self._client: Any = None
         self._transport: httpx2.AsyncBaseTransport | None = None
         self.borrowed = client is not None

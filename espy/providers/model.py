@@ -58,11 +58,6 @@ class CompletionModel:
              One that the wire lacks is left out, with a warning.
     """
 
-    # An older pickle has none of these.
-    stagger = True
-    _strict = True
-    _rates: Rates | None = None
-
     def __init__(
         self,
         spec: str,
@@ -99,8 +94,7 @@ class CompletionModel:
         self._strict = strict
         self._session: Session | None = None
         self.stagger = stagger
-        if rpm is not None or tpm is not None:
-            self._rates = Rates(rpm, tpm)
+        self._rates = None if rpm is None and tpm is None else Rates(rpm, tpm)
 
     @classmethod
     def default_openai(cls, api_key: str | None = None) -> Self:

@@ -37,12 +37,6 @@ class Session:
         self._name = f"{provider.name}:{model}"
         self._warned: set[str] = set()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        # A wire in an older pickle has no quirks, or outdated ones.
-        self._wire.quirks = self._endpoint.quirks
-        self._wire.refused.update(self._wire.quirks.lacks)
-
     async def call(
         self, request: Request, model_params: Mapping[str, Any], stream: bool, rates: Rates | None
     ) -> AsyncGenerator[str | Message, None]:

@@ -16,7 +16,7 @@ def _metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return dict(metadata)
 
 
-@attrs.frozen(getstate_setstate=False)
+@attrs.frozen
 class Passage:
     """A piece of a document.
 
@@ -34,15 +34,6 @@ class Passage:
     metadata: dict[str, Any] = attrs.field(factory=dict, converter=_metadata, hash=False, kw_only=True)
     heading: tuple[str, ...] = attrs.field(default=(), converter=_heading, kw_only=True)
     page: int | None = attrs.field(default=None, converter=attrs.converters.optional(int), kw_only=True)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from espy 0.1 has only the first three fields.
-        defaults: dict[str, Any] = {"metadata": {}, "heading": (), "page": None}
-        for name, value in (defaults | state).items():
-            object.__setattr__(self, name, value)
 
 
 def check_count(name: str, value: int, *, least: int = 1) -> int:

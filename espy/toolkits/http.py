@@ -115,8 +115,6 @@ class Site:
         user_agent: What every origin is told of who is asking.
     """
 
-    _user_agent = USER_AGENT  # An older pickle has none of its own.
-
     def __init__(
         self,
         url: httpx.URL | None,
@@ -129,6 +127,8 @@ class Site:
     ) -> None:
         if user_agent:
             self._user_agent = checked_headers({"user-agent": user_agent})["user-agent"]
+        else:
+            self._user_agent = USER_AGENT
         self.headers = checked_headers(headers)
         self.query = url.params if url else httpx.QueryParams()
         if url and url.userinfo:

@@ -137,11 +137,6 @@ class MCP:
         self._client: mcp.Client | None = None
         self._connection: _Connection | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # An older pickle has `_block` in place of these three.
-        vars(self).update({"_entry": read_entry({}), "_auth": None, "_connection": None, **state})
-        vars(self).pop("_block", None)
-
     @property
     def tools(self) -> list[Tool[..., Any]]:
         """The tools that the server listed on connecting. Outside the block, a `ValueError`."""

@@ -25,7 +25,6 @@ from espy import (
 from espy.flows import SelfConsistency, TreeOfThought
 from espy.testing import ScriptedModel
 from tests.flows.helpers import Gate, notes_of, saying
-from tests.pickled import load
 
 
 async def vote_on(*replies, **options):
@@ -438,8 +437,3 @@ async def test_a_sample_that_abstains_is_not_weighed():
 async def test_a_wrong_weight_is_named(weight):
     with pytest.raises((TypeError, ValueError), match=r"weight.*'a'"):
         await vote_on("a", weight=lambda fork, text: weight)
-
-
-async def test_released_pickles_have_the_new_fields():
-    assert load("SelfConsistency") == SelfConsistency(3) == pickle.loads(pickle.dumps(SelfConsistency(3)))
-    assert (load("Vote").abstained, load("Vote").counts["4"]) == ((), 2)

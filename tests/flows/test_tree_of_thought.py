@@ -1,6 +1,5 @@
 import json
 import math
-import pickle
 from decimal import Decimal
 from fractions import Fraction
 
@@ -22,7 +21,6 @@ from espy import (
 from espy.flows import TreeOfThought, fan_out
 from espy.testing import ScriptedModel
 from tests.flows.helpers import Gate, notes_of
-from tests.pickled import load
 
 every_strategy = pytest.mark.parametrize("strategy", ["beam", "dfs", "mcts"])
 
@@ -430,13 +428,6 @@ async def test_a_finished_root_costs_nothing(strategy):
 async def test_a_finished_state_stands_though_the_budget_leaves_its_level_incomplete():
     found = await search(agent=echoing(budget=Budget(requests=2)), finished=ends_in_zero)
     assert (found.best.state, found.stopped) == ("0", "budget")
-
-
-async def test_released_pickles_have_the_new_fields():
-    flow = load("TreeOfThought")
-    assert (flow.finished, flow.seed, load("Search").best.finished) == (None, 0, False)
-    found = await search(finished=ends_in_zero)
-    assert str(pickle.loads(pickle.dumps(found))) == str(found)
 
 
 async def test_the_branches_of_a_very_wide_level_all_run_at_once_and_keep_their_order():

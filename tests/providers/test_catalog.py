@@ -1,7 +1,6 @@
 """A provider is a row of data: what the row says is all that decides how espy calls it."""
 
 import pickle
-from pathlib import Path
 
 import attrs
 import openai
@@ -75,19 +74,3 @@ def test_only_a_providers_own_server_is_standard(server):
     assert not has_standard_server(server.model())
     assert not has_standard_server(CompletionModel("openai:m", client=openai.AsyncOpenAI(api_key=KEY)))
     assert not has_standard_server(ScriptedModel([]))
-
-
-async def test_models_pickled_before_rows_had_quirks_still_work(server, monkeypatch):
-    # The sample has the first release's state of each object, under today's module paths.
-    sample = (Path(__file__).parent / "samples" / "models.pickle").read_bytes()
-    *used, local, embedder = pickle.loads(sample.replace(b"http://SERVER", server.root.encode()))
-    for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "MOONSHOT_API_KEY"):
-        monkeypatch.setenv(variable, KEY)
-    server.respond = lambda request: "hi"
-    for model in used:
-        reply = await model.complete(attrs.evolve(HI, params={"max_tokens": 50}))
-        assert reply.text == "hi"
-    assert [request.wire for request in server.requests] == ["chat", "responses", "anthropic", "chat"]
-    assert server.requests[0].body["max_tokens"] == 50
-    assert local.has_standard_server
-    assert len(await embedder.embed(["a", "b"])) == 2

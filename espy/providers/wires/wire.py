@@ -192,10 +192,7 @@ class Wire(ABC):
         return [memo_of(message).get(provider) or look_up_or_encode(message) for message in messages]
 
     def schema_once(self, schema: Schema, use: str, encode: Callable[[Schema], Any]) -> Any:
-        """`encode(schema)`, cached on the schema. `use` tells a tool's form from an output's.
-
-        The cache is pickled with the schema, so change `use` when `encode` starts to return another type.
-        """
+        """`encode(schema)`, cached on the schema. `use` tells a tool's form from an output's."""
         key = f"{self.path} {use}"
         if key not in memo_of(schema):
             memo_of(schema)[key] = encode(schema)
