@@ -29,6 +29,24 @@ def in_forked_child(reset: Callable[[], object]) -> None:
 if hasattr(os, "register_at_fork"):  # No other thread may be in the middle of the accounts at a fork.
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
+_process_id = os.urandom(4).hex()
+
+
+def process_id() -> str:
+    """A name for this process. Unlike a pid, it is not used again, on this machine or another."""
+    return _process_id
+
+
+def _take_new_process_id() -> None:
+    global _process_id
+    _process_id = os.urandom(4).hex()
+
+
+in_forked_child(_take_new_process_id)
+
+LOOP_ENDS_SOON: contextvars.ContextVar[bool] = contextvars.ContextVar("espy.loop_ends_soon", default=False)
+"""Whether the event loop was started for one `ask_sync`, and will be closed after it."""
+
 _background: set[object] = set()  # asyncio keeps only weak references to its tasks.
 
 

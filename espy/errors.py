@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
-    from espy._values.messages import ToolCall
+    from espy._values.messages import Message, ToolCall
     from espy._values.usage import Allowance, Usage
 
 BudgetLimit: TypeAlias = Literal["requests", "tokens", "usd"]
+ADJUSTED = "request_adjusted"  # The code of an error whose `hints` say how to send the request another way.
 
 
 class EspyError(Exception):
@@ -30,6 +31,7 @@ class ProviderError(EspyError):
         retryable: Whether the same request may succeed later.
         retry_after: The seconds that the server asked us to wait.
         usage: What the failed call cost. `None` if it may have run and no count came.
+        hints: If the request can be sent another way, the `Request.hints` that have the model do so.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class ProviderError(EspyError):
         self.code = code
         self.retryable = retryable
         self.retry_after = retry_after
+        self.hints: dict[str, Any] = {}
         self.usage = usage
 
 
@@ -69,7 +72,18 @@ class ContextOverflowError(ProviderError):
 
 
 class IncompleteReplyError(ProviderError):
-    """A reply ended early, or `max_tokens` cut off a tool call or a typed value."""
+    """A reply broke off, or was cut off. Only plain text that your own `max_tokens` cut is returned instead.
+
+    Attributes:
+        reply: As much of it as came, if any did. No `ModelEnd` listener has changed it.
+    """
+
+    reply: Message | None = None
+
+    @property
+    def text(self) -> str:
+        """The text that came."""
+        return self.reply.text if self.reply else ""
 
 
 class RefusalError(ProviderError):

@@ -69,7 +69,7 @@ class Forget(AgentListener):
 
 
 class _Limit(AgentListener):
-    """Calls `_shorten` before each model call at which the buffer is over `tokens`."""
+    """Calls `_shorten` before each model call at which the buffer is over `tokens`, and after an overflow."""
 
     def __init__(self, tokens: int, trigger: str | int | None) -> None:
         super().__init__(ModelStart if trigger is None else _checked(trigger))
@@ -81,9 +81,20 @@ class _Limit(AgentListener):
             return
         excess = estimate_tokens(subject.agent.messages) - self.tokens
         if excess > 0:
-            await self._shorten(_History(subject.agent), subject, excess)
+            await self._shorten(_History(subject.agent), subject, excess, self.tokens)
+        if self._shrink not in subject.on_overflow:
+            subject.on_overflow.append(self._shrink)
 
-    async def _shorten(self, history: _History, event: ModelStart, excess: int) -> None:
+    async def _shrink(self, event: ModelStart) -> None:
+        """`tokens` has proved too generous, and no server says by how much. So half of the history goes."""
+        history = _History(event.agent)
+        spare = history.spare(before=len(history.messages))
+        half = estimate_tokens(history.messages[place] for step in spare for place in step) // 2
+        if half:
+            await self._shorten(history, event, half, min(half, self.tokens))
+
+    async def _shorten(self, history: _History, event: ModelStart, excess: int, room: int) -> None:
+        """Take `excess` tokens or more out of the buffer. `room` is how many a request is taken to hold."""
         raise NotImplementedError
 
 
@@ -100,7 +111,7 @@ class Window(_Limit):
     def __init__(self, tokens: int, *, trigger: str | int | None = None) -> None:
         super().__init__(tokens, trigger)
 
-    async def _shorten(self, history: _History, event: ModelStart, excess: int) -> None:
+    async def _shorten(self, history: _History, event: ModelStart, excess: int, room: int) -> None:
         messages = history.messages
         gone = []
         # A summary says the most for its size, so it goes last.
@@ -154,7 +165,7 @@ class Summarize(_Limit):
         self._shared: weakref.WeakValueDictionary[object, _Summary] = weakref.WeakValueDictionary()
         self._recent: deque[_Summary] = deque(maxlen=8)  # Kept for a vote's later waves, and for a retry.
 
-    async def _shorten(self, history: _History, event: ModelStart, excess: int) -> None:
+    async def _shorten(self, history: _History, event: ModelStart, excess: int, room: int) -> None:
         gone = history.spare(before=len(history.messages) - self.keep)
         # What an earlier listener has masked in the request must not reach the model this way either.
         sent = dict(zip(history.origins(event.messages), event.messages, strict=True))
@@ -175,7 +186,7 @@ class Summarize(_Limit):
             if summary.message is None:
                 async with summary.lock:
                     if summary.message is None:
-                        self._keep(summary, await self._summarize(transcript, model))
+                        self._keep(summary, await self._summarize(transcript, model, room))
             assert summary.message is not None
             return summary.message.text.removeprefix(_HEADING)
 
@@ -193,12 +204,12 @@ class Summarize(_Limit):
         summary.message = Message("user", _HEADING + text)
         self._recent.append(summary)
 
-    async def _summarize(self, transcript: str, model: Model) -> str:
+    async def _summarize(self, transcript: str, model: Model, room: int) -> str:
         """Read the transcript a part at a time: a loaded history may be far longer than any context."""
-        parts = math.ceil(estimate_tokens(transcript) / max(self.tokens, _SMALLEST_PART))
+        parts = math.ceil(estimate_tokens(transcript) / max(room, _SMALLEST_PART))
         size = math.ceil(len(transcript) / parts)
         text = ""
-        task = f"Summarise this in at most {min(max(self.tokens // 4, 30), 400)} words."
+        task = f"Summarise this in at most {min(max(room // 4, 30), 400)} words."
         task += _REMINDER if self.instructions == _INSTRUCTIONS else ""
         for start in range(0, len(transcript), size):
             # A new agent has none of the conversation's listeners. Listeners passed to the whole call

@@ -8,12 +8,11 @@ import re
 import subprocess
 import sys
 import tempfile
-import warnings
 
 import anyio
 
 from espy import Agent, Note, default_model
-from espy.flows import Refine
+from espy.flows import Refine, RejectedError
 
 TASK = "Write a Python function `initials(name)` that gives 'A.L.' for 'Ada Lovelace', and so for any name."
 TESTS = """
@@ -46,7 +45,9 @@ def show_tries(note: Note) -> None:
             )
 
 
-warnings.filterwarnings("ignore", "No try passed")  # show_tries says so already.
 agent = Agent("Reply with one Python code block and nothing else.", default_model())
 agent.on(Note, show_tries)
-print(code_in(anyio.run(agent.do_action, Refine(run_tests, rounds=4), TASK)))
+try:
+    print(code_in(anyio.run(agent.do_action, Refine(run_tests, rounds=4), TASK)))
+except RejectedError as error:
+    print(f"No try passed. The last one was:\n{code_in(error.result)}")

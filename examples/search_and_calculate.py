@@ -18,7 +18,7 @@ QUESTION = "How tall is the Eiffel Tower in metres, and what is that number rais
 
 async def main() -> None:
     try:
-        search = SerpAPI(base_url=os.environ.get("SERPAPI_BASE_URL"))
+        search = SerpAPI(os.environ.get("SERPAPI_API_KEY"), base_url=os.environ.get("SERPAPI_BASE_URL"))
     except ValueError as error:
         sys.exit(str(error))
     agent = Agent(

@@ -1,5 +1,7 @@
 """Small pieces that the engine's tests share."""
 
+import json
+
 import anyio
 
 from espy import Agent
@@ -22,6 +24,11 @@ def silent(**options):
         await anyio.sleep_forever()
 
     return Agent(None, ScriptedModel(never), **options)
+
+
+def edited(**args):
+    """What comes before the result of a call that was approved with these arguments."""
+    return f"[The person who approved this call changed its arguments. It ran with: {json.dumps(args)}]\n"
 
 
 def texts(agent):

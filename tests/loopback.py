@@ -1,4 +1,4 @@
-"""The `server` fixture: a keep-alive loopback server that speaks all four wires, and embeddings.
+"""The `server` fixture: a keep-alive loopback server that speaks all five wires, and embeddings.
 
     server.reply("Hello")                                  # queued; rendered for whichever wire asks
     server.reply(tool_calls=[("add", {"a": 1})])           # or ToolCall(...), or (name, args, id)
@@ -29,7 +29,7 @@ import pytest
 
 from espy import CompletionModel
 from espy.providers.catalog import PROVIDERS
-from tests.providers import gemini
+from tests.providers import gemini, ollama
 from tests.providers.rendering import Reply, render, sse
 from tests.providers.rules import problems
 
@@ -72,6 +72,7 @@ class Received:
         path = self.path.partition("?")[0]
         ends = {"/completions": "chat", "/responses": "responses", "/embeddings": "embeddings"}
         ends |= {"Content": "gemini", ":batchEmbedContents": "gemini-embeddings"}
+        ends |= {"/api/chat": "ollama", "/api/show": "ollama-show", "/api/embed": "ollama-embeddings"}
         return next((wire for end, wire in ends.items() if path.endswith(end)), "anthropic")
 
     @property
@@ -114,6 +115,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.requests = []
         self.respond = None
         self.embed = embed
+        self.shown = ollama.SHOWN
         self.validate = True
         self.problems = []
         self.connections = 0
@@ -176,7 +178,11 @@ class Server(socketserver.ThreadingTCPServer):
         self.raw(STALL, status=None)
 
     def answer(self, request):
+        if request.wire == "ollama-show":
+            return Raw([json.dumps(self.shown).encode()])
         self.requests.append(request)
+        if request.wire == "ollama-embeddings" and not self._queue:
+            return Raw([json.dumps({"embeddings": list(map(self.embed, request.body["input"]))}).encode()])
         if self.validate and (found := problems(request.wire, request.body)):
             return self._reject(found)
         if request.wire == "gemini-embeddings" and not self._queue:
@@ -197,7 +203,8 @@ class Server(socketserver.ThreadingTCPServer):
             return answer
         reply = Reply(answer) if isinstance(answer, str) else answer
         time.sleep(reply.delay)
-        kind = "text/event-stream" if request.stream else "application/json"
+        streamed = "application/x-ndjson" if request.wire == "ollama" else "text/event-stream"
+        kind = streamed if request.stream else "application/json"
         parts = render(reply, request.wire, request.stream, len(self.requests))
         return Raw(parts, 200, {"content-type": kind, "x-request-id": f"req_{len(self.requests)}"})
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from espy._actions.completions import form_of, valid_value
+from espy._engine.approval import without_note_of_edit
 from espy._engine.model_call import WishedOutput
 from espy._tools.output import Output
 from espy._values.messages import Message
@@ -100,5 +101,5 @@ def _direct_answer(agent: Agent) -> str | None:
             break
         tool = agent.tools.get(message.name or "")
         if message.role == "tool" and tool and tool.return_direct and not message.is_error:
-            answer = message.text
+            answer = without_note_of_edit(message.text)
     return answer

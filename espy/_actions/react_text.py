@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from espy._actions.react import loop
+from espy._engine.toolbox import with_offer
 from espy._tools.tool import Tool
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
@@ -56,9 +57,10 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     and can go on under `react`. A reply that cannot be read goes back with the reason, and costs a step.
     """
     offered = agent.tools.offered()
-    tools = [tool for tool in offered if not tool.schema.runs_at_provider]
+    shown: list[Schema] = []  # The tools of the latest request, as its listeners left them.
 
     def rewrite(request: Request) -> Request:
+        shown[:] = request.functions
         at_provider = tuple(request.provider_tools)
         system = "\n\n".join(filter(None, (request.system, _instructions(request.functions))))
         messages = tuple(map(_in_words, request.messages))
@@ -68,9 +70,11 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     async def step() -> Message | None:
         reply = await agent.complete(tools=offered, rewrite=rewrite)
         if reply.tool_calls:  # The server has parsed them already.
-            return reply
+            return with_offer(reply, shown)
+        names = {schema.name for schema in shown}
+        tools = [tool for tool in offered if tool.name in names]
         try:
-            return _read(reply, tools, f"call_{len(agent.messages)}")
+            return with_offer(_read(reply, tools, f"call_{len(agent.messages)}"), shown)
         except _Unreadable as reason:
             agent.messages.push(attrs.evolve(reply, content=_split(reply.text)[1], echo=None), transient=True)
             agent.messages.push(f"I could not read that: {reason}. {_format(tools)}", transient=True)
@@ -101,6 +105,7 @@ def _in_words(message: Message) -> Message:
             text = f"Observation: {message.text}"
             attached = message.images + message.files
             words = Message("user", [text, *attached] if attached else text)
+            memo_of(words)["observation"] = True
         else:
             lines = [f"Thought: {message.text}"] if message.text else []
             for call in message.tool_calls:

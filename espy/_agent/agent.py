@@ -15,11 +15,20 @@ from espy._actions.completions import FunctionCompletion, PartialCompletion
 from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react
 from espy._agent import saving, subagent
-from espy._agent.asking import ActionOptions, AskOptions, CallOptions, Prompt, Triggers, answering, ask_stream
+from espy._agent.asking import (
+    ActionOptions,
+    AskOptions,
+    CallOptions,
+    Prompt,
+    Triggers,
+    answering,
+    ask_stream,
+    triggers_to_resume,
+)
 from espy._agent.event_stream import EventStream, watch
 from espy._agent.sync import run_blocking
 from espy._concurrency import Signal
-from espy._engine import choices, listeners, tool_call
+from espy._engine import choices, listeners, steps, tool_call
 from espy._engine.action import ActionRun
 from espy._engine.approval import Approval
 from espy._engine.budget import Budget
@@ -31,7 +40,6 @@ from espy._engine.listeners import Handle, Key, ListenerSpec
 from espy._engine.model_call import ModelCall
 from espy._engine.registry import Registration
 from espy._engine.state import State
-from espy._engine.steps import WRAPPERS
 from espy._engine.stream import Stream
 from espy._engine.streamed_action import StreamedAction
 from espy._engine.toolbox import Toolbox, ToolLike, Tools
@@ -90,6 +98,7 @@ class Agent(Generic[D]):
         self.data = cast(D, data)
         self._model = default_model() if model is None else as_model(model)
         self._core = Core(State(messages))
+        self._core.blocks = steps.blocks_for_new_agent()
         self._tools = Toolbox(tools)
         for listener in (*listeners, *_observers(verbose)):
             self.insert_listener(listener)
@@ -354,7 +363,8 @@ class Agent(Generic[D]):
         away, so it, its own forks and its sub-agents refuse tools that are not `repeatable`.
         """
         core = self._core.fork(speculative=speculative)
-        for wrapper in WRAPPERS.get():
+        core.blocks = steps.blocks_for_new_agent(self._core)
+        for wrapper in steps.active(core):
             wrapper.fork_made(self, self._core, core)
         fork = object.__new__(type(self))
         vars(fork).update(vars(self), _core=core, _tools=Toolbox(self._tools))
@@ -447,11 +457,16 @@ class Agent(Generic[D]):
     ) -> Any:
         """Go on after `approve` or `deny`, or after a failure. It answers as `ask` does.
 
+        The `around` listeners that the pause ended, such as a vote, wrap the answer again.
+
         Raises:
+            EspyError: The pause ended an action that had called another, such as a `Chain`. Nothing has run.
             Paused: A call is still undecided, unless `keep_pending` is set. The decided ones have run.
         """
         action, args = answering(output, options.pop("max_steps", None), with_tools=True)
         options.setdefault("keep_pending", False)
+        options["listeners"] = list(options.get("listeners", ()))
+        trigger = triggers_to_resume(self._core, trigger, options["listeners"])
         call_options: CallOptions = options
         return await self.do_action(action, args, trigger, **call_options)
 

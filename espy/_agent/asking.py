@@ -12,15 +12,17 @@ from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react, react_to_value
 from espy._concurrency import Signal
 from espy._engine.choices import choose
+from espy._engine.context import current
 from espy._engine.core import Core
 from espy._engine.events import Trigger
-from espy._engine.listeners import ListenerSpec
+from espy._engine.listeners import ListenerSpec, registration_of, triggers_of
 from espy._engine.stream import Stream
 from espy._engine.streamed_action import StreamedAction
 from espy._tools.json_schema import as_content
 from espy._tools.output import Output
 from espy._values.messages import Content, Message
 from espy._values.request import Model
+from espy.errors import EspyError
 
 Triggers = Trigger | Sequence[Trigger] | None
 Prompt = Content | Message
@@ -52,6 +54,28 @@ def answering(output: Any, max_steps: int | None, *, with_tools: bool) -> tuple[
         return io_completion if output is None else function_completion, args
     loop: Any = react if output is None else react_to_value
     return loop if max_steps is None else functools.partial(loop, max_steps=max_steps), args
+
+
+def triggers_to_resume(core: Core, given: Triggers, per_call: Iterable[ListenerSpec]) -> Triggers:
+    """`given`, with the triggers of the `around` listeners that a pause ended.
+
+    Raises:
+        EspyError: The answer would pass for that of a flow which cannot go on.
+    """
+    paused = core.state.blocking()
+    ended = list(dict.fromkeys(trigger for each in paused for trigger in each.triggers))
+    run = current()
+    at_hand = [*core.registry.entries, *map(registration_of, per_call), *(run.listeners if run else ())]
+    known = {each.key for each in at_hand if each.around}
+    lost = [each.flow for each in paused if each.flow]
+    lost += [f"the `around` listener {trigger!r}" for trigger in ended if trigger not in known]
+    if lost:
+        raise EspyError(
+            f"The pause ended {lost[0]}, which resume() cannot go on with. Nothing has run, and your "
+            "decisions stand. To finish only the step that paused, use agent.do_action(react). To keep a "
+            "flow going, catch Paused inside its step."
+        )
+    return list(dict.fromkeys([*ended, *triggers_of(given)])) if ended else given
 
 
 async def ask_stream(

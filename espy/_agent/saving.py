@@ -15,6 +15,7 @@ import attrs
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.buffer import MessageStack, is_context, mark_as_context
 from espy._engine.context import AgentView
+from espy._engine.listeners import triggers_of
 from espy._engine.state import State
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request
@@ -118,6 +119,10 @@ def dump_waiting(waiting: Waiting) -> dict[str, Any]:
         saved["alias"] = waiting.alias
     if waiting.deferred:
         saved["deferred"] = True
+    if waiting.flow is not None:
+        saved["flow"] = waiting.flow
+    if waiting.triggers:
+        saved["triggers"] = list(waiting.triggers)
     if waiting.inner is not None:
         saved["sub_agent"] = _dump_state(waiting.inner)
     return saved
@@ -167,7 +172,10 @@ def load_waiting(saved: Mapping[str, Any]) -> Waiting:
         decision = Approval(args, used)
     inner = _load_state(saved["sub_agent"]) if "sub_agent" in saved else None
     alias = str(saved.get("alias") or "") or None
-    return Waiting(ToolCall(**saved["call"]), decision, inner, alias, saved.get("deferred") is True)
+    deferred = saved.get("deferred") is True
+    _expect(str | None, flow=saved.get("flow"))
+    triggers = tuple(triggers_of(saved.get("triggers")))
+    return Waiting(ToolCall(**saved["call"]), decision, inner, alias, deferred, saved.get("flow"), triggers)
 
 
 def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import anyio
 import sniffio
 
-from espy._concurrency import ABANDONED, Signal, in_forked_child, in_loop, on_cancel
+from espy._concurrency import ABANDONED, LOOP_ENDS_SOON, Signal, in_forked_child, in_loop, on_cancel
 from espy._engine.limits import Limits
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._warnings import UsersLine
@@ -27,18 +27,22 @@ def run_blocking(action: Callable[[], Coroutine[Any, Any, T]]) -> T:
         with Limits("ask_sync", None, ABANDONED.get()):
             return await action()
 
+    async def on_own_loop() -> T:
+        LOOP_ENDS_SOON.set(True)
+        return await fn()
+
     with UsersLine():
         if in_loop():
-            return _beside_the_loop(fn)
+            return _beside_the_loop(on_own_loop)
         try:
             anyio.from_thread.check_cancelled()
         except RuntimeError:
             pass
         else:  # A sync tool's thread: go back to the loop that it came from.
             if getattr(_this_thread, "came_through_fork", False):  # That loop is in another process.
-                return _beside_the_loop(fn)
+                return _beside_the_loop(on_own_loop)
             return anyio.from_thread.run(fn)
-        return anyio.run(fn)
+        return anyio.run(on_own_loop)
 
 
 def _beside_the_loop(fn: Callable[[], Coroutine[Any, Any, T]]) -> T:

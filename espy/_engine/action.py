@@ -248,6 +248,8 @@ class ActionRun(ActionScope):
                         await self._wait_for_leftovers(stop=True)
             finally:
                 self.core.state.roll_back(self)
+                if isinstance(error, Paused):
+                    self._note_what_is_unfinished(error)
                 self._settle()
             with grace(error):
                 try:
@@ -257,6 +259,18 @@ class ActionRun(ActionScope):
                         await wrapper.action_ending(self)
         finally:
             self._release()
+
+    def _note_what_is_unfinished(self, pause: Paused) -> None:
+        """`resume` can go on with the action that called the tool, but not with the code around that."""
+        is_innermost = not vars(pause).get("espy_left_action")
+        vars(pause)["espy_left_action"] = True
+        if is_innermost or pause.agent is not self.agent:
+            return
+        trigger = self.arounds[0].key if self.arounds else None
+        if isinstance(trigger, str | int):
+            self.core.state.note_unfinished(trigger=trigger)
+        else:
+            self.core.state.note_unfinished(flow=self.name)
 
     async def _wait_for_leftovers(self, *, stop: bool = False) -> None:
         """Finish or stop the streams and nested actions that still run: they could change the buffer."""

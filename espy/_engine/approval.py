@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from espy._engine.buffer import MessageStack
-from espy._values.messages import Message, ToolCall
+from espy._values.messages import Content, Message, ToolCall
 
 INTERRUPTED = "interrupted, outcome unknown"
 OVERTAKEN = "Not run: the conversation moved on before this call was approved."
 AWAITING = "Not run yet: this call awaits approval. Do not make it again. You will be told its result later."
+WITHHELD = "The tool ran, but its result was withheld because it could not be checked."
+_EDITED = "[The person who approved this call changed its arguments. It ran with: "
 
 
 @attrs.define(eq=False)
@@ -33,6 +36,8 @@ class Waiting:
         inner: If the call is to a sub-agent that has paused, that sub-agent's conversation.
         alias: Another id for the user, if two pending calls have the same one.
         deferred: Whether the conversation has gone on without it. Its result in the buffer is `AWAITING`.
+        flow: The name of an action that had more to do after this call's step, and that the pause ended.
+        triggers: Those of the `around` listeners that the pause ended.
     """
 
     call: ToolCall
@@ -40,6 +45,8 @@ class Waiting:
     inner: Snapshot | None = None
     alias: str | None = None
     deferred: bool = False
+    flow: str | None = None
+    triggers: tuple[str | int, ...] = ()
 
     @property
     def id(self) -> str:
@@ -129,6 +136,18 @@ def result_of(call: ToolCall, content: Any, *, is_error: bool = False) -> Messag
     return Message("tool", content, tool_call_id=call.id, name=call.name, is_error=is_error)
 
 
+def with_note_of_edit(content: Content, args: dict[str, Any]) -> Content:
+    """A result, after a line that says which arguments were approved in place of the model's."""
+    note = f"{_EDITED}{json.dumps(args, ensure_ascii=False, default=str)}]"
+    if isinstance(content, str):
+        return f"{note}\n{content}"
+    return (note, *Message("tool", content).content)
+
+
+def without_note_of_edit(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_EDITED) else text
+
+
 def denial(reason: str) -> str:
     return f"Denied: {reason}" if reason else "Denied: this call was not allowed."
 
@@ -204,7 +223,7 @@ def defer(messages: MessageStack, waiting: Sequence[Waiting]) -> tuple[Waiting, 
             kept.append(each)
         elif _is_open(messages, each.call):
             file_results(messages, each.call, [_stand_in_result(each)], last=False)
-            kept.append(attrs.evolve(each, deferred=True))
+            kept.append(attrs.evolve(each, deferred=True, flow=None, triggers=()))
     return tuple(kept)
 
 

@@ -16,7 +16,7 @@ from espy._engine.prefixes import Place
 from espy._engine.retries import Route
 from espy._engine.steps import Paid
 from espy._engine.turn_lock import BLOCKED_THREADS
-from espy._values.usage import REFUSED, Allowance, Usage
+from espy._values.usage import REFUSED, Allowance, Tally, Usage
 from espy.errors import ProviderError, RateLimitError, take_unsent_mark
 
 _NOTHING = Usage()
@@ -31,7 +31,7 @@ class Attempt:
         output: The output limit that every budget allows.
         lowered_by: The budget that made `output` less than the call asked for, if one did.
         used: What it added to the usage, once it is settled.
-        charged: What it cost its last budget, once it is settled.
+        charged: What it cost the budget that lost most, once it is settled.
     """
 
     __slots__ = ("_run", "charged", "holds", "lowered_by", "need", "output", "place", "used")
@@ -134,13 +134,13 @@ class Attempt:
             usage = attrs.evolve(usage, requests=1)
         self.used = usage or Usage(requests=1, cost=self.need.price)
         self.charged = self.used
-        if self._run is not None:
-            self._run.charge(self.used)
-            self._run = None  # The call keeps its attempts, and a cycle would wait for the garbage collector.
+        if usage is None and self.holds:
+            self.charged = self._all_of(max(self.holds, key=lambda hold: (hold.usd, hold.tokens)))
         for hold in self.holds:
-            if usage is None:
-                self.charged = self._all_of(hold)
-            hold.ledger.settle(hold, self.charged)
+            hold.ledger.settle(hold, self.charged if usage is not None else self._all_of(hold))
+        if self._run is not None:
+            self._run.count(self.used, self.charged)
+            self._run = None  # The call keeps its attempts, and a cycle would wait for the garbage collector.
 
     def _all_of(self, hold: Hold) -> Usage:
         output = min(hold.output, hold.tokens)
@@ -167,7 +167,7 @@ def usage_of(error: BaseException) -> Usage | None:
 async def metered(model: Any, send: Callable[[], Awaitable[tuple[Any, Usage | None]]], need: Need) -> Paid:
     """Make a request that has input only, with retries, and charge it to the action that it is made in."""
     route = Route(model)
-    total = Usage()
+    total = Tally()
     while True:
         await route.wait_out_pause()
         attempt = Attempt(current(), need)
@@ -177,9 +177,9 @@ async def metered(model: Any, send: Callable[[], Awaitable[tuple[Any, Usage | No
             result, usage = await send()
         except BaseException as error:
             attempt.settle(usage_of(error))
-            total += attempt.used
+            total += Tally(attempt.used, attempt.charged)
             if not (isinstance(error, ProviderError) and await route.recover(error)):
                 raise
         else:
             attempt.settle(usage)
-            return Paid(result, total + attempt.used)
+            return Paid(result, total + Tally(attempt.used, attempt.charged))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 from espy._engine.ledger import Ledger
 from espy._values.usage import Usage
@@ -17,6 +17,8 @@ class Budget:
 
     Before a call is sent, it reserves the most that it can use. It waits if other calls have reserved
     too much. It raises `BudgetError` if too little would be left even with no other call in flight.
+
+    It counts in the process that made it. In any other, one that limits spending refuses every call.
 
     Args:
         requests: The most requests to send. Exact.
@@ -56,19 +58,28 @@ class Budget:
         limits = [f"{name}={getattr(self, name)}" for name in _LIMITS if getattr(self, name) is not None]
         return f"Budget({', '.join(limits)})"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of an agent must not get the same money over again.
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the limits and what was spent. The calls in flight stay with the original."""
         state = dict(vars(self))
         del state["_ledger"]
-        return {**state, "_spent": self._ledger.spent, "_spent_usd": self._ledger.spent_usd}
+        return {**state, "_accounts": (self._ledger.spent, self._ledger.spent_usd, self._ledger.process)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._ledger = Ledger(self, vars(self).pop("_spent"), vars(self).pop("_spent_usd"))
+        self._ledger = Ledger(self, *vars(self).pop("_accounts"))
 
 
 ledger_of: Callable[[Budget], Ledger] = attrgetter("_ledger")
 """The accounts behind a budget, for the engine."""
+
+
+def charge_earlier_run(budget: Budget, charged: Usage) -> None:
+    """Count what a run that is being resumed was charged. A stored budget has counted that already."""
+    ledger_of(budget).check_process()
+    ledger_of(budget).charge(charged)
 
 
 def _check_limit(name: str, value: object, *, least: int, whole: bool = True) -> None:

@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from espy._concurrency import LOCK, in_forked_child
+from espy._concurrency import LOCK, process_id
 from espy._engine.budget import Budget
 from espy._engine.ledger import Hold
 from espy._engine.limits import Limits
 from espy._engine.registry import Registration, Registry
 from espy._values.messages import Message
 from espy._values.request import Model
-from espy._values.usage import Usage
+from espy._values.usage import Tally, Usage
 
-_process_id = os.urandom(4).hex()  # Part of each run's id, since several processes may add to one trace.
 _NOTHING = Usage()
 next_number = itertools.count(1).__next__
-
-
-def _take_new_process_id() -> None:
-    global _process_id
-    _process_id = os.urandom(4).hex()
-
-
-in_forked_child(_take_new_process_id)
 
 
 class AgentView(Protocol):
@@ -50,10 +40,19 @@ class AgentView(Protocol):
 class Meter:
     """A running total of usage."""
 
-    __slots__ = ("__weakref__", "total")
+    __slots__ = ("__weakref__", "_charged", "total")
 
     def __init__(self, total: Usage = _NOTHING) -> None:
         self.total = total
+        self._charged: Usage | None = None  # It is kept only once it differs from the total.
+
+    def add(self, usage: Usage, charged: Usage) -> None:
+        if charged is not usage or self._charged is not None:
+            self._charged = self.tally().charged + charged
+        self.total += usage
+
+    def tally(self) -> Tally:
+        return Tally(self.total, self._charged or self.total)
 
 
 class Host:
@@ -67,10 +66,12 @@ class Host:
         exempt: The ids of the actions whose choices it ignores, since it is a sub-agent inside them.
         overruled: The ids of the actions whose chosen model it ignores, since it was given one inside them.
         wrappers: The `Wrapper`s that are attached to this agent, whichever task uses it.
+        blocks: The `with` blocks of wrappers that it was made in; see `steps.active`.
     """
 
     __slots__ = (
         "ancestors",
+        "blocks",
         "exempt",
         "labels",
         "meter",
@@ -91,6 +92,7 @@ class Host:
         self.exempt: tuple[str, ...] = ()
         self.overruled: tuple[str, ...] = ()
         self.wrappers: tuple[Any, ...] = ()
+        self.blocks: tuple[Any, ...] = ()
 
     def is_fork_of(self, other: Host) -> bool:
         return any(ancestor() is other.meter for ancestor in self.ancestors)
@@ -132,6 +134,7 @@ class Run:
         muted: The listeners that are running. What they start must not fire them again.
         places: For each kind of wrapper, a name for this spot that is the same each time the program runs.
         wrappers: The `Wrapper`s of its agent, and of the agents of the runs around it.
+        blocks: The blocks that those agents were made in, the outermost agent's first.
         preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
         speculative: Whether only repeatable tools may run.
         toolless: Whether this is inside a `ToolStart` listener, where no tool may run.
@@ -149,6 +152,7 @@ class Run:
     muted: tuple[Registration, ...] = ()
     places: Mapping[type, str] = {}
     wrappers: tuple[Any, ...] = ()
+    blocks: tuple[Any, ...] = ()
     preparing = False
     speculative = False
     toolless = False
@@ -156,7 +160,7 @@ class Run:
 
     def __init__(self, agent: AgentView, host: Host, parent: Run | None) -> None:
         self.number = next_number()
-        self.id = f"{_process_id}-{self.number:x}"
+        self.id = f"{process_id()}-{self.number:x}"  # Several processes may add to one trace.
         self.agent = agent
         self.host = host
         self.parent = parent
@@ -170,6 +174,7 @@ class Run:
             self.muted = parent.muted
             self.places = parent.places
             self.wrappers = parent.wrappers
+            self.blocks = parent.blocks
             self.speculative = parent.speculative
             self.toolless = parent.toolless
             self.preparing = parent.preparing
@@ -187,6 +192,8 @@ class Run:
         if self.parent is None or self.parent.agent is not self.agent:
             self.meters = tuple(dict.fromkeys([*self.meters, *self.host.meters()]))
             self.speculative |= self.host.speculative
+            if self.host.blocks:
+                self.blocks = tuple(dict.fromkeys([*self.blocks, *self.host.blocks]))
             if self.host.wrappers:
                 self.wrappers = tuple(dict.fromkeys([*self.wrappers, *self.host.wrappers]))
 
@@ -202,11 +209,11 @@ class Run:
                 yield run
             run = run.parent
 
-    def charge(self, usage: Usage) -> None:
-        """Add `usage` to every meter. Budgets are charged apart from this."""
+    def count(self, usage: Usage, charged: Usage) -> None:
+        """Add to every meter what a step used, and what budgets were charged for it apart from this."""
         with LOCK:
             for meter in self.meters:
-                meter.total += usage
+                meter.add(usage, charged)
 
 
 class OpenStream(Protocol):

@@ -13,7 +13,7 @@ from espy._engine.turn_lock import Turn
 class Core(Host):
     """An agent's listeners and meters, with its conversation and the lock at which its actions take turns."""
 
-    __slots__ = ("state", "turn")
+    __slots__ = ("__weakref__", "state", "turn")
 
     def __init__(self, state: State) -> None:
         super().__init__()

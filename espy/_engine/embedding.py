@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -15,7 +16,7 @@ from espy._engine.listeners import emit, grace, hearing
 from espy._engine.steps import OtherStep, Paid, other_step
 from espy._values.prices import ListPrice, Price
 from espy._values.tokens import estimate_tokens
-from espy._values.usage import REFUSED, Usage
+from espy._values.usage import REFUSED, Tally, Usage
 from espy.errors import ProviderError
 from espy.providers import identity
 from espy.providers.catalog import check_retries, parse_spec
@@ -37,8 +38,6 @@ class EmbeddingModel:
 
     The other arguments are as for `CompletionModel`.
     """
-
-    _most_texts: int | None = None  # How many texts the server takes at once, if it has refused more.
 
     def __init__(
         self,
@@ -68,6 +67,9 @@ class EmbeddingModel:
         self.max_retries = check_retries(max_retries)
         self.price: Price | ListPrice = provider.price(model, price)
         self._model = model
+        # If the server has refused a batch: its bytes, and how many texts it then took at once.
+        self._refused_bytes = math.inf
+        self._most_texts = 0
         self._endpoint = Endpoint(provider, base_url, api_key, client, timeout, headers)
 
     async def embed(self, texts: Iterable[str]) -> list[list[float]]:
@@ -87,7 +89,7 @@ class EmbeddingModel:
                 raise ValueError(f"texts[{index}] is empty, and an empty text has no embedding.")
         vectors: list[list[float]] = []
         for batch in _batches(texts, self._endpoint.provider.quirks.most_embedding_texts):
-            step = OtherStep("embedding", [self.name, [self.dimensions, batch]], self._endpoint.server)
+            step = OtherStep("embedding", [self.name, [self.dimensions, batch]], self._endpoint.destination())
             paid = await other_step(step, partial(self._embed_and_announce, batch))
             vectors += paid.value
         return vectors
@@ -100,7 +102,7 @@ class EmbeddingModel:
             with grace(error):
                 await self._announce(len(texts), began, getattr(error, "usage", None) or Usage(), error)
             raise
-        await self._announce(len(texts), began, paid.usage, None)
+        await self._announce(len(texts), began, paid.spent.usage, None)
         return paid
 
     async def _announce(self, texts: int, began: float, usage: Usage, error: BaseException | None) -> None:
@@ -125,8 +127,10 @@ class EmbeddingModel:
     async def _embed_batch(self, texts: list[str]) -> Paid:
         """Embed one batch, in several requests if the server takes fewer texts. A journal sees one step."""
         vectors: list[list[float]] = []
-        total = Usage()
-        first_size = self._most_texts or len(texts)
+        total = Tally()
+        # Its limit may be on the size, so one caller's long texts must not split another's short ones.
+        batch_bytes = sum(map(_most_tokens, texts))
+        first_size = self._most_texts if batch_bytes >= self._refused_bytes else len(texts)
         size = first_size
         while len(vectors) < len(texts):
             part = texts[len(vectors) : len(vectors) + size]
@@ -140,11 +144,12 @@ class EmbeddingModel:
                 if smaller is None:
                     raise
                 size = smaller
-                total += REFUSED
+                total += Tally(REFUSED)
             else:
                 vectors += paid.value
-                total += paid.usage
+                total += paid.spent
         if size < first_size:  # Only now is it known that the cause was not one text that is too long.
+            self._refused_bytes = batch_bytes
             self._most_texts = size
         return Paid(vectors, total)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
@@ -87,6 +87,9 @@ class ModelStart(Event):
 
     Changing `system`, `messages`, `tools` or `params` edits this request and leaves the agent alone.
     `model` is the model's name. Setting it to a `Model` or a spec sends this request there.
+
+    If the model finds the request too long, each function that a listener has added to `on_overflow` gets
+    this event. If they change its `messages`, the request is sent once more.
     """
 
     model: str | Any = attrs.field(on_setattr=lambda event, field, model: _named(event.model, model))
@@ -95,13 +98,15 @@ class ModelStart(Event):
     tools: list[Schema]
     params: dict[str, Any]
     output: Schema | None = attrs.field(default=None, on_setattr=attrs.setters.frozen)
+    on_overflow: list[Callable[[ModelStart], object]] = attrs.field(factory=list, init=False, repr=False)
 
 
 @attrs.define(kw_only=True, eq=False)
 class ModelEnd(_End):
     """A model call ended with `message` or `error`, after `duration` seconds.
 
-    A listener may set `message` to another reply, or to its text. What has been streamed stays as it was.
+    A listener may set `message` to another reply, or to text, which replaces the reply's text and leaves
+    its tool calls. What has been streamed stays as it was.
     `usage` covers its retries too. `model` is the last one tried, so a fallback if that answered.
     `replayed` says that the reply came from a journal.
     `provider` and `server` are that model's `provider_name` and `server_origin`. `response_id` and
@@ -188,7 +193,8 @@ class ToolEnd(_End):
     """A tool call ended, after `duration` seconds. A listener may change `result`.
 
     `result` is what the tool returned. If it failed or was denied, that is the text that the model
-    will see, and `error` is set. `usage` covers the model calls made inside the tool.
+    will see, and `error` is set. If a listener fails, the model is told only that the tool ran.
+    `usage` covers the model calls made inside the tool.
     """
 
     call: ToolCall

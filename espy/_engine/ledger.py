@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 
 import attrs
 
-from espy._concurrency import LOCK, Waiter, in_forked_child
+from espy._concurrency import LOCK, Waiter, in_forked_child, process_id
 from espy._values.usage import Allowance, Pricing, Usage
 from espy.errors import BudgetError, BudgetLimit, DeadlockError
 
@@ -112,11 +112,15 @@ class Ledger:
         queue: The calls that wait for room, first come first.
         behind_turns: The holds whose listeners wait for an agent's turn, each with that turn.
         shared_as: The name of its accounts, if other processes share them.
+        process: Stands for the process that it counts in.
     """
 
     shared_as = b""
 
-    def __init__(self, budget: Allowance, spent: Usage = _NOTHING, spent_usd: float = 0.0) -> None:
+    def __init__(
+        self, budget: Allowance, spent: Usage = _NOTHING, spent_usd: float = 0.0, process: str | None = None
+    ) -> None:
+        self.process = process or process_id()
         self.budget = budget
         self.spent = spent
         self.spent_usd = spent_usd
@@ -133,6 +137,18 @@ class Ledger:
         self._reserved_usd = 0.0
         self._streams: dict[Hold, Hurry] = {}
         self._urgent: dict[object, Waiter] = {}  # The calls in the queue that must not wait for its head.
+
+    def check_process(self) -> None:
+        """Refuse a copy in another process. Each such copy would spend the whole of what was left."""
+        budget = self.budget
+        if self.process == process_id() or self.shared_as:
+            return
+        if (budget.requests, budget.tokens, budget.usd) != (None, None, None):
+            raise BudgetError(
+                f"{budget!r} was made in another process, and cannot see what that one spends. Use "
+                "Conversations.budget(), which holds across processes, or make a Budget in this one.",
+                budget=budget,
+            )
 
     def charge(self, usage: Usage) -> None:
         with LOCK:
@@ -175,6 +191,7 @@ class Ledger:
             BudgetError: There will never be room.
             DeadlockError: Only calls on a blocked event loop could make room.
         """
+        self.check_process()
         requests = self.budget.requests
         if requests is not None and self.spent.requests + len(self.holds) >= requests:
             raise self._exhausted("requests", f"all {requests} requests are used")

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from espy._engine import output_limit, steps
+from espy._engine import listeners, output_limit, overflow, steps
 from espy._engine.attempts import Attempt, usage_of
 from espy._engine.choices import chosen_model, chosen_params
 from espy._engine.context import AgentView, current
@@ -23,10 +23,11 @@ from espy._engine.ledger import Hurry, Need
 from espy._engine.listeners import emit, grace, hearing
 from espy._engine.paused_reply import going_on, with_earlier_usage
 from espy._engine.prefixes import place_of
+from espy._engine.registry import Registration
 from espy._engine.retries import Route, with_fallbacks
 from espy._engine.seeds import seeded
 from espy._engine.steps import ModelStep, Reply
-from espy._engine.toolbox import Toolbox, offer
+from espy._engine.toolbox import Toolbox, offer, with_offer
 from espy._tools.notation import Function
 from espy._tools.output import Output
 from espy._values.deltas import Delta
@@ -35,7 +36,7 @@ from espy._values.messages import Message
 from espy._values.request import PAUSED, Model, Request, Schema
 from espy._values.tokens import size_of
 from espy._values.usage import Usage, completed
-from espy.errors import IncompleteReplyError, ProviderError
+from espy.errors import ContextOverflowError, IncompleteReplyError, ProviderError
 from espy.providers.identity import server_of
 from espy.providers.model import check_params, takes_tools_with_output
 
@@ -63,6 +64,9 @@ class ModelCall(ModelStep):
     def __init__(self, agent: AgentView, core: Core) -> None:
         super().__init__(agent, core, current())
         self.model = chosen_model(self, core, agent.model) if self.choices else agent.model
+        self._first_model = self.model
+        self._has_overflowed = False
+        self._shortened: list[overflow.Shortened] = []
         self._wish: WishedOutput | None = None
         self._state = core.state
         self._wrappers = steps.begin(self)
@@ -126,16 +130,13 @@ class ModelCall(ModelStep):
         if callable(self.agent.system):
             request = attrs.evolve(request, system=await self._write_system(self.agent.system))
         try:
-            request = await self._announce_start(request)
-            if rewrite is not None:
-                request = rewrite(request)
+            start = await self._announce_start(request)
             on_token = [] if self.preparing else hearing(self, Token)
             deltas = None if self.preparing else DeltaEvents.of(self)
             self._deltas = deltas
             self.streamed = hurry is not None or any(each.key is Token for each in on_token)
             self.streamed |= deltas is not None and deltas.wanted
-            send = functools.partial(self._send, request)
-            async with aclosing(steps.model_call(self._wrappers, self, request, send)) as items:
+            async with aclosing(self._ask(request, start, rewrite)) as items:
                 async for item in items:
                     if not isinstance(item, str):
                         reply = item
@@ -153,6 +154,49 @@ class ModelCall(ModelStep):
         assert reply is not None
         yield _as_reply(await self._announce_end(began, reply, None), reply)
 
+    async def _ask(
+        self, request: Request, start: ModelStart | None, rewrite: Callable[[Request], Request] | None
+    ) -> Reply:
+        """Pass the request through the wrappers. After an overflow, shorten it and do that once more.
+
+        A journal sees two calls, so that a replay shortens the conversation at the same point.
+        """
+        has_spoken = False
+        while True:
+            edited = request if start is None else self._as_edited(request, start)
+            final = edited if rewrite is None else rewrite(edited)
+            send = functools.partial(self._send, final)
+            try:
+                async with aclosing(steps.model_call(self._wrappers, self, final, send)) as items:
+                    async for item in items:
+                        if isinstance(item, str):
+                            has_spoken = has_spoken or bool(item)
+                            yield item
+                        else:
+                            overflow.remember(self._shortened, self.model)
+                            yield with_offer(item, () if final.tool_choice == "none" else final.tools)
+                return
+            except ContextOverflowError:
+                if has_spoken or self._has_overflowed or not await self._shorten(final, start):
+                    raise
+
+    async def _shorten(self, request: Request, start: ModelStart | None) -> bool:
+        """Make a request that overflowed shorter, and say whether that could be done."""
+        self._has_overflowed = True
+        self._attempts = []
+        self.replayed = False
+        self.model = self._first_model
+        self._shortened = overflow.shorten_results(request.messages)
+        if start is None:
+            return bool(self._shortened)
+        before = start.messages.copy()
+        for shrink in start.on_overflow:
+            await listeners.call(self, Registration(ModelStart, shrink), start)
+        return bool(self._shortened) or start.messages != before
+
+    def _as_it_fits(self, request: Request) -> Request:
+        return overflow.with_short_results(request, self.model, self._shortened)
+
     async def _write_system(self, write: Callable[[Any], object]) -> str | None:
         text = write(self.agent)
         if inspect.isawaitable(text):
@@ -162,11 +206,11 @@ class ModelCall(ModelStep):
         self._state.system_text = text
         return text
 
-    async def _announce_start(self, request: Request) -> Request:
-        """Fire `ModelStart`, and return the request as its listeners have left it."""
-        listeners = hearing(self, ModelStart)
-        if not listeners:
-            return request
+    async def _announce_start(self, request: Request) -> ModelStart | None:
+        """Fire `ModelStart`, and return the event as its listeners have left it."""
+        heard = hearing(self, ModelStart)
+        if not heard:
+            return None
         event = ModelStart(
             **self.ids(),
             model=self.model.name,
@@ -176,11 +220,15 @@ class ModelCall(ModelStep):
             params=dict(request.params),
             output=request.output,
         )
-        await emit(self, listeners, event)
+        await emit(self, heard, event)
         if isinstance(event.model, ModelName):
             self.model = event.model.model
-            if self._wish is not None:
-                request = attrs.evolve(request, output=self._wish.schema_for(self.model))
+            self._first_model = self.model
+        return event
+
+    def _as_edited(self, request: Request, event: ModelStart) -> Request:
+        if isinstance(event.model, ModelName) and self._wish is not None:
+            request = attrs.evolve(request, output=self._wish.schema_for(self.model))
         tools = tuple(getattr(each, "schema", each) for each in event.tools)
         return attrs.evolve(
             request,
@@ -194,8 +242,8 @@ class ModelCall(ModelStep):
     async def _announce_end(self, began: float, reply: Message | None, error: BaseException | None) -> object:
         """Fire `ModelEnd`, and return the reply as its listeners have left it."""
         try:
-            listeners = hearing(self, ModelEnd)
-            if listeners:
+            heard = hearing(self, ModelEnd)
+            if heard:
                 event = ModelEnd(
                     **self.ids(),
                     model=self.model.name,
@@ -208,7 +256,7 @@ class ModelCall(ModelStep):
                     **(memo_of(reply).get("response", {}) if reply else {}),
                 )
                 with grace(error):
-                    await emit(self, listeners, event)
+                    await emit(self, heard, event)
                 return event.message
             return reply
         finally:
@@ -221,13 +269,13 @@ class ModelCall(ModelStep):
         route = Route(self.model)
         pauses = 0
         was_cut = False
-        spoken = False
+        spoken: list[str] = []
         outer_holds = self.holds
         while True:
             attempt = await self._reserve(request, route, was_cut)
             reply = None
             try:
-                sent = self._within_budget(request, attempt)
+                sent = self._within_budget(route.adjusted(self._as_it_fits(request)), attempt)
                 if self._seed_offset:
                     sent = seeded(sent, self.model, self._seed_offset)
                 if attempt.place is not None:
@@ -243,7 +291,7 @@ class ModelCall(ModelStep):
                             if not isinstance(item, str):
                                 reply = item
                             elif item:
-                                spoken = True
+                                spoken.append(item)
                                 yield item
                             elif isinstance(item, Delta):
                                 yield item
@@ -253,6 +301,8 @@ class ModelCall(ModelStep):
                 self.holds = outer_holds
                 if isinstance(error, ProviderError):
                     error.model = error.model or self.model.name
+                if isinstance(error, IncompleteReplyError) and error.reply is None and spoken:
+                    error.reply = Message("assistant", "".join(spoken))
                 if spoken or not (isinstance(error, ProviderError) and await route.recover(error)):
                     raise
                 continue
@@ -263,13 +313,13 @@ class ModelCall(ModelStep):
                 pauses += 1
                 request = going_on(request, reply, pauses)
             elif reply.finish_reason == "length" and not (spoken or was_cut) and self._counts_tokens():
-                was_cut = output_limit.deserves_more(reply, request, self.model, attempt, self.budgets)
+                was_cut = output_limit.deserves_more(request, self.model, attempt, self.budgets)
                 if not was_cut:
                     break
             else:
                 break
-        if reply.finish_reason == "length" and output_limit.is_useless(reply, request):
-            raise output_limit.cut_off(reply, attempt)
+        if reply.finish_reason == "length":
+            output_limit.check_cut(reply, request, self.model, attempt)
         if self.streamed and not spoken:
             yield reply.text
         yield reply
@@ -291,7 +341,7 @@ class ModelCall(ModelStep):
         price = getattr(self.model, "price", None)
         if not self._counts_tokens():
             return Need(self.model.name, price)
-        size = size_of(request)
+        size = size_of(self._as_it_fits(request))
         given = output_limit.given_limit(request, self.model)
         need = Need(self.model.name, price, size.bound, size.estimate, given or 0)
         return (
@@ -333,6 +383,13 @@ def _as_reply(given: object, reply: Message) -> Message:
     """What a `ModelEnd` listener put in the place of `reply`."""
     if isinstance(given, Message):
         return given
-    if isinstance(given, str):
-        return Message("assistant", given, usage=reply.usage, finish_reason="stop")
-    raise TypeError(f"ModelEnd.message takes a Message or text, not {type(given).__name__}.")
+    if not isinstance(given, str):
+        raise TypeError(f"ModelEnd.message takes a Message or text, not {type(given).__name__}.")
+    if given == reply.text:
+        return reply
+    # The echo and the logprobs spell out the old text, and a citation may quote it.
+    citations = []
+    for citation in reply.citations:
+        quotes_old_text = citation.text and citation.text in reply.text and citation.text not in given
+        citations.append(attrs.evolve(citation, text=None) if quotes_old_text else citation)
+    return attrs.evolve(reply, content=given, echo=None, logprobs=(), citations=citations)

@@ -16,6 +16,7 @@ from espy.errors import BudgetError, IncompleteReplyError
 # A call that is cancelled loses its whole reservation, and other calls wait for it. So a call reserves
 # the model's longest reply at once only if each budget has room for this many such calls.
 _ROOMY = 20
+_COUNTING_SLACK = 64  # Tokens. A reply that reached its limit may be counted as a little shorter.
 
 
 class CutByBudgetError(BudgetError, IncompleteReplyError):
@@ -53,38 +54,61 @@ def with_default_output(need: Need, model: Model, budgets: Iterable[Budget], *, 
     return attrs.evolve(need, output=DEFAULT_MAX_TOKENS)
 
 
-def deserves_more(
-    reply: Message, request: Request, model: Model, attempt: Attempt, budgets: Iterable[Budget]
-) -> bool:
+def deserves_more(request: Request, model: Model, attempt: Attempt, budgets: Iterable[Budget]) -> bool:
     """Whether only the default limit under a budget cut this reply off, so that a longer one is asked for."""
     longest = longest_reply(model) or 0
     if attempt.lowered_by is not None or attempt.output >= longest or given_limit(request, model):
         return False
-    # A limit between the default and the longest reply may be more than the model accepts. That risk is
-    # worth taking only if the reply is of no use as it is.
-    least = min(longest, 2 * DEFAULT_MAX_TOKENS) if is_useless(reply, request) else longest
-    need = attrs.evolve(attempt.need, output=least)
+    need = attrs.evolve(attempt.need, output=min(longest, 2 * DEFAULT_MAX_TOKENS))
     return all(ledger_of(budget).has_room_for(need, 1, after_waiting=True) for budget in budgets)
 
 
-def is_useless(reply: Message, request: Request) -> bool:
-    """Whether a reply that was cut off is of no use. Only plain text is worth having in part."""
-    return bool(reply.tool_calls or request.output or not reply.text.strip())
-
-
-def cut_off(reply: Message, attempt: Attempt) -> IncompleteReplyError:
-    """The error for a useless reply that was cut off."""
-    what = "a tool call" if reply.tool_calls else "a typed value"
-    text = f"max_tokens cut off {what}, so it was not kept. Raise it."
-    if not (reply.tool_calls or reply.text.strip()):
-        what = "the model's thinking"
-        text = "The model used all of max_tokens for thinking. Raise it, or lower reasoning_effort."
-    if attempt.lowered_by is None:
-        if attempt.output == DEFAULT_MAX_TOKENS:
-            text += f" Under a tight budget, it is {DEFAULT_MAX_TOKENS:,} unless you set it."
-        return IncompleteReplyError(text, usage=reply.usage)
-    error = CutByBudgetError(
-        f"The budget ran out in the middle of {what}. Raise it.", budget=attempt.lowered_by
-    )
+def check_cut(reply: Message, request: Request, model: Model, attempt: Attempt) -> None:
+    """Raise for a reply that was cut off, unless it is plain text that the user's own limit ended."""
+    what = _what_was_cut(reply, request)
+    given = given_limit(request, model)
+    error: IncompleteReplyError
+    if attempt.lowered_by is not None:
+        error = CutByBudgetError(
+            f"The budget ran out in the middle of {what}. Raise it.", budget=attempt.lowered_by
+        )
+    elif given and _stopped_short_of(given, reply):
+        error = IncompleteReplyError(
+            f"The model's context or its server cut off {what} before max_tokens. Shorten the conversation."
+        )
+    elif given and what == "the reply":
+        return
+    else:
+        error = IncompleteReplyError(_advice_on_limit(what, given, attempt))
+    error.model = model.name
     error.usage = reply.usage
-    return error
+    error.reply = reply
+    raise error
+
+
+def _what_was_cut(reply: Message, request: Request) -> str:
+    if reply.tool_calls:
+        return "a tool call"
+    if not reply.text.strip():
+        return "the model's thinking"
+    return "a typed value" if request.output else "the reply"
+
+
+def _stopped_short_of(limit: int, reply: Message) -> bool:
+    written = reply.usage.output_tokens if reply.usage else 0
+    return 0 < written < limit * 0.9 - _COUNTING_SLACK
+
+
+def _advice_on_limit(what: str, given: int | None, attempt: Attempt) -> str:
+    if what == "the model's thinking":
+        text = "The model used all of max_tokens for thinking. Raise it, or lower reasoning_effort."
+    elif what == "the reply":
+        text = (
+            "The reply was cut off by the default limit on its length, or by the model's context. Set a "
+            "larger max_tokens, or shorten the conversation. The error's `text` has the part that came."
+        )
+    else:
+        text = f"max_tokens cut off {what}, so it was not kept. Raise it."
+    if not given and attempt.output == DEFAULT_MAX_TOKENS:
+        text += f" Under a tight budget, max_tokens is {DEFAULT_MAX_TOKENS:,} unless you set it."
+    return text

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import anyio
+import attrs
 
 from espy._concurrency import in_forked_child
-from espy.errors import ProviderError, RateLimitError
+from espy._values.request import Request
+from espy.errors import ADJUSTED, ProviderError, RateLimitError
 
 LONGEST_WAIT = 120.0  # Seconds. If a server asks for a longer wait, its error is raised instead.
-ADJUSTED = "request_adjusted"  # The code of an error after which the model sends the request another way.
 
 # This is not the global generator, so that retries don't change a seeded program's numbers.
 _jitter = random.Random()
@@ -36,12 +37,17 @@ class Route:
         model: The model for the next attempt.
     """
 
-    __slots__ = ("_failures", "_spares", "_waited", "model")
+    __slots__ = ("_failures", "_hints", "_spares", "_waited", "model")
 
     def __init__(self, model: Any) -> None:
         self.model, *self._spares = with_fallbacks(model)
         self._failures = 0
         self._waited = 0.0
+        self._hints: Mapping[str, Any] = {}
+
+    def adjusted(self, request: Request) -> Request:
+        """The request, with what its earlier attempts have shown about how to send it to this model."""
+        return attrs.evolve(request, hints={**request.hints, **self._hints}) if self._hints else request
 
     def must_wait(self) -> bool:
         """Whether the model is paused, and this call has not yet waited as long as any call may."""
@@ -67,7 +73,9 @@ class Route:
 
     async def recover(self, error: ProviderError) -> bool:
         """Wait for the next attempt after `error`. Return `False` if there is to be none."""
-        if error.code == ADJUSTED:
+        hints = {**self._hints, **error.hints}
+        if error.code == ADJUSTED and hints != self._hints:
+            self._hints = hints
             return True
         self._failures += 1
         self._waited = 0.0
@@ -87,6 +95,7 @@ class Route:
 
     def _fall_back(self) -> None:
         self.model = self._spares.pop(0)
+        self._hints = {}
         self._failures = 0
         self._waited = 0.0
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+import attrs
+
 from espy._engine import approval
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.buffer import MessageStack, OutsideEdits, buffer_of
@@ -171,6 +173,21 @@ class State:
         self.waiting = decided(self.waiting)
         self._aside = {step: decided(waiting) for step, waiting in self._aside.items()}
         self._amend_marks(decided)
+
+    def note_unfinished(self, *, flow: str | None = None, trigger: str | int | None = None) -> None:
+        """Record on the paused calls that their pause has ended a flow, or an `around` listener."""
+
+        def noted(each: Waiting) -> Waiting:
+            triggers = each.triggers
+            if trigger is not None and trigger not in triggers:
+                triggers = (trigger, *triggers)
+            return attrs.evolve(each, flow=flow or each.flow, triggers=triggers)
+
+        def all_noted(waiting: WaitingCalls) -> WaitingCalls:
+            return tuple(each if each.deferred else noted(each) for each in waiting)
+
+        self.waiting = all_noted(self.waiting)
+        self._amend_marks(all_noted)
 
     def messages_to_send(self) -> tuple[Message, ...]:
         """The buffer, with each paused call refused. A call with no result would be sent as perhaps run."""

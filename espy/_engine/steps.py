@@ -7,7 +7,8 @@ of them by name.
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -17,13 +18,13 @@ import attrs
 from espy._concurrency import in_forked_child
 from espy._engine import interrupts
 from espy._engine.approval import Approval
-from espy._engine.context import ActionScope, AgentView, Host, Run
+from espy._engine.context import ActionScope, AgentView, Host, Run, current
 from espy._engine.core import Core
 from espy._tools.json_schema import as_content
 from espy._tools.tool import Tool
 from espy._values.messages import Content, Message, ToolCall
 from espy._values.request import Model, Request
-from espy._values.usage import Usage
+from espy._values.usage import Tally, Usage
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -104,7 +105,7 @@ class Paid:
     """The outcome of an `OtherStep`: JSON values, and what they cost."""
 
     value: Any
-    usage: Usage
+    spent: Tally
 
 
 class Wrapper:
@@ -163,8 +164,25 @@ class Wrapper:
         return False
 
 
+class Block:
+    """One `with` block of a wrapper. An agent made inside it stays under the wrapper until it ends."""
+
+    def __init__(self, wrapper: Wrapper | None = None) -> None:
+        self.wrapper = wrapper
+        self._process = os.getpid()
+
+    def open_wrapper(self) -> Wrapper | None:
+        return self.wrapper if self._process == os.getpid() else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of an agent is in no block."""
+        return Block, ()
+
+
 WRAPPERS: ContextVar[tuple[Wrapper, ...]] = ContextVar("espy.wrappers", default=())
 """The wrappers that are attached here, outermost first."""
+_BLOCKS: ContextVar[tuple[Block, ...]] = ContextVar("espy.blocks", default=())  # The innermost is first.
+
 in_forked_child(lambda: WRAPPERS.set(tuple(each for each in WRAPPERS.get() if each.stays_after_fork())))
 
 
@@ -172,16 +190,44 @@ in_forked_child(lambda: WRAPPERS.set(tuple(each for each in WRAPPERS.get() if ea
 def attached(wrapper: Wrapper) -> Iterator[None]:
     """Wrap the steps inside the block. It takes the place of an outer wrapper of the same class."""
     others = [each for each in WRAPPERS.get() if type(each) is not type(wrapper)]
-    token = WRAPPERS.set(tuple(sorted([*others, wrapper], key=lambda each: each.depth)))
+    block = Block(wrapper)
+    token = WRAPPERS.set(_outermost_first([*others, wrapper]))
+    blocks_token = _BLOCKS.set((block, *_BLOCKS.get()))
     try:
         yield
     finally:
+        block.wrapper = None
+        _BLOCKS.reset(blocks_token)
         WRAPPERS.reset(token)
 
 
+def blocks_for_new_agent(parent: Host | None = None) -> tuple[Block, ...]:
+    """The open blocks that an agent is in, if it is made here, as a fork of `parent` or of none."""
+    run = current()
+    blocks = _BLOCKS.get() + (run.blocks if run else ()) + (parent.blocks if parent else ())
+    return tuple(dict.fromkeys(each for each in blocks if each.wrapper)) if blocks else ()
+
+
+def active(around: Run | Host | None) -> tuple[Wrapper, ...]:
+    """The wrappers that are attached here, and those of the blocks that the running agents were made in.
+
+    The second kind reaches a thread that has none of the block's context, such as a thread pool's.
+    """
+    if around is None or not around.blocks:
+        return WRAPPERS.get()
+    by_class = {type(wrapper): wrapper for wrapper in WRAPPERS.get()}
+    for wrapper in filter(None, map(Block.open_wrapper, around.blocks)):
+        by_class.setdefault(type(wrapper), wrapper)
+    return _outermost_first(by_class.values())
+
+
+def _outermost_first(wrappers: Iterable[Wrapper]) -> tuple[Wrapper, ...]:
+    return tuple(sorted(wrappers, key=lambda each: each.depth))
+
+
 def find(kind: type[W]) -> W | None:
-    """The wrapper of this class that is attached here, if there is one."""
-    return next((wrapper for wrapper in WRAPPERS.get() if isinstance(wrapper, kind)), None)
+    """The wrapper of this class that is active here, if there is one."""
+    return next((wrapper for wrapper in active(current()) if isinstance(wrapper, kind)), None)
 
 
 def version_1_requests() -> bool:
@@ -189,14 +235,14 @@ def version_1_requests() -> bool:
 
     Every change to a request that espy builds by itself must look at this one switch.
     """
-    return any(wrapper.needs_version_1_requests for wrapper in WRAPPERS.get())
+    return any(wrapper.needs_version_1_requests for wrapper in active(current()))
 
 
 def begin(run: Run) -> tuple[Wrapper, ...]:
     """Bring a new run under its agent and under the wrappers, and return those."""
     interrupts.tell_trio()
     run.join_agent()
-    wrappers: tuple[Wrapper, ...] = run.wrappers + WRAPPERS.get()
+    wrappers: tuple[Wrapper, ...] = run.wrappers + active(run)
     for wrapper in wrappers:
         wrapper.run_began(run)
     return wrappers
@@ -220,6 +266,6 @@ async def tool_call(
 
 
 async def other_step(step: OtherStep, perform: Callable[[], Awaitable[Paid]]) -> Paid:
-    for wrapper in reversed(WRAPPERS.get()):
+    for wrapper in reversed(active(current())):
         perform = functools.partial(wrapper.other_step, step, perform)
     return await perform()

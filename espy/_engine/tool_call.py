@@ -12,7 +12,7 @@ import anyio
 
 from espy._concurrency import LOCK, run_together
 from espy._engine import approval, steps
-from espy._engine.approval import INTERRUPTED, Approval, Snapshot, Waiting
+from espy._engine.approval import INTERRUPTED, WITHHELD, Approval, Snapshot, Waiting
 from espy._engine.choices import keeping_pending
 from espy._engine.context import CURRENT, current
 from espy._engine.core import Core
@@ -128,7 +128,7 @@ class ToolRun(ToolStep):
         self.call = call
         self.args = call.args
         self.tools = Toolbox() if self.toolless else tools
-        self.tool = self.tools.get(call.name)
+        self.tool = self.tools.get(call.name) if self._was_offered(call.name) else None
         self.resumed = next((each for each in paused if each.call == call and not each.deferred), None)
         decision = self.resumed.decision if self.resumed else None
         self.approval = decision if isinstance(decision, Approval) else None
@@ -136,6 +136,7 @@ class ToolRun(ToolStep):
         self.failure: Exception | None = None
         self.allowed = False
         self._announced = False
+        self._withheld = False
         self._message: Message | None = None
         self.began = time.perf_counter()
         self.finish(INTERRUPTED, ToolError(INTERRUPTED))  # This stands unless the call gets to its end.
@@ -143,6 +144,9 @@ class ToolRun(ToolStep):
             offer([self.tool], toolless=False, speculative=self.speculative)
         elif self.resumed and self.resumed.ready and not isinstance(decision, str):
             raise ValueError(f"The approved call needs the tool {call.name}, which the agent lacks. Add it.")
+
+    def _was_offered(self, name: str) -> bool:
+        return self.call.offered is None or name in self.call.offered
 
     async def ask_listeners(self) -> None:
         """Decide whether the call runs, is denied or is paused."""
@@ -237,7 +241,7 @@ class ToolRun(ToolStep):
     async def _invoke(self) -> None:
         call = self.call
         if self.tool is None:
-            names = ", ".join(each.name for each in self.tools) or "none"
+            names = ", ".join(each.name for each in self.tools if self._was_offered(each.name)) or "none"
             self._fail(ToolError(f"Unknown tool {call.name!r:.80}. The tools are: {names}."))
             return
         if not self._is_readable():
@@ -286,14 +290,15 @@ class ToolRun(ToolStep):
                 usage=self.meter.total,
                 replayed=self.replayed,
             )
-            try:
-                with grace(interruption):
-                    await emit(self, listeners, event)
-            finally:
+            # Until every listener has had its say, the result may hold what one of them would redact.
+            self._withheld = self.allowed and self.result is not INTERRUPTED
+            with grace(interruption):
+                await emit(self, listeners, event)
                 content: Content = as_content(event.result)
                 for wrapper in self._wrappers:
                     content = wrapper.tool_shown(self, content)
                 self.content = content
+                self._withheld = False
         finally:
             self.ended = True
 
@@ -307,5 +312,10 @@ class ToolRun(ToolStep):
             known = self.content if not self.allowed else INTERRUPTED
             return approval.result_of(self.call, known, is_error=True)
         if self._message is None:
-            self._message = approval.result_of(self.call, self.content, is_error=self.error is not None)
+            content = WITHHELD if self._withheld else self.content
+            edited = self.approval.args if self.approval and self.allowed else None
+            if edited is not None and edited != self.call.args:
+                content = approval.with_note_of_edit(content, edited)
+            failed = self._withheld or self.error is not None
+            self._message = approval.result_of(self.call, content, is_error=failed)
         return self._message

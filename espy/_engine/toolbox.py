@@ -9,8 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequen
 from types import FunctionType
 from typing import Any, Protocol, TypeAlias, cast
 
+import attrs
+
 from espy._engine.context import current
 from espy._tools.tool import NAME, Tool
+from espy._values.memo import memo_of
+from espy._values.messages import Message
+from espy._values.request import Schema
 
 
 class Toolkit(Protocol):
@@ -134,3 +139,13 @@ def offer(tools: Iterable[Tool[..., Any]], *, toolless: bool, speculative: bool)
             "run it after the flow."
         )
     return offered
+
+
+def with_offer(reply: Message, tools: Iterable[Schema]) -> Message:
+    """`reply`, with each of its calls saying which tools the model was offered."""
+    if not reply.tool_calls:
+        return reply
+    names = tuple(tool.name for tool in tools)
+    marked = attrs.evolve(reply, tool_calls=[attrs.evolve(call, offered=names) for call in reply.tool_calls])
+    memo_of(marked).update(response=memo_of(reply).get("response", {}))
+    return marked

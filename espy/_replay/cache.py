@@ -13,7 +13,8 @@ import anyio
 
 from espy._agent.saving import DAMAGE, load_message
 from espy._engine import steps
-from espy._engine.context import Run, current
+from espy._engine.context import current
+from espy._engine.output_limit import given_limit
 from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
 from espy._replay import keys
 from espy._replay.block import Block
@@ -22,8 +23,8 @@ from espy._replay.places import PlacingWrapper
 from espy._values.memo import memo_of
 from espy._values.messages import Message
 from espy._values.request import Model, Request, Schema
-from espy._values.usage import Usage
-from espy.providers.model import server_of
+from espy._values.usage import Tally, Usage
+from espy.providers.model import destination_of
 
 T = TypeVar("T")
 
@@ -47,17 +48,18 @@ def _opened(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def section(name: Any) -> Iterator[None]:
+def section(name: Any, *, afresh: bool = False) -> Iterator[None]:
     """Give the block replies of its own, such as a batch's item or an evaluation's repeat needs.
 
     `name` is JSON values. What the block gets depends on the names of its sections, and not on what ran
-    before it. With no cache open, this does nothing.
+    before it. With `afresh`, it asks the model again, and its replies take the place of the stored ones.
+    With no cache open, this does nothing.
     """
     outer = steps.find(Cache)
     if outer is None:
         yield
         return
-    with steps.attached(Cache(outer.file, keys.digest(outer.section, name))):
+    with steps.attached(Cache(outer.file, keys.digest(outer.section, name), afresh or outer.afresh)):
         yield
 
 
@@ -66,10 +68,11 @@ class Cache(PlacingWrapper):
 
     depth = 10  # Inside the journal, which then records a hit as it does any reply.
 
-    def __init__(self, file: CacheFile, section: str = "") -> None:
+    def __init__(self, file: CacheFile, section: str = "", afresh: bool = False) -> None:
         super().__init__()
         self.file = file
         self.section = section
+        self.afresh = afresh
         self._counts: Counter[str] = Counter()
         self._keys: WeakKeyDictionary[ModelStep, str] = WeakKeyDictionary()
 
@@ -89,11 +92,14 @@ class Cache(PlacingWrapper):
 
     async def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
         key = self._keys.pop(call)
-        reply = self._decoded(await self.file.get(key), load_message)
-        if reply is not None:
+        # Other items may have been built on shared work, such as a summary, so a retry leaves that alone.
+        afresh = self.afresh and not call.preparing
+        stored = self._decoded(await self.file.get(key), load_message)
+        reply = None if afresh else stored
+        if reply is not None and _is_worth_keeping(reply, request, call.model):
             call.replayed = True
             call.reused = reply.usage or Usage(requests=1)
-            call.charge(call.reused)
+            call.count(call.reused, Usage())
             await anyio.lowlevel.checkpoint()
             if call.streamed:
                 yield reply.text
@@ -101,8 +107,8 @@ class Cache(PlacingWrapper):
             return
         async with aclosing(inner()) as items:
             async for item in items:
-                if isinstance(item, Message) and not _may_be_cut_by_budget(item, call):
-                    await self.file.put(key, item.to_dict())
+                if isinstance(item, Message) and _is_worth_keeping(item, request, call.model):
+                    await self.file.put(key, item.to_dict(), replace=stored is not None)
                 yield item
 
     async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[Paid]]) -> Paid:
@@ -112,11 +118,11 @@ class Cache(PlacingWrapper):
         paid = self._decoded(await self.file.get(key), _load_paid)
         if paid is None:
             paid = await inner()
-            await self.file.put(key, {"value": paid.value, "usage": paid.usage.to_dict()})
+            await self.file.put(key, {"value": paid.value, "usage": paid.spent.usage.to_dict()})
             return paid
         run = current()
         if run is not None:
-            run.charge(paid.usage)
+            run.count(paid.spent.usage, paid.spent.charged)
         return paid
 
     def _decoded(self, stored: Any, decode: Callable[[Any], T]) -> T | None:
@@ -127,18 +133,25 @@ class Cache(PlacingWrapper):
 
 
 def _load_paid(stored: Any) -> Paid:
-    return Paid(stored["value"], Usage.from_dict(stored["usage"]))
+    return Paid(stored["value"], Tally(Usage.from_dict(stored["usage"]), charged=Usage()))
 
 
-def _may_be_cut_by_budget(reply: Message, run: Run) -> bool:
-    """A run with a larger budget would get a longer reply, so such a reply is not kept."""
-    capped = any(budget.tokens is not None or budget.usd is not None for budget in run.budgets)
-    return capped and reply.finish_reason == "length"
+def _is_worth_keeping(reply: Message, request: Request, model: Model) -> bool:
+    """An empty reply is not, but for Claude's after a tool. Nor is one that a default limit has cut."""
+    if reply.finish_reason == "length" and not given_limit(request, model):
+        return False
+    follows_tool = bool(request.messages) and request.messages[-1].role == "tool"
+    return bool(reply.text.strip() or reply.tool_calls or (follows_tool and "claude" in model.name))
 
 
 def _describe_model(model: Model) -> list[Any]:
     fallbacks = [_describe_model(each) for each in getattr(model, "fallback", None) or ()]
-    return [model.name, server_of(model), keys.params_of(getattr(model, "params", None) or {}), fallbacks]
+    return [
+        model.name,
+        destination_of(model),
+        keys.params_of(getattr(model, "params", None) or {}),
+        fallbacks,
+    ]
 
 
 def _describe(request: Request) -> list[Any]:

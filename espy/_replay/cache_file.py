@@ -103,10 +103,14 @@ class CacheFile:
         except (sqlite3.Error, ValueError, RecursionError) as error:
             raise self.damaged(error) from error
 
-    async def put(self, key: str, value: Any) -> None:
-        """Keep `value`, unless `key` has one. A failure is only a warning, since the value is paid for."""
+    async def put(self, key: str, value: Any, *, replace: bool = False) -> None:
+        """Keep `value`. Unless `replace` is set, a value that another process stored first stays.
+
+        A failure is only a warning, since the value is paid for.
+        """
+        statement = f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO entries VALUES (?, ?)"
         try:
-            await self._execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", key, json.dumps(value))
+            await self._execute(statement, key, json.dumps(value))
         except (sqlite3.Error, TypeError, ValueError) as error:
             warn(f"The cache {self.path} could not keep a reply: {error}.")
 

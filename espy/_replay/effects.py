@@ -60,7 +60,7 @@ class UnmetEffects:
         elif kind == "reply" and "v" not in record:
             for call in entry.value.tool_calls:
                 self._unstarted_calls[call.name].append(keys.of_call("", call))
-        elif kind == "result" and self._unfinished.pop(key, None) and not entry.usage.requests:
+        elif kind == "result" and self._unfinished.pop(key, None) and not entry.spent.usage.requests:
             self._inside.pop(key, None)  # It called no model, so the calls meanwhile ran beside it.
 
     def _load_version_1_start(self, key: str, tool: str) -> None:

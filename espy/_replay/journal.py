@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from espy._engine.approval import INTERRUPTED
-from espy._engine.budget import ledger_of
+from espy._engine.budget import charge_earlier_run
 from espy._engine.context import Meter, Run, current, next_number
 from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
 from espy._replay import keys, records
@@ -95,9 +95,9 @@ class Journal(PlacingWrapper):
         with self._guard.busy():
             await self._order.take_turn(self.book.number_of(kind, key))
         if run is not None:
-            run.charge(entry.usage)
+            run.count(entry.spent.usage, entry.spent.charged)
             for budget in run.budgets:
-                ledger_of(budget).charge(entry.charged or entry.usage)
+                charge_earlier_run(budget, entry.spent.charged)
 
     def _note_failure(self, key: str, run: Run) -> None:
         self._failed[key] = (next_number(), {each.number for each in run.lineage()})
@@ -196,7 +196,7 @@ class Journal(PlacingWrapper):
         entry = self.book.get("value", key)
         if entry is not None:
             await self._replay(run, "value", key)
-            return Paid(entry.value, entry.usage)
+            return Paid(entry.value, entry.spent)
         if not self.book.live:
             if step.kind == "value" and self.book.version == 1:  # That version has only the calls inside it.
                 return await inner()
@@ -204,7 +204,7 @@ class Journal(PlacingWrapper):
         with _within(key):
             paid = await inner()
         extras = records.without_empty({"within": _WITHIN.get()})
-        self.book.write("value", key, value=paid.value, usage=paid.usage.to_dict(), **extras)
+        self.book.write("value", key, value=paid.value, **paid.spent.to_dict(), **extras)
         return paid
 
     # Tool calls
@@ -299,7 +299,7 @@ class Journal(PlacingWrapper):
                 self._write_failure(key, run, run.began, error=None)
             raise
         if self.book.live:
-            record = records.describe_result(run, meter.total)
+            record = records.describe_result(run, meter.tally())
             if setup is not None and run.agent_setup() != setup:
                 record["changed"] = True
             self._results[run] = record

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from espy._engine.action import ActionRun
 from espy._engine.approval import Snapshot
 from espy._engine.buffer import MessageStack, buffer_of, is_context, mark_as_context
 from espy._engine.context import ActionScope, Run
+from espy._engine.core import Core
 from espy._engine.steps import ToolStep, Wrapper
 from espy._values.messages import Message, ToolCall
 from espy._values.usage import Usage
@@ -76,7 +78,8 @@ class Keeper(Wrapper):
     def __init__(
         self, agent: Agent[Any], kept: Kept | None, store: Callable[[Kept], Awaitable[None]]
     ) -> None:
-        self._core = core_of(agent)
+        # The agent refers to its keeper. A cycle would hold the history until the garbage collector came.
+        self._weak_core = weakref.ref(core_of(agent))
         self._store = store
         self._closed = False
         self._failure: Exception | None = None
@@ -88,6 +91,12 @@ class Keeper(Wrapper):
         self._written: Kept | None = self._now()  # It is `None` while a write is unfinished.
         self._latest = self._written
         self._core.wrappers += (self,)
+
+    @property
+    def _core(self) -> Core:
+        core = self._weak_core()
+        assert core is not None  # The block, or a running action, holds the agent.
+        return core
 
     async def __aenter__(self) -> None:
         pass
@@ -122,7 +131,7 @@ class Keeper(Wrapper):
     # Hooks
 
     def run_began(self, run: Run) -> None:
-        if run.host is self._core:
+        if run.host is self._weak_core():
             self._check_open()
 
     async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
@@ -142,7 +151,7 @@ class Keeper(Wrapper):
             await self._write(self._now())
 
     async def action_ending(self, action: ActionScope) -> None:
-        if action.host is self._core:
+        if action.host is self._weak_core():
             self._check_open()
             await self._write(self._now(action))
 
@@ -155,7 +164,7 @@ class Keeper(Wrapper):
         """A fork that is used apart from the agent's actions matters only if it spends an approval."""
         if run.tool is None or run.tool.repeatable:
             return False
-        return run.approval is not None or any(each.host is self._core for each in run.lineage())
+        return run.approval is not None or any(each.host is self._weak_core() for each in run.lineage())
 
     def _check_open(self) -> None:
         if self._closed:

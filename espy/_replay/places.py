@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from espy._engine.context import AgentView, Host, Run, current
-from espy._engine.steps import ToolStep, Wrapper
+from espy._engine.steps import WRAPPERS, ToolStep, Wrapper
 from espy._replay import keys
 
 # How many forks of each agent this task has made since it last began an action or a call.
@@ -44,7 +44,9 @@ class PlacingWrapper(Wrapper):
         Which task forks first, or takes which job, differs from run to run. So forks that different tasks
         make share a place, and their requests tell them apart.
         """
-        made = _FORKS_MADE.get() or {}
+        # A pool's thread does one job after another, and which jobs it gets differs too.
+        is_in_pool = current() is None and self not in WRAPPERS.get()
+        made = {} if is_in_pool else _FORKS_MADE.get() or {}
         stem = keys.digest(self.place_of(current()), self._place_of_agent(agent, parent))
         number = made.get(stem, 0) + 1
         _FORKS_MADE.set({**made, stem: number})

@@ -26,13 +26,13 @@ async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
         meter = Meter()
         outer = current()
         if outer is None:
-            return Paid(await make(), meter.total)
+            return Paid(await make(), meter.tally())
         inner = Run(outer.agent, outer.host, outer)
         inner.id = outer.id  # Its calls are shown as part of the run around it.
         inner.meters += (meter,)
         token = CURRENT.set(inner)
         try:
-            return Paid(await make(), meter.total)
+            return Paid(await make(), meter.tally())
         finally:
             inner.ended = True
             CURRENT.reset(token)

@@ -20,7 +20,7 @@ from espy._engine.steps import ModelStep, ToolStep
 from espy._tools.json_schema import as_content
 from espy._values.messages import Content, Message
 from espy._values.request import Request
-from espy._values.usage import Usage
+from espy._values.usage import Tally
 from espy.errors import BudgetError, ProviderError
 
 _FAILURES = {
@@ -38,28 +38,25 @@ class Entry:
         value: A reply, a tool's result, a JSON value or an error; `None` for a stopped call. For a start,
             a digest of the arguments that an approval put in, if any.
         pieces: The text that had streamed.
-        charged: What it cost a budget, where that is not `usage`.
         seconds: How long a stopped call had run.
         budgets: The limits under which a call was refused.
         shown: What listeners made of a tool's result, where a replay cannot give them the same object.
         changed: Whether the tool changed its agent.
     """
 
-    usage: Usage
+    spent: Tally
     value: Any = None
     pieces: tuple[str, ...] = ()
     failed: bool = False
     seconds: float = 0.0
     budgets: Any = None
-    charged: Usage | None = None
     shown: Content | None = None
     changed: bool = False
 
 
 def decode(record: Mapping[str, Any]) -> Entry:
     kind = record["kind"]
-    usage = Usage.from_dict(record.get("usage", {}))
-    charged = Usage.from_dict(record["charged"]) if "charged" in record else None
+    spent = Tally.from_dict(record)
     if kind == "reply":
         reply = load_message(record["message"])
         text = reply.text
@@ -67,23 +64,25 @@ def decode(record: Mapping[str, Any]) -> Entry:
         pieces = tuple(text[start:end] for start, end in itertools.pairwise(offsets))
         if "".join(pieces) != text:
             raise ValueError("its pieces are not its text")
-        return Entry(usage, reply, pieces, charged=charged)
+        return Entry(spent, reply, pieces)
     if kind == "result":
         content = _content(record["content"])
         shown = _content(record["shown"]) if "shown" in record else None
         value = json.loads(record["content"]) if record.get("json") else content
-        return Entry(usage, value, failed=bool(record["error"]), shown=shown, changed="changed" in record)
+        return Entry(spent, value, failed=bool(record["error"]), shown=shown, changed="changed" in record)
     if kind == "failure":
         error: Any = None
         if record["error"] is not None:
             error = _FAILURES.get(record["error"], ProviderError)(record["text"])
             vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
+            if "reply" in record:
+                error.reply = load_message(record["reply"])
         pieces = tuple(map(str, record.get("said", ())))
         seconds = float(record["seconds"])
         budgets = record.get("budgets")
-        return Entry(usage, error, pieces, seconds=seconds, budgets=budgets, charged=charged)
+        return Entry(spent, error, pieces, seconds=seconds, budgets=budgets)
     if kind in ("start", "value"):
-        return Entry(usage, record["value"] if kind == "value" else record.get("approved"))
+        return Entry(spent, record["value"] if kind == "value" else record.get("approved"))
     raise ValueError(f"no record is of the kind {kind!r}")
 
 
@@ -108,7 +107,7 @@ def describe_request(request: Request) -> str:
     return f"the model call that ends with {last[:60]!r}"
 
 
-def describe_result(run: ToolStep, usage: Usage) -> dict[str, Any]:
+def describe_result(run: ToolStep, spent: Tally) -> dict[str, Any]:
     result = run.result
     content = run.content
     # Listeners get a replayed value back as JSON, where that shows the model the very same text.
@@ -117,7 +116,7 @@ def describe_result(run: ToolStep, usage: Usage) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError):
         is_json = False
     error = run.error is not None
-    return {"content": describe_content(content), "json": is_json, "error": error, "usage": usage.to_dict()}
+    return {"content": describe_content(content), "json": is_json, "error": error, **spent.to_dict()}
 
 
 def describe_content(content: Content) -> Any:
@@ -126,9 +125,7 @@ def describe_content(content: Content) -> Any:
 
 def describe_usage(call: ModelStep) -> dict[str, Any]:
     """The call's own usage: its listeners' calls have records of their own."""
-    used = (call.used() + call.reused).to_dict()
-    charged = call.charged().to_dict()
-    return {"usage": used} if charged == used else {"usage": used, "charged": charged}
+    return Tally(call.used() + call.reused, call.charged()).to_dict()
 
 
 def seconds_run(run: Run, began: float) -> float:
@@ -148,7 +145,9 @@ def limits_of(run: Run) -> list[list[float | None]]:
 
 
 def describe_failure(error: BaseException, call: Run) -> dict[str, Any]:
+    reply = getattr(error, "reply", None)
     return {
+        **({"reply": reply.to_dict()} if reply else {}),
         "error": next(cls.__name__ for cls in type(error).__mro__ if cls in _FAILURES.values()),
         "text": re.sub(r"https?://\S*[\w/]", "[address]", str(error)),
         **{name: getattr(error, name, None) for name in ("status", "code", "retryable")},

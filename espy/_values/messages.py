@@ -23,12 +23,15 @@ class ToolCall:
 
     Attributes:
         malformed: What the model wrote, if that was not a JSON object; `args` is then empty.
+        offered: The names of the tools that the model could choose from. The agent sets this on a reply's
+            calls, and `run_tools` runs no other tool for them. It is not saved.
     """
 
     id: str = attrs.field(validator=attrs.validators.instance_of(str))
     name: str = attrs.field(validator=attrs.validators.instance_of(str))
     args: dict[str, Any] = attrs.field(factory=dict, hash=False, validator=attrs.validators.instance_of(dict))
     malformed: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    offered: tuple[str, ...] | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The call as JSON values; `ToolCall(**data)` is the inverse."""

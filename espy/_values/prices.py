@@ -63,19 +63,28 @@ class _Rates:
     per_request: float
 
 
-def with_extras(usage: Usage, price: Price | ListPrice, *, hour_writes: int = 0, searches: int = 0) -> Usage:
+def with_extras(
+    usage: Usage, price: Price | ListPrice, *, hour_writes: int = 0, searches: int = 0, **media: int
+) -> Usage:
     """`usage`, whose cost is `price`, with what its counts do not show added to that cost.
 
     Args:
         hour_writes: How many of its `cache_write_tokens` are kept for an hour.
         searches: How many web searches the provider ran. A `Price` has no rate for them.
+        **media: How many of its tokens are sound, pictures or video, by genai-prices' names for those.
     """
     hour_writes = min(hour_writes, usage.cache_write_tokens)
-    if not (hour_writes or searches) or usage.cost is None:
+    media = {name: tokens for name, tokens in media.items() if tokens}
+    if not (hour_writes or searches or media) or usage.cost is None:
         return usage
     if isinstance(price, ListPrice):
-        cost = _look_up(price, usage, cache_write_1h_tokens=hour_writes, web_searches=searches)
-        premium = cost - _look_up(price, usage, web_searches=searches)
+        try:
+            basic = _look_up(price, usage, web_searches=searches, **media)
+        except ValueError:  # The server's counts contradict each other. That must not lose the reply.
+            media = {}
+            basic = _look_up(price, usage, web_searches=searches)
+        cost = _look_up(price, usage, cache_write_1h_tokens=hour_writes, web_searches=searches, **media)
+        premium = cost - basic
     else:
         write_rate = price.input if price.cache_write is None else price.cache_write
         premium = hour_writes * max(2 * price.input - write_rate, 0) / 1e6

@@ -154,6 +154,31 @@ def _savings_at(price: Pricing, usage: Usage) -> float | None:
     return None if cost is None or uncached is None else uncached - cost
 
 
+@attrs.frozen
+class Tally:
+    """What calls have used, and what budgets were charged for them.
+
+    The two differ where a cache answered, which is free, and where a server reported no usage.
+    """
+
+    usage: Usage = attrs.field(factory=Usage)
+    charged: Usage = attrs.field(default=attrs.Factory(attrgetter("usage"), takes_self=True))
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(self.usage + other.usage, self.charged + other.charged)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields `usage` and, where it differs, `charged`."""
+        fields = {"usage": self.usage.to_dict()}
+        return fields if self.charged == self.usage else {**fields, "charged": self.charged.to_dict()}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Tally:
+        """The inverse of `to_dict`. Other fields are ignored."""
+        usage = Usage.from_dict(data.get("usage", {}))
+        return cls(usage, Usage.from_dict(data["charged"]) if "charged" in data else usage)
+
+
 REFUSED = Usage(requests=1, cost=0.0)
 """The usage of a request that was turned away before the model ran."""
 

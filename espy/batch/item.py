@@ -26,7 +26,8 @@ from espy import (
     Stream,
     Usage,
 )
-from espy._warnings import warn
+from espy._agent.agent import core_of
+from espy._values.usage import Tally
 from espy.batch.recording import Recording
 from espy.batch.rows import describe, encode
 
@@ -49,15 +50,16 @@ def name_of(action: Action) -> str:
     return name
 
 
-def usage_in(entries: Sequence[Entry]) -> Usage:
-    """What an item had used when these entries were written."""
-    return Usage.from_dict(next((entry["usage"] for entry in reversed(entries) if "usage" in entry), {}))
+def spent_in(entries: Sequence[Entry]) -> Tally:
+    """What an item had spent when these entries were written."""
+    return Tally.from_dict(next((entry for entry in reversed(entries) if "usage" in entry), {}))
 
 
 class ItemJournal:
     """One item's `JournalStore`. Subclasses say where its entries go.
 
-    An entry holds one of the engine's records, or the item's usage so far, or marks a side effect.
+    An entry holds one of the engine's records, or what the item has spent so far. Or it marks a side effect,
+    or that the item is a retry.
     Records are kept without their own usage, and the job charges the whole sum when it starts. If each
     were charged as it replayed, other items could spend the same part of the budget first.
 
@@ -68,7 +70,7 @@ class ItemJournal:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)
         self.exhausted: Budget | None = None
-        self._earlier = usage_in(self.entries)
+        self._earlier = spent_in(self.entries)
         self._fork: Agent | None = None
         self._budgets: Sequence[Budget] = ()
 
@@ -86,10 +88,14 @@ class ItemJournal:
         self._budgets = budgets
 
     @property
-    def usage(self) -> Usage:
-        """What the item has used, in this run and earlier ones."""
-        now = self._fork.usage if self._fork else Usage()
-        return self._earlier + now if self._earlier.requests else now
+    def spent(self) -> Tally:
+        """What the item has spent, in this run and earlier ones."""
+        now = core_of(self._fork).meter.tally() if self._fork else Tally()
+        return self._earlier + now if self._earlier.usage.requests else now
+
+    @property
+    def is_retry(self) -> bool:
+        return any("retry" in entry for entry in self.entries)
 
     @property
     def has_effects(self) -> bool:
@@ -101,13 +107,11 @@ class ItemJournal:
     def append(self, record: Mapping[str, Any]) -> None:
         kind = record["kind"]
         error = record.get("error")
-        cut = kind == "reply" and record["message"].get("finish_reason") == "length"
-        cut = cut and self._notice_cut(Usage.from_dict(record["usage"]))
-        # The job may be resumed with a larger budget. So keep no reply that the budget cut short, and
-        # start no tool once the budget has run out: it might act on an incomplete vote.
-        if (cut and kind == "reply") or (self.exhausted and kind == "start"):
+        # The job may be resumed with a larger budget. So start no tool once the budget has run out: it
+        # might act on an incomplete vote.
+        if self.exhausted and kind == "start":
             raise self.refusal()
-        entry: Entry = {"usage": self.usage.to_dict()}
+        entry = self.spent.to_dict()
         if not (self.exhausted and error):
             entry["record"] = {
                 name: value for name, value in record.items() if name not in ("usage", "charged")
@@ -122,21 +126,6 @@ class ItemJournal:
         """Set `exhausted` if the error comes from one of the job's budgets, and not from the action's own."""
         self.exhausted = next((each for each in self._budgets if each is error.budget), self.exhausted)
 
-    def _notice_cut(self, call: Usage) -> bool:
-        """Whether a call that was cut off has left so little of a budget that the budget was the cause."""
-        for budget in self._budgets:
-            spent = budget.spent
-            if (budget.tokens is not None and spent.total_tokens + call.total_tokens > budget.tokens) or (
-                budget.usd is not None and (spent.cost or 0) + (call.cost or 0) > budget.usd
-            ):
-                self.exhausted = budget
-                return True
-        if any(budget.tokens is not None or budget.usd is not None for budget in self._budgets):
-            warn(
-                "A reply was cut off at max_tokens, which is 4,096 under a tight budget unless you set it.",
-            )
-        return False
-
     def refusal(self) -> BudgetError:
         return BudgetError(f"{self.exhausted!r} has run out.", budget=self.exhausted)
 
@@ -150,7 +139,9 @@ class ItemJournal:
         for n, entry in enumerate(self.entries):
             ends_tool = last >= 0 and entry.get("record", {}).get("kind") == "result"
             if ("record" in entry or "effect" in entry) and (whole or n <= last or ends_tool):
-                kept.append({name: value for name, value in entry.items() if name != "usage"})
+                kept.append(
+                    {name: value for name, value in entry.items() if name not in ("usage", "charged")}
+                )
         return kept
 
 
@@ -164,7 +155,7 @@ class Outcome:
             fault may be the job's or this item's alone.
     """
 
-    usage: Usage
+    spent: Tally
     result: bytes | None = None
     error: str | None = None
     kept: Sequence[Entry] = ()
@@ -187,9 +178,9 @@ class Runner:
         budgets = [each for each in dict.fromkeys((budget, self.agent.budget)) if each is not None]
         unpriced = self._unpriced(budgets)
         if unpriced:
-            return Outcome(store.usage, stop=unpriced)
+            return Outcome(store.spent, stop=unpriced)
         try:
-            with self.recording.item(index, item, store, store.notice):
+            with self.recording.item(index, item, store, store.notice, afresh=store.is_retry):
                 # In a copy of the context it counts as a first fork, so earlier items don't change its seed.
                 fork = contextvars.copy_context().run(self.agent.fork)
                 store.follow(fork, budgets)
@@ -206,27 +197,27 @@ class Runner:
             if isinstance(error, BudgetError):
                 store.notice(error)
             if store.exhausted:
-                return Outcome(store.usage, stop=store.refusal())
+                return Outcome(store.spent, stop=store.refusal())
             # A 403 or 404 usually means a wrong key or model, which would stop every item. But some
             # gateways refuse a single prompt with it, so the runner waits to see if other items succeed.
             doubt = error if isinstance(error, ProviderError) and error.status in (403, 404) else None
             if doubt is not None and doubt.code == "insufficient_quota":
                 doubt = None
             if isinstance(error, ReplayError) and self.recording.offline:
-                return Outcome(store.usage, stop=error)
+                return Outcome(store.spent, stop=error)
             if doubt is None and _stops_all(error):
-                return Outcome(store.usage, stop=error)
-            return Outcome(store.usage, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
+                return Outcome(store.spent, stop=error)
+            return Outcome(store.spent, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
         if store.exhausted:  # A vote or a search has returned a result without all of its calls.
-            return Outcome(store.usage, stop=store.refusal())
+            return Outcome(store.spent, stop=store.refusal())
         try:
-            return Outcome(store.usage, result=encode(result))
+            return Outcome(store.spent, result=encode(result))
         except (TypeError, ValueError) as error:
             why = (
                 f"TypeError: The result is not JSON ({error}). Return text, numbers, lists, dicts, or attrs, "
                 "dataclass or pydantic values; --retry-failed then reuses this item's model replies."
             )
-            return Outcome(store.usage, error=why, kept=store.for_retry(whole=True))
+            return Outcome(store.spent, error=why, kept=store.for_retry(whole=True))
 
     async def _act(self, fork: Agent, item: Any, listeners: Any) -> Any:
         result = await fork.do_action(self.action, item, timeout=self.timeout, listeners=listeners)

@@ -13,7 +13,9 @@ from typing import Any, Self
 import attrs
 
 from espy import Budget, StorageError, Usage
-from espy.batch.item import Entry, ItemJournal, Outcome, usage_in
+from espy._engine.budget import charge_earlier_run
+from espy._values.usage import Tally
+from espy.batch.item import Entry, ItemJournal, Outcome, spent_in
 from espy.batch.items import MAX_ITEM_BYTES, Items, Source
 from espy.batch.rows import FAILED, PENDING, Rows, append_whole, encode
 from espy.batch.setup import describe_change
@@ -118,11 +120,20 @@ class Job:
             self.rows = Rows(path, self.items.count)
             stack.callback(self.rows.close)
             if retry_failed and self.rows.failed:
-                self._retried += self.rows.failed_usage
+                self._mark_retries()
+                self._retried += self.rows.spent_on_failures
                 self._save_state()
                 self.rows.drop_failed()
             self._find_begun()
             self._resources = stack.pop_all()
+
+    def _mark_retries(self) -> None:
+        """The mark is in each item's journal, so that it outlasts a kill and reaches a Temporal worker."""
+        for index, state in enumerate(self.rows.states):
+            if state == FAILED:
+                path = self._journal_path(index)
+                store = FileJournal(path, exists=os.path.exists(path))
+                store.replace([*store.entries, {"retry": True}])
 
     def _check_output(self, path: Path) -> None:
         if not path.parent.is_dir() or (path.exists() and not path.is_file()):
@@ -164,11 +175,16 @@ class Job:
                 os.unlink(self._journal_path(index))
             state = {**identity, "id": os.urandom(8).hex()}
         self._state = {**state, "agent": agent or state.get("agent")}
-        self._retried = Usage.from_dict(state.get("retried", {}))
+        retried = state.get("retried", {})
+        self._retried = Tally.from_dict({"usage": retried, "charged": state.get("retried_charged", retried)})
         self._save_state()
 
     def _save_state(self) -> None:
-        self._log.append({**self._state, "retried": self._retried.to_dict()})
+        retried = {
+            "retried": self._retried.usage.to_dict(),
+            "retried_charged": self._retried.charged.to_dict(),
+        }
+        self._log.append({**self._state, **retried})
         self._log.sync()
 
     def _journals(self) -> list[int]:
@@ -184,7 +200,7 @@ class Job:
 
     def _find_begun(self) -> None:
         self.begun: set[int] = set()
-        self._unfinished: dict[int, Usage] = {}
+        self._unfinished: dict[int, Tally] = {}
         for index in self._journals():
             state = self.rows.states[index] if index < self.items.count else FAILED
             if state == PENDING:
@@ -193,9 +209,9 @@ class Job:
                     store.replace(store.entries)  # Drop the half-written line that a killed run left.
                 if store.entries:
                     self.begun.add(index)
-                usage = usage_in(store.entries)
-                if usage.requests:
-                    self._unfinished[index] = usage
+                spent = spent_in(store.entries)
+                if spent.usage.requests:
+                    self._unfinished[index] = spent
             elif state != FAILED:
                 os.unlink(self._journal_path(index))
 
@@ -206,7 +222,10 @@ class Job:
     @property
     def usage(self) -> Usage:
         """All that the job is known to have used."""
-        return sum(self._unfinished.values(), self.rows.usage + self._retried)
+        return self._spent().usage
+
+    def _spent(self) -> Tally:
+        return sum(self._unfinished.values(), self.rows.spent + self._retried)
 
     def charge(self, budget: Budget | None) -> None:
         """Count the earlier runs against `budget`."""
@@ -214,8 +233,8 @@ class Job:
             return
         counted = _counted.setdefault(budget, set())
         if self.id not in counted:
+            charge_earlier_run(budget, self._spent().charged)
             counted.add(self.id)
-            budget.charge(self.usage)
 
     def pending(self) -> Iterator[tuple[int, Any]]:
         """The items with no row, the begun ones first."""
@@ -229,18 +248,18 @@ class Job:
         """The item's journal, which is empty unless it has begun."""
         return FileJournal(self._journal_path(index), exists=index in self.begun)
 
-    def leave(self, index: int, store: FileJournal, usage: Usage) -> None:
-        """Leave an item for the next run, with what it has used."""
-        if usage != usage_in(store.entries):
-            store.save({"usage": usage.to_dict()})
-        self._unfinished[index] = usage
+    def leave(self, index: int, store: FileJournal, spent: Tally) -> None:
+        """Leave an item for the next run, with what it has spent."""
+        if spent != spent_in(store.entries):
+            store.save(spent.to_dict())
+        self._unfinished[index] = spent
 
     def finish(self, index: int, store: FileJournal, outcome: Outcome) -> None:
         """Write the item's row, and only then delete or shorten its journal."""
         if outcome.result is not None:
-            self.rows.append(index, "result", outcome.result, outcome.usage)
+            self.rows.append(index, "result", outcome.result, outcome.spent)
         else:
-            self.rows.append(index, "error", encode(outcome.error), outcome.usage)
+            self.rows.append(index, "error", encode(outcome.error), outcome.spent)
         self._unfinished.pop(index, None)
         if store.has_effects:
             self.rows.sync()

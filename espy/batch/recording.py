@@ -36,9 +36,18 @@ class Recording:
 
     @contextmanager
     def item(
-        self, index: int, item: Any, store: JournalStore, on_refusal: Callable[[BudgetError], None]
+        self,
+        index: int,
+        item: Any,
+        store: JournalStore,
+        on_refusal: Callable[[BudgetError], None],
+        *,
+        afresh: bool,
     ) -> Iterator[None]:
-        """Record one item's steps in `store`, and replay those that it or the outer journal has."""
+        """Record one item's steps in `store`, and replay those that it or the outer journal has.
+
+        With `afresh`, no reply comes from the cache.
+        """
         records = list(store.read())
         section = None
         if self._outer is not None:
@@ -50,7 +59,7 @@ class Recording:
         with (
             closing(book),
             steps.attached(journal),
-            cache.section([item, self._earlier_copies.get(index, 0)]),
+            cache.section([item, self._earlier_copies.get(index, 0)], afresh=afresh),
         ):
             yield
 

@@ -19,6 +19,7 @@ from uuid import UUID
 import attrs
 
 from espy import Message, StorageError, Usage
+from espy._values.usage import Tally
 
 PENDING, SUCCEEDED, FAILED = range(3)
 _OPENING = b'{"index": '
@@ -88,7 +89,7 @@ class Rows:
 
     Attributes:
         states: For each item, whether it is pending, has succeeded or has failed.
-        usage, failed_usage: What all the rows, and the failed ones, have used.
+        spent, spent_on_failures: What all the rows, and the failed ones, have spent.
     """
 
     def __init__(self, path: Path, count: int) -> None:
@@ -99,12 +100,13 @@ class Rows:
     def _open(self) -> None:
         self.states = bytearray(self._count)
         self.succeeded = self.failed = size = 0
-        self.usage = self.failed_usage = Usage()
+        self.spent = Tally()
+        self.spent_on_failures = Tally()
         self._last = -1
         self._ordered = True
         line = b"\n"
         for start, line, row in self._scan():
-            self._count_row(row["index"], "error" in row, row["usage"])
+            self._count_row(row["index"], "error" in row, row["spent"])
             size = start + len(line)
         self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115
         if size != self.path.stat().st_size:
@@ -120,7 +122,7 @@ class Rows:
                 try:
                     row = json.loads(line)
                     index = row["index"]
-                    row["usage"] = Usage.from_dict(row["usage"])
+                    row["spent"] = Tally.from_dict({**row, "usage": row["usage"]})
                     valid = index >= 0 and not self.states[index] and ("result" in row) != ("error" in row)
                 except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                     if line.isspace() or (line[-1:] != b"\n" and _OPENING.startswith(line[: len(_OPENING)])):
@@ -135,25 +137,25 @@ class Rows:
                     )
                 yield file.tell() - len(line), line, row
 
-    def _count_row(self, index: int, failed: bool, usage: Usage) -> None:
+    def _count_row(self, index: int, failed: bool, spent: Tally) -> None:
         self.states[index] = FAILED if failed else SUCCEEDED
         self._ordered = self._ordered and index > self._last
         self._last = index
-        self.usage += usage
+        self.spent += spent
         if failed:
             self.failed = self.failed + 1
-            self.failed_usage = self.failed_usage + usage
+            self.spent_on_failures += spent
         else:
             self.succeeded += 1
 
-    def append(self, index: int, field: str, value: bytes, usage: Usage) -> None:
+    def append(self, index: int, field: str, value: bytes, spent: Tally) -> None:
         """Add a row whose `field`, `"result"` or `"error"`, is the JSON `value`."""
-        used = json.dumps(usage.to_dict()).encode()
+        used = json.dumps(spent.to_dict()).encode()[1:-1]
         append_whole(
             self._file,
-            b'%b%d, "%b": %b, "usage": %b}\n' % (_OPENING, index, field.encode(), value.strip(), used),
+            b'%b%d, "%b": %b, %b}\n' % (_OPENING, index, field.encode(), value.strip(), used),
         )
-        self._count_row(index, field == "error", usage)
+        self._count_row(index, field == "error", spent)
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

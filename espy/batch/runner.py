@@ -75,7 +75,7 @@ async def run_batch(
             try:
                 return await runner.run(item, store, budget, index=index)
             except BaseException:
-                job.leave(index, store, store.usage)
+                job.leave(index, store, store.spent)
                 raise
 
         return await drive(job, run, concurrency, progress)
@@ -128,7 +128,7 @@ async def drive(
                 while doubts and job.rows.succeeded:
                     finish(*doubts.pop())
             else:
-                job.leave(index, store, outcome.usage)
+                job.leave(index, store, outcome.spent)
                 if outcome.error:
                     doubts.append((index, store, outcome))
                 else:

@@ -13,11 +13,9 @@ from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 from espy.cli.terminal import say
-from espy.documents import SUFFIXES
 from espy.rag import Index, Retrieve
-from espy.rag.folder import TEXT_SUFFIXES
+from espy.rag.folder import ALL_SUFFIXES
 
-_SUFFIXES = (*TEXT_SUFFIXES, *SUFFIXES)
 _LOCAL_EXTRA = ("huggingface_hub", "numpy", "onnxruntime", "tokenizers")
 
 
@@ -31,11 +29,11 @@ async def retriever_for(args: argparse.Namespace, stack: AsyncExitStack) -> Retr
     before = set(await index.sources())
     with warnings.catch_warnings(), _progress_bar() as progress:
         warnings.filterwarnings("ignore", ".*see suffixes=")  # An empty folder gets the error below instead.
-        added = await index.add_folder(folder, suffixes=_SUFFIXES, prune=True, progress=progress)
+        added = await index.add_folder(folder, prune=True, progress=progress)
     after = set(await index.sources())
     if not after:
         raise ValueError(
-            f"{args.docs} has no document that can be read. --docs reads {', '.join(_SUFFIXES)}."
+            f"{args.docs} has no document that can be read. --docs reads {', '.join(ALL_SUFFIXES)}."
         )
     say(
         f"indexed {len(after):,} {'file' if len(after) == 1 else 'files'} ({len(added):,} new or changed, "

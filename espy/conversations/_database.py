@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import anyio
 import anyio.lowlevel
 
-from espy.errors import StorageError
+from espy import StorageError, run_together
 from espy.storage import check_format
 
 T = TypeVar("T")
@@ -131,6 +131,9 @@ class Database:
         self._idle.append(connection)
         return result
 
+    def erase_deleted(self) -> None:
+        """Take what has been deleted out of the database's files, where espy can."""
+
     def is_usable(self, connection: Connection) -> bool:
         """Whether an idle connection is still open."""
         return True
@@ -182,9 +185,16 @@ async def in_thread(work: Callable[[], T]) -> T:
     if limiter is None:
         limiter = anyio.CapacityLimiter(16)
         _threads.set(limiter)
+    results: list[T] = []
+
+    async def run() -> None:
+        with anyio.CancelScope(shield=True):
+            results.append(await anyio.to_thread.run_sync(work, limiter=limiter))
+
+    # asyncio's own cancellation passes through a shield, but not into a task of a task group.
     with anyio.CancelScope(shield=True):
-        result = await anyio.to_thread.run_sync(work, limiter=limiter)
-    return result
+        await run_together([run])
+    return results[0]
 
 
 def new_number() -> int:

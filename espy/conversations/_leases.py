@@ -146,6 +146,11 @@ class Ticket:
             finally:
                 self._leases.forget(self._token)
 
+    def stop_renewing(self) -> None:
+        """Let the place lapse, without waiting for the database."""
+        self._left = True
+        self._leases.forget(self._token)
+
     def _remove(self, sql: Connection) -> None:
         self._leases.remove(sql, self.name, self._token)
 

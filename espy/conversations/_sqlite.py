@@ -58,6 +58,20 @@ class SQLite(Database):
             super().close()
             yield
 
+    def erase_deleted(self) -> None:
+        """`secure_delete` blanks a row, but not the copies that moving it has left, nor those in the log."""
+        self.read(lambda sql: sql.run("VACUUM"))
+        deadline = time.monotonic() + BUSY_SECONDS
+        # This waits for readers and writers, but not for another process that is doing the same.
+        while self.read(lambda sql: sql.run("PRAGMA wal_checkpoint(TRUNCATE)"))[0][0]:
+            if time.monotonic() > deadline:
+                raise StorageError(
+                    f"The conversation is deleted, but its text is still in {self.name}-wal, because "
+                    "another program keeps reading the file. Delete it again when that has ended.",
+                    path=self.path,
+                )
+            time.sleep(0.01)
+
     def connect(self) -> _Connection:
         file = Path(self.name)
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 import anyio
 
 from espy import ActionTimeoutError, Agent, Budget, StorageError, ToolCall
+from espy._private_data import private_copy
 from espy._replay.keeper import DAMAGE, Keeper, Kept, describe_damage
 from espy._replay.shared_budget import SharedBudget, wait_for_settlements
 from espy.conversations import _history
@@ -59,7 +60,7 @@ class Conversations:
         """Wait for this conversation, and give a fork of `agent` that holds it until the block ends.
 
         It is stored as each action ends, before and after each tool that isn't `repeatable`, and as the block
-        ends. A new conversation starts with `agent`'s messages.
+        ends. A new conversation starts with `agent`'s messages. The fork has its own copy of `data`.
 
         Raises:
             ActionTimeoutError: Others held it for all of `timeout` seconds.
@@ -69,6 +70,7 @@ class Conversations:
             raise TypeError(f"open takes an id and then an Agent, not {type(agent).__name__}.")
         async with self._holding(id, timeout) as holder:
             chat = agent.fork()
+            chat.data = private_copy(agent.data)
             keeper = await in_thread(functools.partial(holder.load, chat))
             async with keeper:
                 yield chat
@@ -100,8 +102,12 @@ class Conversations:
         """Wait for this conversation as `open` does, and delete it if it exists. Its branches stay whole."""
         key = _key_of(id)
         async with self._holding(id, timeout) as holder:
-            await in_thread(lambda: holder.change(lambda sql: _history.delete(sql, key)))
-            self._recent.take(key)
+            await in_thread(functools.partial(self._delete, holder, key))
+
+    def _delete(self, holder: _Holder, key: bytes) -> None:
+        holder.change(lambda sql: _history.delete(sql, key))
+        self._recent.take(key)
+        self._database.erase_deleted()
 
     async def ids(self) -> list[str]:
         """The id of every conversation, sorted."""
@@ -145,7 +151,10 @@ class Conversations:
             await holder.wait_for_turn(timeout)
             yield holder
         finally:
-            await in_thread(holder.leave)
+            try:
+                await in_thread(holder.leave)
+            finally:  # An event loop that is closing cancels every task, even one that was about to leave.
+                holder.stop_renewing()
 
 
 class _Holder:
@@ -217,6 +226,9 @@ class _Holder:
             return work(sql)
 
         return self._database.write([self._ticket.name, *other_names], checked)
+
+    def stop_renewing(self) -> None:
+        self._ticket.stop_renewing()
 
     def leave(self) -> None:
         if self._stored is not None:

@@ -15,6 +15,7 @@ import anyio
 import attrs
 
 from espy import Agent, Budget, StorageError, Usage
+from espy._engine.budget import charge_earlier_run
 from espy._replay.cache import section
 from espy.batch import run_batch
 from espy.batch.item import Action, name_of
@@ -139,7 +140,7 @@ class Evaluation:
             with Grader(self.scorer, self.agent, folder) as grader:
                 if self.budget and folder not in _counted.setdefault(self.budget, set()):
                     _counted[self.budget].add(folder)
-                    self.budget.charge(grader.spent)
+                    charge_earlier_run(self.budget, grader.charged)
                 await self._run_batches(stored, copy, repeats, retry_failed)
                 scored = {each.name: await self._score(each, repeats, grader) for each in stored}
         finally:

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from espy import Agent, Budget, BudgetError, EspyError, Model, Usage, run_together
+from espy._agent.agent import core_of
+from espy._values.usage import Tally
 from espy.batch.rows import describe
 from espy.evals.scorers import Judge, Scorer
 from espy.storage import RecordLog
@@ -71,11 +73,11 @@ class Grader:
     """Scores cases. For a judge it holds `grades.jsonl` in `folder` open.
 
     Attributes:
-        spent: What all the stored grades have used.
+        charged: What budgets were charged for all the stored grades.
     """
 
     def __init__(self, scorer: Scorer, agent: Agent, folder: Path) -> None:
-        self.spent = Usage()
+        self.charged = Usage()
         self._scorer = scorer
         self._marks: dict[str, Mark] = {}
         self._log: RecordLog | None = None
@@ -141,7 +143,7 @@ class Grader:
             return failure
         finally:
             if self._log and (record or agent.usage.requests):
-                record["usage"] = agent.usage.to_dict()
+                record |= core_of(agent).meter.tally().to_dict()
                 self._log.append(record)
                 self._remember(record)
         return None
@@ -153,7 +155,7 @@ class Grader:
 
     def _remember(self, record: dict[str, Any]) -> None:
         usage = Usage.from_dict(record["usage"])
-        self.spent += usage
+        self.charged += Tally.from_dict(record).charged
         if "key" in record:
             self._marks[record["key"]] = Mark(float(record["passed"]), record["reason"], usage)
 

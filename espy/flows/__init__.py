@@ -1,6 +1,7 @@
 """Actions that chain, vote, refine and search. They use only public names, as a flow of your own would."""
 
 from espy._exports import publish as _publish
+from espy.flows._rejected import RejectedError
 from espy.flows.best_of_n import BestOfN
 from espy.flows.branches import fan_out
 from espy.flows.cascade import Cascade
@@ -16,6 +17,7 @@ __all__ = [
     "Chain",
     "Node",
     "Refine",
+    "RejectedError",
     "Search",
     "SelfConsistency",
     "TreeOfThought",

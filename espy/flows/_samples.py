@@ -10,7 +10,7 @@ import attrs
 
 from espy import Agent, BudgetError, PartialStream, Paused, Stream
 from espy.flows._inputs import Action
-from espy.flows.branches import describe, is_survivable, run_all, warn_of
+from espy.flows.branches import cut_error, describe, is_survivable, run_all, warn_of, was_cut
 from espy.flows.checks import result_of
 
 
@@ -21,12 +21,14 @@ class Sample:
     Attributes:
         verdict: What the user's function said of the result.
         error: Why the flow must go on without it.
+        is_cut: Whether the user's `max_tokens` cut off one of its replies.
     """
 
     fork: Agent
     result: Any = None
     error: Exception | None = None
     verdict: Any = None
+    is_cut: bool = False
 
     def to_note(self, **facts: Any) -> dict[str, Any]:
         """The sample as JSON values. One that failed before it had a result has no `answer`."""
@@ -46,9 +48,10 @@ async def take(agent: Agent, action: Action, count: int = 1) -> list[Sample]:
         raise
     if any(isinstance(result, Stream | PartialStream) for result, _ in outcomes):
         raise TypeError("This flow cannot judge streams. Use io_completion or function_completion.")
-    samples = [Sample(fork, result, error) for fork, (result, error) in zip(forks, outcomes, strict=True)]
-    drop_cut_off(samples)
-    return samples
+    return [
+        Sample(fork, result, error, is_cut=was_cut(agent, fork))
+        for fork, (result, error) in zip(forks, outcomes, strict=True)
+    ]
 
 
 async def judge(samples: Sequence[Sample], function: Callable[[Agent, Any], Any], name: str) -> None:
@@ -90,11 +93,12 @@ def failures(samples: Sequence[Sample]) -> list[Exception]:
 
 
 def drop_cut_off(samples: Sequence[Sample]) -> None:
-    """If the budget ran out, leave out the replies that were cut off, since it had few tokens for them."""
-    error = budget_error(samples)
-    for sample in usable(samples) if error else ():
-        if sample.fork.messages and sample.fork.messages[-1].finish_reason == "length":
-            sample.error = error
+    """If any sample is whole, leave out those that are not."""
+    left = usable(samples)
+    if not all(sample.is_cut for sample in left):
+        for sample in left:
+            if sample.is_cut:
+                sample.error = cut_error(sample.fork)
 
 
 def survivors(samples: Sequence[Sample], what: str) -> list[Sample]:

@@ -49,14 +49,14 @@ class BestOfN(RunsAction, Generic[T]):
         while len(samples) < self.samples and not stopped:
             left = self.samples - len(samples)
             wave = await take(agent, action, left if self.enough is None else min(left, len(samples) + 1))
-            await judge(wave, self._score, "score")
             samples += wave
+            drop_cut_off(samples)
+            await judge(wave, self._score, "score")
             if budget_error(wave):
                 stopped = "budget"
             elif len(wave) < left and any(sample.verdict >= self.enough for sample in usable(wave)):
                 stopped = "enough"
 
-        drop_cut_off(samples)
         best = max(survivors(samples, "BestOfN's samples"), key=lambda sample: sample.verdict)
         listing = [sample.to_note(score=_as_json(sample.verdict)) for sample in samples]
         await agent.note("best_of", samples=listing, adopted=samples.index(best), stopped=stopped)

@@ -14,7 +14,9 @@ from espy import (
     Agent,
     AuthError,
     BudgetError,
+    IncompleteReplyError,
     InvalidOutputError,
+    Message,
     Paused,
     ProviderError,
     run_together,
@@ -139,6 +141,22 @@ def is_survivable(error: Exception) -> bool:
     """Whether a vote or a search can go on without the branch that raised this."""
     lost = isinstance(error, BudgetError | ProviderError | InvalidOutputError)
     return lost and not isinstance(error, AuthError)
+
+
+def was_cut(agent: Agent, fork: Agent) -> bool:
+    """Whether `max_tokens` cut off the last reply that the fork has got since it was made from `agent`."""
+    last = _last_reply(fork)
+    return last is not None and last.finish_reason == "length" and last is not _last_reply(agent)
+
+
+def cut_error(fork: Agent) -> IncompleteReplyError:
+    error = IncompleteReplyError("max_tokens cut off its reply, while another was whole.")
+    error.reply = _last_reply(fork)
+    return error
+
+
+def _last_reply(agent: Agent) -> Message | None:
+    return next((message for message in reversed(agent.messages) if message.role == "assistant"), None)
 
 
 def warn_of(errors: Sequence[Exception], what: str) -> None:

@@ -10,9 +10,9 @@ import attrs
 from typing_extensions import TypeVar
 
 from espy import Agent, CompletionModel, Model, io_completion
-from espy._warnings import warn
 from espy.flows._inputs import Action, RunsAction, with_args
-from espy.flows._samples import Sample, budget_error, drop_cut_off, judge, survivors, take
+from espy.flows._rejected import rejected
+from espy.flows._samples import Sample, budget_error, judge, survivors, take
 from espy.flows.checks import is_function, result_of
 
 T = TypeVar("T", default=str)
@@ -35,8 +35,8 @@ class Cascade(RunsAction, Generic[T]):
     """An action, or an `around` listener, that tries models in turn and adopts the first accepted result.
 
     A `ProviderError` or `InvalidOutputError` moves on to the next model, with a warning. The last model's
-    result stands unchecked, and its error is raised. If the budget runs out first, the latest rejected
-    result stands, with a warning. The agent keeps its own model.
+    result stands unchecked, and its error is raised. If the budget runs out first, a `RejectedError`
+    carries the latest rejected result. The agent keeps its own model.
 
     Args:
         models: `Model`s or their specs, cheapest first.
@@ -61,20 +61,24 @@ class Cascade(RunsAction, Generic[T]):
             [step] = await take(agent, partial(_on_model, model, action))
             steps.append(step)
             if len(steps) < len(self.models):
+                if step.is_cut and step.error is None:  # A later model may give a whole reply.
+                    step.verdict = False
+                    continue
                 await judge([step], self._accepts, "accept")
             elif step.error and not budget_error(steps):
                 raise step.error
             if step.verdict or budget_error(steps):
                 break
 
-        drop_cut_off(steps)
         last = survivors(steps, "Cascade's models")[-1]
         names = [model.name for model in self.models]
         listing = [each.to_note(model=names[n], accepted=each.verdict) for n, each in enumerate(steps)]
         stopped = "budget" if budget_error(steps) else None
-        await agent.note("cascade", steps=listing, adopted=steps.index(last), stopped=stopped)
+        adopted = None if stopped else steps.index(last)
+        await agent.note("cascade", steps=listing, adopted=adopted, stopped=stopped)
         if stopped:
-            warn(f"The budget ran out, so Cascade returns a result that it rejected: {last.result!r:.80}")
+            text = "The budget ran out before Cascade had a result that it accepts."
+            raise rejected(text, last.result, None, budget_error(steps))
         agent.adopt(last.fork)
         result: T = last.result
         return result

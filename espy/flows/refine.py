@@ -10,8 +10,8 @@ import attrs
 from typing_extensions import TypeVar
 
 from espy import Agent, Message, io_completion
-from espy._warnings import warn
 from espy.flows._inputs import Action, RunsAction, as_user_message, with_args
+from espy.flows._rejected import rejected
 from espy.flows._samples import Sample, budget_error, drop_cut_off, judge, survivors, take
 from espy.flows.checks import is_count, is_function, result_of
 
@@ -22,9 +22,9 @@ T = TypeVar("T", default=str)
 class Refine(RunsAction, Generic[T]):
     """An action, or an `around` listener, that tries again with feedback until a result passes a check.
 
-    Each try sees the earlier ones and their feedback, but only the last stays in the buffer. If that
-    failed the check too, it is returned with a warning. A try that raises `ProviderError` or
-    `InvalidOutputError` uses up its round. If the budget runs out, the last whole try stands.
+    Each try sees the earlier ones and their feedback, but only the last stays in the buffer. If none
+    passes before the rounds or the budget run out, it raises `RejectedError`. A try that raises
+    `ProviderError` or `InvalidOutputError` uses up its round.
 
     Args:
         check: `check(fork, result)` gives `None` to accept the result, or else the feedback, which the
@@ -32,14 +32,16 @@ class Refine(RunsAction, Generic[T]):
         rounds: The most tries, the first included.
         action: What each try runs, with this action's `args`. If it takes none, they are the prompt.
             As a listener, the flow runs what it wraps.
+        keep_last: If no try passes, return the last one that was checked.
     """
 
     check: Callable[[Agent, T], object] = attrs.field(validator=is_function)
     rounds: int = attrs.field(default=3, validator=is_count)
     action: Callable[..., Awaitable[T]] = attrs.field(default=io_completion, validator=is_function)
+    keep_last: bool = attrs.field(default=False, kw_only=True)
 
     async def __call__(self, agent: Agent, args: Any = ()) -> T:
-        """Refine, and return the last result."""
+        """Refine, and return the result that passes."""
         return await with_args(self, self.around, agent, args)
 
     async def around(self, agent: Agent, action: Action) -> T:
@@ -55,20 +57,24 @@ class Refine(RunsAction, Generic[T]):
                     break
                 history += [*_added(agent, latest.fork), latest.verdict]
 
-        drop_cut_off(tries)
+        if not any(each.error is None and each.verdict is None for each in tries):
+            drop_cut_off(tries)
         last = survivors(tries, "Refine's tries")[-1]
+        is_kept = last.verdict is None or self.keep_last
         await agent.note(
             "refine",
             tries=[each.to_note(feedback=each.verdict.text if each.verdict else None) for each in tries],
-            adopted=tries.index(last),
+            adopted=tries.index(last) if is_kept else None,
             passed=last.verdict is None,
             stopped="budget" if budget_error(tries) else None,
         )
-        if last.verdict is not None:
+        if not is_kept:
             limit = "the budget ran out" if budget_error(tries) else f"rounds={self.rounds} was reached"
-            warn(
-                f"No try passed Refine's check before {limit}. The last feedback: {last.verdict.text!r:.200}"
+            text = (
+                f"No try passed Refine's check before {limit}. The last feedback: "
+                f"{last.verdict.text!r:.200}. To take the last try all the same, pass keep_last=True."
             )
+            raise rejected(text, last.result, last.verdict.text, budget_error(tries))
         agent.adopt(last.fork)
         result: T = last.result
         return result

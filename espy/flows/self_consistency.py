@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 
 from espy import Agent, io_completion
 from espy.flows._inputs import Action, RunsAction, with_args
-from espy.flows._samples import Sample, budget_error, failures, judge, survivors, take, usable
+from espy.flows._samples import Sample, budget_error, drop_cut_off, failures, judge, survivors, take, usable
 from espy.flows.branches import is_survivable
 from espy.flows.checks import as_number, is_count, is_function, result_of
 from espy.flows.keys import Counts, Key, default_key, plain
@@ -97,6 +97,7 @@ class SelfConsistency(RunsAction, Generic[T]):
                 break
             wave = await take(agent, action, size)
             samples += wave
+            drop_cut_off(samples)
             keys |= await self._keys(wave)
             if self.weight is not None:
                 await judge([sample for sample in wave if sample in keys], self._weight, "weight")

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from espy import Agent, BudgetError
-from espy.flows.branches import is_survivable, run_all
+from espy.flows.branches import cut_error, is_survivable, run_all, was_cut
 from espy.flows.checks import as_number, result_of
 from espy.flows.keys import Key
 from espy.flows.search import Node
@@ -50,6 +50,8 @@ class Tree:
     _seen: set[tuple[int, Key]] = attrs.field(factory=set)
     _keys: dict[Node[Any], Key] = attrs.field(factory=dict)
     _scores: dict[Key, float] = attrs.field(factory=dict)
+    _cut: dict[Node[Any], Exception] = attrs.field(factory=dict)  # Nodes whose proposal was cut off.
+    _has_whole_proposal: bool = False
 
     async def expand(self, parents: Sequence[Node[Any]]) -> list[Node[Any]]:
         """Expand these nodes of one level together, score their children, and return the live ones."""
@@ -60,7 +62,15 @@ class Tree:
 
     async def propose_from(self, parents: Sequence[Node[Any]]) -> dict[Node[Any], list[Any]]:
         """The next states of each node, but for those that are finished or whose proposal fails."""
-        return dict(await self._on_forks(self.propose, [node for node in parents if not node.finished]))
+        proposals = dict(await self._on_forks(self.propose, [node for node in parents if not node.finished]))
+        cut = {node: self._cut.pop(node) for node in proposals if node in self._cut}
+        self._has_whole_proposal |= len(cut) < len(proposals)
+        if self._has_whole_proposal:  # What `max_tokens` cut off must not compete with what is whole.
+            for node, error in cut.items():
+                node.error = error
+                self.errors.append(error)
+                del proposals[node]
+        return proposals
 
     async def add(self, parent: Node[Any], state: Any) -> Node[Any] | None:
         """Make the state a child of `parent`, unless its level already has it."""
@@ -106,6 +116,8 @@ class Tree:
         states = await result_of(self.proposer(fork, node))
         if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
             raise TypeError(f"propose must return a list of next states, or [] for none, not {states!r:.80}.")
+        if was_cut(self.agent, fork):
+            self._cut[node] = cut_error(fork)
         return list(states)
 
     async def evaluate(self, fork: Agent, state: Any, *, node: Node[Any]) -> float:

@@ -22,7 +22,7 @@ from espy import (
     Usage,
 )
 from espy.observe.describing import as_text, error_text, given, shorten
-from espy.observe.observer import Observer, OpenSteps, status_of
+from espy.observe.observer import Observer, OpenSteps, reply_of, status_of
 
 Piece = tuple[str, str]  # Text and its style.
 Field = tuple[str, str]  # A label and its text.
@@ -167,7 +167,7 @@ def _ending(start: Any, end: ActionEnd | ModelEnd | ToolEnd) -> Iterator[Field]:
     """
     if isinstance(end, ModelEnd):
         yield from _inputs(start)
-        reply = end.message
+        reply = reply_of(end)
         if reply is not None:
             yield from [("reasoning", reply.reasoning)] if reply.reasoning else []
             yield from [("reply", _said(reply))] if reply.content or not reply.tool_calls else []

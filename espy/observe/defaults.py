@@ -6,9 +6,9 @@ import os
 import threading
 from contextlib import suppress
 
-from espy import AgentListener
+from espy import AgentListener, Event
 from espy.observe.console import Console
-from espy.observe.observer import report
+from espy.observe.observer import Observer, report
 from espy.observe.trace import Trace
 
 _making = threading.Lock()
@@ -23,7 +23,7 @@ def default_observers(*, verbose: bool, trace: str | None) -> list[AgentListener
     """
     keys: list[str | None] = [None] if verbose else []
     if trace:
-        path = os.path.expanduser(trace.replace("{pid}", str(os.getpid())))
+        path = os.path.expanduser(trace)
         with suppress(OSError):  # The current folder may have been deleted.
             path = os.path.abspath(path)
         keys.append(path)
@@ -34,7 +34,26 @@ def default_observers(*, verbose: bool, trace: str | None) -> list[AgentListener
         return list(filter(None, map(_shared.get, keys)))
 
 
+class _TraceOfEachProcess(Observer):
+    """A trace whose path has `{pid}` in it. An agent may be made before a fork, and used after it."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+        self._traces: dict[int, AgentListener | None] = {}
+
+    def sync_method(self, event: Event, /) -> None:
+        pid = os.getpid()
+        if pid not in self._traces:
+            self._traces[pid] = _made(self._path.replace("{pid}", str(pid)))
+        trace = self._traces[pid]
+        if trace is not None:
+            trace.sync_method(event)
+
+
 def _made(path: str | None) -> AgentListener | None:
+    if path is not None and "{pid}" in path:
+        return _TraceOfEachProcess(path)
     try:
         return Console() if path is None else Trace(path)
     except Exception as error:

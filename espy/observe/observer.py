@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Generic, Literal, TypeVar
 
-from espy import ActionCancelledError, AgentListener, Event, Paused
+from espy import ActionCancelledError, AgentListener, Event, IncompleteReplyError, Message, ModelEnd, Paused
 
 T = TypeVar("T")
 MAX_OPEN_STEPS = 100_000
@@ -50,6 +50,11 @@ class OpenSteps(dict[str | None, T], Generic[T]):
         if len(self) >= MAX_OPEN_STEPS:  # An observer that is removed in mid-run never hears the ends.
             del self[next(iter(self))]
         self[run_id] = step
+
+
+def reply_of(end: ModelEnd) -> Message | None:
+    """The call's reply, or as much as came of one that was cut off."""
+    return end.error.reply if isinstance(end.error, IncompleteReplyError) else end.message
 
 
 def status_of(error: BaseException | None) -> Literal["ok", "paused", "cancelled", "error"]:

@@ -21,7 +21,7 @@ from espy import (
 )
 from espy.errors import needs_extra
 from espy.observe.describing import as_json, as_text, error_text, given
-from espy.observe.observer import Observer, OpenSteps, status_of
+from espy.observe.observer import Observer, OpenSteps, reply_of, status_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -199,7 +199,7 @@ def _content(start: Any, end: ActionEnd | ModelEnd | ToolEnd) -> Attributes:
             "espy.result": as_text(end.result) if end.error is None else None,
         }
     system = start.system
-    reply = end.message
+    reply = reply_of(end)
     return {
         "gen_ai.system_instructions": as_json([{"type": "text", "content": system}]) if system else None,
         "gen_ai.input.messages": as_json([_message(each) for each in start.messages]),

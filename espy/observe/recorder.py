@@ -30,7 +30,7 @@ from espy import (
     Usage,
 )
 from espy.observe.describing import as_json, error_text, given
-from espy.observe.observer import OpenSteps, status_of
+from espy.observe.observer import OpenSteps, reply_of, status_of
 from espy.observe.sharing import Shared
 
 
@@ -176,7 +176,8 @@ class Recorder:
         fields = "" if event.model == step.start.model else f',"answered_by":{quoted(str(event.model))}'
         if step.first_token is not None:
             fields += f',"first_token":{step.first_token}'
-        return fields if event.message is None else fields + self._message("reply", event.message)
+        reply = reply_of(event)
+        return fields if reply is None else fields + self._message("reply", reply)
 
     def _request(self, event: ModelStart, request: tuple[Any, ...], *, edited: bool) -> str:
         system, messages, tools, params = request

@@ -27,10 +27,11 @@ class Provider:
         wire: Imports and returns the class of the wire that it speaks.
         url: The base URL of its API.
         url_variable: The environment variable that replaces `url`.
-        read_url: Turns the value of that variable into a base URL.
+        read_url: Turns the value of that variable, or a `base_url`, into a base URL.
         key_variables: The environment variables that may hold its key. The first one that is set is used.
             A provider that has none runs on the user's own computer, and costs nothing.
-        key_optional_elsewhere: No key is required when the user points it at another server.
+        other_hosts: Its hosts besides that of `url`. Each stands for its subdomains too.
+        is_imitated: Many other servers speak its API, and some of them need no key.
         price_list: Its provider id in genai-prices.
         default_model: Its small current model.
         default_embedding_model: The embedding model that is used when a spec names none.
@@ -53,7 +54,8 @@ class Provider:
     url_variable: str = ""
     read_url: Callable[[str], str] = str
     key_variables: tuple[str, ...] = ()
-    key_optional_elsewhere: bool = False
+    other_hosts: tuple[str, ...] = ()
+    is_imitated: bool = False
     price_list: str | None = None
     default_model: str = ""
     default_embedding_model: str = ""
@@ -81,6 +83,17 @@ class Provider:
     def url_from_environment(self) -> str:
         value = os.environ.get(self.url_variable, "").strip()
         return self.read_url(value) if value else self.url
+
+    def runs(self, url: str) -> bool:
+        """Whether this address is the provider's own, or is on another of its hosts and uses HTTPS."""
+        address = urlsplit(url)
+        hosts = filter(None, (urlsplit(self.url).hostname, *self.other_hosts))
+        is_own_host = any(f".{address.hostname}".endswith(f".{host}") for host in hosts)
+        return address[:2] == urlsplit(self.url)[:2] or (address.scheme == "https" and is_own_host)
+
+    def shares_environment_with(self, url: str) -> bool:
+        """Whether the key and the account's headers in the environment are meant for this address."""
+        return self.runs(url) or url.rstrip("/") == self.url_from_environment().rstrip("/")
 
     def price(self, model: str, given: Price | None) -> Price | ListPrice:
         """The price that the user gave, or else the model's published price."""
@@ -126,6 +139,12 @@ def _gemini() -> type[Wire]:
     return Gemini
 
 
+def _ollama() -> type[Wire]:
+    from espy.providers.wires.ollama import Ollama
+
+    return Ollama
+
+
 def _read_ollama_host(value: str) -> str:
     """OLLAMA_HOST is also the server's own setting, so it may be just a host, or just a port."""
     if "://" not in value:
@@ -134,7 +153,7 @@ def _read_ollama_host(value: str) -> str:
         parts = urlsplit(f"http://{value}")
         default_port = "" if parts.port else ":11434"
         value = f"http://{parts.netloc}{default_port}{parts.path}"
-    return value.rstrip("/").removesuffix("/v1") + "/v1"
+    return value.rstrip("/").removesuffix("/v1")
 
 
 _REASONING_GPTS = r"gpt-(5\.[1-9]|[6-9])"  # Those whose reasoning can be turned off.
@@ -169,7 +188,7 @@ _ROWS = (
             fetches_files=True,
             provider_tools=("web_search", "code_execution"),
             no_logprobs_with_reasoning=_REASONING_GPTS,
-            gets_openai_account=True,
+            gets_account_headers=True,
             caching=(GPT, AUTOMATIC),
             tpm_counts_output_limit=True,
         ),
@@ -184,7 +203,7 @@ _ROWS = (
         url="https://api.openai.com/v1",
         url_variable="OPENAI_BASE_URL",
         key_variables=("OPENAI_API_KEY",),
-        key_optional_elsewhere=True,
+        is_imitated=True,
         price_list="openai",
         default_model="gpt-6-luna",
         has_embeddings=True,
@@ -195,7 +214,7 @@ _ROWS = (
             provider_tools=("web_search",),
             no_logprobs_with_reasoning=_REASONING_GPTS,
             no_reasoning_with_tools=("luna",),
-            gets_openai_account=True,
+            gets_account_headers=True,
             caching=(GPT, AUTOMATIC),
             tpm_counts_output_limit=True,
         ),
@@ -211,6 +230,7 @@ _ROWS = (
         default_model="claude-haiku-5-5",
         picked_by_default=True,
         quirks=Quirks(
+            gets_account_headers=True,
             caching=(*CLAUDE, CacheRules("", 1024, "cache_control")),
             tpm_counts_cache_reads=False,
             longest_reply=8192,  # The API requires a limit, and this is the one that is sent by default.
@@ -227,6 +247,7 @@ _ROWS = (
         url="https://api.moonshot.ai/v1",
         url_variable="MOONSHOT_BASE_URL",
         key_variables=("MOONSHOT_API_KEY",),
+        other_hosts=("api.moonshot.cn",),
         price_list="moonshotai",
         default_model="kimi-k3",
         picked_by_default=True,
@@ -291,12 +312,14 @@ _ROWS = (
         wire=_chat,
         url="https://api.mistral.ai/v1",
         key_variables=("MISTRAL_API_KEY",),
+        other_hosts=("mistral.ai",),
         price_list="mistral",
         default_model="mistral-small-latest",
         has_embeddings=True,
         quirks=Quirks(
             call_id_pattern=r"[A-Za-z0-9]{9}",
             seed_field="random_seed",
+            dimensions_field="output_dimension",
             takes_names=False,
             lacks=("stream_options", "logprobs", "repeated_roles"),
         ),
@@ -316,6 +339,7 @@ _ROWS = (
         wire=_chat,
         url="https://api.together.ai/v1",
         key_variables=("TOGETHER_API_KEY",),
+        other_hosts=("api.together.xyz",),
         price_list="together",
         default_model="zai-org/GLM-5.3-Flash",
         has_embeddings=True,
@@ -342,12 +366,13 @@ _ROWS = (
     ),
     Provider(
         name="ollama",
-        wire=_chat,
-        url="http://localhost:11434/v1",
+        wire=_ollama,
+        url="http://localhost:11434",
         url_variable="OLLAMA_HOST",
         read_url=_read_ollama_host,
         has_embeddings=True,
         quirks=Quirks(
+            embedding_wire="ollama",
             ignores_tool_choice=True,
             drops_references=True,
             hides_output_schema=True,

@@ -1,4 +1,4 @@
-"""Gets embeddings from Gemini's API, OpenAI's, or a server that imitates OpenAI's."""
+"""Gets embeddings from Gemini's API, Ollama's, OpenAI's, or a server that imitates OpenAI's."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange
 from espy.providers.failures import SHORTEN_THE_CONVERSATION, garbled, reported
 from espy.providers.wires.gemini import resource
+from espy.providers.wires.quirks import Quirks
 from espy.providers.wires.wire import count, dump
 
+_SPLIT_THE_TEXT = "Split the text into shorter ones, as an Index does with a lower chunk_size."
 _TOO_MANY = re.compile(
     r"batch|too many (inputs|texts|items)|number of (inputs|texts)|(tokens|inputs|texts).per.request"
     r"|(at most|more than|up to|maximum of) \d+ (inputs|texts|items|elements|entries)"
@@ -31,7 +33,8 @@ async def embed(
 ) -> tuple[list[list[float]], int]:
     """Make one attempt. Return the vectors, and the number of tokens that the server counted."""
     quirks = endpoint.provider.quirks
-    wire = _Gemini() if quirks.embedding_wire == "gemini" else _OpenAI(quirks.base64_embeddings)
+    wires: dict[str, _Wire] = {"gemini": _Gemini(), "ollama": _Ollama(), "openai": _OpenAI(quirks)}
+    wire = wires[quirks.embedding_wire]
     exchange = Exchange(endpoint, f"{endpoint.provider.name}:{model}")
     try:
         await exchange.reserve()
@@ -42,7 +45,7 @@ async def embed(
     finally:
         await exchange.close()
     if isinstance(failure, ContextOverflowError):
-        failure.args = (str(failure).replace(SHORTEN_THE_CONVERSATION, "Split the text into shorter ones."),)
+        failure.args = (str(failure).replace(SHORTEN_THE_CONVERSATION, _SPLIT_THE_TEXT),)
     raise failure
 
 
@@ -60,7 +63,7 @@ def smaller_batch(error: ProviderError, size: int, *, is_first_refusal: bool) ->
 
 @attrs.frozen
 class _OpenAI:
-    base64: bool
+    quirks: Quirks
 
     def path(self, model: str) -> str:
         return "/embeddings"
@@ -68,8 +71,8 @@ class _OpenAI:
     def fields(self, model: str, texts: list[str], dimensions: int | None) -> dict[str, Any]:
         fields: dict[str, Any] = {"model": model, "input": texts}
         if dimensions:
-            fields["dimensions"] = dimensions
-        if self.base64:
+            fields[self.quirks.dimensions_field] = dimensions
+        if self.quirks.base64_embeddings:
             fields["encoding_format"] = "base64"
         return fields
 
@@ -97,7 +100,27 @@ class _Gemini:
         return count(body, "usageMetadata", "promptTokenCount")
 
 
-def _decode(wire: _OpenAI | _Gemini, body: Any, wanted: int) -> tuple[list[list[float]], int]:
+class _Ollama:
+    def path(self, model: str) -> str:
+        return "/api/embed"
+
+    def fields(self, model: str, texts: list[str], dimensions: int | None) -> dict[str, Any]:
+        fields: dict[str, Any] = {"model": model, "input": texts, "truncate": False}
+        if dimensions:
+            fields["dimensions"] = dimensions
+        return fields
+
+    def vectors(self, body: Any) -> list[Any]:
+        return list(body["embeddings"])
+
+    def tokens(self, body: Any) -> int:
+        return count(body, "prompt_eval_count")
+
+
+_Wire = _OpenAI | _Gemini | _Ollama
+
+
+def _decode(wire: _Wire, body: Any, wanted: int) -> tuple[list[list[float]], int]:
     if body.get("error"):
         error = reported(body)
         error.usage = REFUSED

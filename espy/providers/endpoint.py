@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import math
 import os
@@ -13,7 +14,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
-from espy._concurrency import in_forked_child
+from espy._concurrency import LOOP_ENDS_SOON, in_forked_child
 from espy._values.usage import REFUSED, Usage
 from espy.errors import AuthError, ProviderError
 from espy.providers.catalog import Provider
@@ -93,7 +94,6 @@ class Endpoint:
         self._key = (api_key or "").strip() or None
         self._headers = {} if headers is None else _checked_headers(headers)
         self._lost_headers = False  # A pickle leaves them out.
-        self._given_for_any_key = False
         self._used_in: int | None = None  # The process in which a borrowed client has opened connections.
         self._client: Any = None
         self._transport: httpx2.AsyncBaseTransport | None = None
@@ -103,10 +103,12 @@ class Endpoint:
                 raise TypeError("client= has its own base_url and api_key. Set them on the client.")
             self._borrow(client, timeout)
         else:
-            self._url = base_url or provider.url_from_environment()
-            self._given_for_any_key = bool(base_url)
-            self._key = self._key or provider.key_from_environment()
+            if base_url:
+                _origin(base_url)  # This refuses what is no address.
+            self._url = provider.read_url(base_url) if base_url else provider.url_from_environment()
         self.origin = _origin(self._url) if self._url else ""
+        if not self.borrowed and self._shares_environment():
+            self._key = self._key or provider.key_from_environment()
 
     def _borrow(self, client: Any, timeout: float | None) -> None:
         """Use the user's client, with the SDK's own retries turned off."""
@@ -138,14 +140,12 @@ class Endpoint:
             raise TypeError("A model with client= cannot be pickled, because the client holds credentials.")
         # The URL's user name, password and query may be secret too.
         url = self.origin + urlsplit(self._url).path
-        has_own_key = self._key not in (None, self.provider.key_from_environment()) or url != self._url
         return {
             **vars(self),
             "_url": url,
             "_key": None,
             "_headers": {},
             "_lost_headers": self._lost_headers or bool(self._headers),
-            "_given_for_any_key": self._given_for_any_key and not has_own_key,
             "_client": None,
             "_transport": None,
         }
@@ -167,18 +167,48 @@ class Endpoint:
         return self._url == self.provider.url and not (self.borrowed or self._headers or self._lost_headers)
 
     @property
-    def server(self) -> str:
-        """Its address, without a password or a query, which may hold a key. A local model has none."""
-        return "" if self.provider.run_by_espy else _origin(self._url) + urlsplit(self._url).path.rstrip("/")
+    def is_providers_own(self) -> bool:
+        """Whether the provider runs the server, or espy does."""
+        return self.provider.run_by_espy or self.provider.runs(self._url)
+
+    def destination(self) -> str:
+        """Its address, and a digest of all else by which a gateway may pick a tenant or a deployment.
+
+        At the provider's own server, a key picks neither. A local model has no destination.
+        """
+        if self.provider.run_by_espy:
+            return ""
+        address = urlsplit(self._url)
+        headers = dict(self._headers)
+        query = sorted(parse_qsl(address.query, keep_blank_values=True))
+        key = self._key
+        if self.borrowed:
+            headers = {**_own_headers_of(self._client), **headers}
+            query += sorted((name, str(value)) for name, value in self._client.default_query.items())
+            key = getattr(self._client, "api_key", None) or getattr(self._client, "auth_token", None)
+        facts = [
+            sorted((name.lower(), value) for name, value in headers.items()),
+            query,
+            address.netloc.rpartition("@")[0],
+            None if self.is_providers_own else key,
+            self._account_headers() if self._shares_environment() else None,
+        ]
+        server = self.origin + address.path.rstrip("/")
+        return f"{server} {hashlib.sha256(repr(facts).encode()).hexdigest()}" if any(facts) else server
+
+    def _account_headers(self) -> str | None:
+        """What the SDK will add to each request from the environment."""
+        variable = f"{self.provider.wire().sdk.package.upper()}_CUSTOM_HEADERS"
+        return os.environ.get(variable) if self.provider.quirks.gets_account_headers else None
 
     @property
     def quirks(self) -> Quirks:
         """How this server departs from its wire."""
-        provider = self.provider
-        if provider.key_optional_elsewhere and self.origin != _origin(provider.url):
+        quirks = self.provider.quirks
+        if self.provider.is_imitated and not self.is_providers_own:
             # It may be any compatible server. Many ignore the newer field, but none ignores this one.
-            return attrs.evolve(provider.quirks, output_limit_field="max_tokens")
-        return provider.quirks
+            return attrs.evolve(quirks, output_limit_field="max_tokens")
+        return quirks
 
     def point_at(self, url: str, key: str) -> None:
         """Use the server that espy has started for a local model. A restarted one has a new URL and key."""
@@ -202,16 +232,12 @@ class Endpoint:
                 usage=Usage(),
             )
 
-    def _may_get_environments_key(self) -> bool:
-        """Whether the key in the environment is meant for this address. In a loaded pickle it may not be."""
-        provider = self.provider
-        if self._given_for_any_key or provider.run_by_espy:
-            return True
-        return self.origin == _origin(provider.url) or self._url == provider.url_from_environment()
+    def _shares_environment(self) -> bool:
+        return self.provider.run_by_espy or self.provider.shares_environment_with(self._url)
 
     def _needs_key(self) -> bool:
         provider = self.provider
-        if provider.key_optional_elsewhere and self.origin != _origin(provider.url):
+        if provider.is_imitated and not self.is_providers_own:
             return False
         is_in_headers = "authorization" in map(str.lower, self._headers)
         return bool(provider.key_variables) and not is_in_headers
@@ -224,7 +250,7 @@ class Endpoint:
                 code="missing_headers",
                 usage=Usage(),
             )
-        if self._key is None and not self._may_get_environments_key():
+        if self._key is None and not self._shares_environment():
             return _NO_KEY
         # The variable may have been set after the model was made.
         self._key = self._key or provider.key_from_environment()
@@ -259,7 +285,10 @@ class Endpoint:
             "timeout": httpx2.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT)),
             "http_client": http,
         }
-        return self.provider.wire().sdk.make_client(self.provider.quirks, options)
+        quirks = self.provider.quirks
+        if not self._shares_environment():
+            quirks = attrs.evolve(quirks, gets_account_headers=False)
+        return self.provider.wire().sdk.make_client(quirks, options)
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
         """Send a JSON body. The caller reads the response and closes it."""
@@ -270,7 +299,10 @@ class Endpoint:
 
             # Azure, Bedrock and Vertex clients choose the URL from the body's fields, so they need it parsed.
             target = path
-            payload = {"body": from_json(body), "options": self._request_options}
+            options = self._request_options
+            if LOOP_ENDS_SOON.get():  # The client would keep the connection, which no other loop can use.
+                options = {**options, "headers": {**self._headers, "Connection": "close"}}
+            payload = {"body": from_json(body), "options": options}
             self._used_in = os.getpid()
         else:
             # Given a whole URL, the SDK skips its own slower joining of the base URL and the path.
@@ -316,10 +348,7 @@ class Endpoint:
         reason, *advice = error.args
         reason = _as_short_sentence(self.redact(reason, sent_headers))
         if isinstance(error, AuthError) and self.provider.key_variables and not self.borrowed:
-            source = "it comes from" if self._key else "none was sent; set"
-            advice = [f"Check the API key ({source} api_key= or {self.provider.key_variables[0]})."]
-            if self._key is None and not self._may_get_environments_key():
-                advice = ["No key was sent: a pickle never holds one. Make the model in this process."]
+            advice = [self._advice_on_key()]
         error.args = (" ".join([f"{model}: {reason}", *advice]).strip(),)
         error.model = model
         if error.code:
@@ -329,10 +358,34 @@ class Endpoint:
             if request_id:
                 error.request_id = self.redact(request_id, sent_headers)
 
+    def _advice_on_key(self) -> str:
+        provider = self.provider
+        variable = provider.key_variables[0]
+        if self._key:
+            return f"Check the API key (it comes from api_key=, or at its own address {variable})."
+        if self._shares_environment():
+            return f"Check the API key (none was sent; set api_key= or {variable})."
+        named = f", or the one in {provider.url_variable}" if provider.url_variable else ""
+        return (
+            f"No key was sent: {variable} goes only to the provider's own address{named}. "
+            "Pass this server's key as api_key= (a pickle never holds one)."
+        )
+
     async def aclose(self) -> None:
         """Close the idle connections that this endpoint used last."""
         if self._transport is not None:
             await self._transport.aclose()
+
+
+def _own_headers_of(client: Any) -> dict[str, str]:
+    """The headers of an SDK's client, without its key and those that name the SDK's version."""
+    left_out = ("x-stainless", "user-agent", "authorization", "x-api-key", "api-key")
+    headers = client.default_headers.items()
+    return {
+        name: value
+        for name, value in headers
+        if isinstance(value, str) and not name.lower().startswith(left_out)
+    }
 
 
 def _as_short_sentence(text: str) -> str:

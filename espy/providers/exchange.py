@@ -109,7 +109,7 @@ class Exchange:
         """Feed a streamed body to `decoder`. Yield the pieces of text that each network read brings."""
         if "amazon.eventstream" in content_type:
             return self._bedrock_pieces(decoder)
-        return self._sse_pieces(decoder)
+        return self._event_pieces(decoder, sse.Lines() if "ndjson" in content_type else sse.Events())
 
     async def _bedrock_pieces(self, decoder: Decoder) -> AsyncGenerator[list[str], None]:
         """Bedrock wraps each event in a binary frame, which the user's Anthropic client can read."""
@@ -128,9 +128,8 @@ class Exchange:
             if piece:
                 yield [piece]
 
-    async def _sse_pieces(self, decoder: Decoder) -> AsyncGenerator[list[str], None]:
+    async def _event_pieces(self, decoder: Decoder, splitter: sse.Events) -> AsyncGenerator[list[str], None]:
         assert self._response is not None
-        splitter = sse.Events()
         size = 0
         quiet_since = None
         blocks = _blocks(self._response)
@@ -191,6 +190,9 @@ class Exchange:
             failure = failures.broken(error, self._endpoint.origin, reading=response is not None)
             if not self._quotes_a_key(error):
                 failure.__cause__ = error
+        elif self._endpoint.borrowed and isinstance(error, RuntimeError) and "loop is closed" in str(error):
+            # The user's client had kept a connection of an earlier event loop, and has now dropped it.
+            failure = failures.broken(error, self._endpoint.origin, reading=False)
         else:
             raise error
         if decoder is not None and failure.usage is None and decoder.finished:

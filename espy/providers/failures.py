@@ -40,7 +40,7 @@ _QUOTA = re.compile(r"insufficient_quota|exceeded_current_quota|billing_|spend_l
 _NO_CREDIT = re.compile(
     r"credit balance is too low|reached your specified.{0,40} usage limits?"
     r"|insufficient (account )?(balance|credits?|funds)|(out of|used all available) credits"
-    r"|reached (its|your) monthly spend(ing)? limit",
+    r"|(reached|exceeded) (its|your) monthly spend(ing)? (limit|cap)|credits are depleted",
     re.IGNORECASE,
 )
 _OVERFLOW = re.compile(
@@ -161,7 +161,8 @@ def _classify(status: int, names: str, reason: str) -> _Kind:
     words = f"{names} {reason[:2000]}"
     if _QUOTA.search(names) or _NO_CREDIT.search(words) or status == 402:
         return _OUT_OF_CREDIT
-    if status in (401, 403) or "API_KEY_" in names:  # Google answers a wrong key with a 400.
+    # Google and xAI answer a wrong key with a 400.
+    if status in (401, 403) or "API_KEY_" in names or reason.startswith("Incorrect API key"):
         return _Kind(AuthError, "Check the API key and its permissions.")
     if status == 429:
         return _Kind(

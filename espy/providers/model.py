@@ -42,7 +42,8 @@ class CompletionModel:
             so any compatible server), `anthropic`, `gemini`, `openrouter`, `deepseek`, `groq`, `mistral`,
             `xai`, `together`, `fireworks`, `cerebras`, `moonshot`, `ollama` and `local`.
         base_url: The server, in place of the provider's own or its variable's.
-        api_key: The key, in place of the provider's variable. It is never shown, saved or pickled.
+        api_key: The key, in place of the provider's variable, which goes only to the provider's own hosts
+            and to the address in its variable. It is never shown, saved or pickled.
         headers: More HTTP headers for each request. They are kept as secret as the key is.
         client: Your own async SDK client, such as Azure's or Bedrock's. You close it.
         timeout: The seconds that the server may stay silent, 600 by default.
@@ -169,12 +170,16 @@ def cache_rules(name: str) -> CacheRules | None:
     return rules_for(model, provider.quirks.caching) if provider else None
 
 
-_server_of: Callable[[CompletionModel], str] = attrgetter("_endpoint.server")
+_endpoint_of: Callable[[CompletionModel], Endpoint] = attrgetter("_endpoint")
+_is_strict: Callable[[CompletionModel], bool] = attrgetter("_strict")
 
 
-def server_of(model: Model) -> str:
-    """Where the model's requests go, with no secret in it. It is empty for a class of the user's."""
-    return _server_of(model) if isinstance(model, CompletionModel) else ""
+def destination_of(model: Model) -> str:
+    """Where and how the model's requests go, with no secret in it. It is empty for a class of the user's."""
+    if not isinstance(model, CompletionModel):
+        return ""
+    destination = _endpoint_of(model).destination()
+    return destination if _is_strict(model) else f"{destination} not strict"
 
 
 def has_standard_server(model: Model) -> bool:

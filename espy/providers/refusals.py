@@ -1,7 +1,7 @@
-"""Learns what a model does not accept from the requests that it rejects.
+"""Reads a server's rejection for what the next attempt at that request should do without.
 
-What is learned goes into the set `wire.refused`, which a provider's row can fill beforehand with
-`Quirks(lacks=...)`. It holds the names of params and fields, and those of `_REMEDIES`.
+That goes into the set `wire.refused`, which a provider's row can fill beforehand with `Quirks(lacks=...)`.
+It holds the names of params and fields, and those of `_REMEDIES`. `lessons` keeps what has worked.
 """
 
 from __future__ import annotations
@@ -12,13 +12,15 @@ from typing import Any
 
 from espy._values.deltas import SHOW_REASONING
 from espy._values.request import Request
-from espy.errors import ProviderError
+from espy.errors import ADJUSTED, ProviderError
 from espy.providers.adapting import forces_a_call
+from espy.providers.lessons import ECHOES, TRIAL
 from espy.providers.wires.caching import plan_of
 from espy.providers.wires.wire import Wire
 
-# For each thing that a model may refuse other than a plain field, what later requests do.
+# For each thing that a model may refuse other than a plain field, what the next attempt does.
 _REMEDIES = {
+    ECHOES: "sends earlier replies without their reasoning and the provider's own items",
     "repeated_roles": "makes the user's and the assistant's turns alternate",
     "system_role": "sends the system prompt as the user's text",
     "strict": "has no strict schema",
@@ -49,10 +51,17 @@ _FORMAT = re.compile(
     r"response.format|json_schema|json_object|json mode|structured output|(text|output|output_config).format"
     r"|response.mime.type"
 )
+_ECHO = re.compile(
+    r"signature|thinking.{0,20} block|encrypted|reasoning.(content|details|item)|type 'reasoning'|container"
+    r"|item with id|server_tool_use|srvtoolu_|_tool_result"
+)
 _EFFORT = r"(reasoning.)?effort"
 # The names that params have on the wires, where those differ.
 _SPELLINGS = {
-    "reasoning_effort": rf"{_EFFORT}|'reasoning'",
+    "reasoning_effort": rf"{_EFFORT}|'reasoning'|support thinking",
+    "presence_penalty": "presence_?penalty",
+    "frequency_penalty": "frequency_?penalty",
+    "top_p": "top_?p",
     "stop": "stop(_sequences)?",
     "seed": "(random_)?seed",
     "logprobs": "(response_?)?logprobs",
@@ -60,18 +69,10 @@ _SPELLINGS = {
 }
 
 
-def learn_from_rejection(
-    wire: Wire,
-    request: Request,
-    params: Mapping[str, Any],
-    already_refused: frozenset[str],
-    error: ProviderError,
+def suggest_another_way(
+    wire: Wire, request: Request, params: Mapping[str, Any], error: ProviderError
 ) -> None:
-    """If the request can be sent in a way that `error` does not reject, remember how, and make it retryable.
-
-    `already_refused` is what `wire.refused` held when this request was encoded. Another call may have
-    learned the same thing since then, and this call must still be retried.
-    """
+    """If the request can be sent in a way that `error` does not reject, put that way in the error's hints."""
     if type(error) is not ProviderError or error.code == "insufficient_quota":
         return
     complaint = f"{error.code} {str(error).partition(': HTTP ')[2]}".lower()
@@ -81,13 +82,18 @@ def learn_from_rejection(
     if error.status in (400, 422) and not error.retryable:
         suspects += _in_the_schemas(request, params, complaint)
         suspects += _in_the_fields(request, params, complaint)
+    if error.status == 404 and "tool_choice" in complaint and forces_a_call(request):  # So says OpenRouter.
+        suspects.append("tool_choice")
+    if error.status in (400, 404, 422) and _ECHO.search(complaint) and any(map(wire.echo, request.messages)):
+        suspects.append(ECHOES)
+
     for name in suspects:
-        if name not in already_refused and name not in params.get("extra_body", ()):
-            wire.refused.add(name)
+        if name not in wire.refused and name not in params.get("extra_body", ()):
+            error.hints = {TRIAL: request.hints.get(TRIAL, frozenset()) | {name}}
             error.retryable = True
             error.retry_after = 0.0
-            error.code = "request_adjusted"
-            error.add_note(f"The next attempt {_REMEDIES.get(name, f'does without {name}')}.")
+            error.code = ADJUSTED
+            error.add_note(f"An agent's next attempt {_REMEDIES.get(name, f'does without {name}')}.")
             return
 
 

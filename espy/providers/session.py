@@ -11,19 +11,24 @@ from espy._values.memo import memo_of
 from espy._values.messages import Message
 from espy._values.prices import ListPrice, Price
 from espy._values.request import PAUSED_REPLY, Request
-from espy.errors import ProviderError, mark_unsent
+from espy.errors import IncompleteReplyError, ProviderError, mark_unsent
 from espy.providers.endpoint import Endpoint
 from espy.providers.exchange import Exchange, finished_reply
+from espy.providers.lessons import Lessons
 from espy.providers.negotiation import fit_request
+from espy.providers.ollama import OllamaModel
 from espy.providers.pacing import Rates
-from espy.providers.refusals import learn_from_rejection
+from espy.providers.refusals import suggest_another_way
 from espy.providers.wires.abilities import check_abilities
 from espy.providers.wires.caching import plan_of
+from espy.providers.wires.ollama import Ollama
+from espy.providers.wires.sdks import ANTHROPIC
 from espy.providers.wires.think_tags import ThinkTags
+from espy.providers.wires.wire import Wire
 
 
 class Session:
-    """What one model keeps between calls: its wire, and the params that it has already warned about."""
+    """What one model keeps between calls: its wire, its lessons, and the params that it has warned about."""
 
     def __init__(self, endpoint: Endpoint, model: str, price: Price | ListPrice, *, strict: bool) -> None:
         provider = endpoint.provider
@@ -32,7 +37,11 @@ class Session:
         wire_class = provider.wire()
         self._wire = wire_class(provider.name, model, origin, price, endpoint.quirks)
         if not strict:
-            self._wire.refused.add("strict")
+            self._wire = self._wire.without({"strict"})
+        self._lessons = Lessons(self._wire.author)
+        self._ollama = OllamaModel(endpoint, model) if isinstance(self._wire, Ollama) else None
+        # Only a stream shows when a reply begins. But some servers send no usage with one.
+        self._streams_have_usage = endpoint.is_providers_own or not self._wire.usage_is_optional
         self._endpoint = endpoint
         self._name = f"{provider.name}:{model}"
         self._warned: set[str] = set()
@@ -44,31 +53,29 @@ class Session:
 
         The connection is back in the pool before the whole reply is yielded.
         """
-        wire = self._wire
-        check_abilities(self._name, wire.quirks, request)
-        if self._endpoint.provider.run_by_espy:
-            request = await self._prepare_local(request)
+        check_abilities(self._name, self._wire.quirks, request)
+        given = {**model_params, **request.params}
+        original = request
+        wire = self._wire.without(self._lessons.recall(original, given))
+        request = await self._prepare(self._lessons.without_refused_echoes(request), given)
         exchange = Exchange(self._endpoint, self._name)
         plan = plan_of(request)
         if plan is not None:
             plan.sending()
             exchange.on_output = plan.began
-        # Only a stream shows when the reply begins. But a stream with no usage would hide the cost.
-        watched = plan is not None and plan.awaited and wire.refused.isdisjoint(("stream", "stream_options"))
-        streamed = stream or watched
+        can_watch = self._streams_have_usage and wire.refused.isdisjoint(("stream", "stream_options"))
+        streamed = stream or (plan is not None and plan.awaited and can_watch)
         ticket = None
         params: Mapping[str, Any] = {}
-        already_refused = frozenset[str]()
         decoder = None
         failure = None
         has_read_text = False
         is_sent = False
         try:
             if rates is not None:
-                ticket = await rates.wait(request, {**model_params, **request.params}, wire.quirks)
+                ticket = await rates.wait(request, given, wire.quirks)
             await exchange.reserve()
             request, params = fit_request(wire, model_params, request, self._warned)
-            already_refused = frozenset(wire.refused)
             body, decoder = wire.encode(request, params, streamed)
             if WANTS_DELTAS in request.hints:
                 decoder.deltas = []
@@ -89,6 +96,8 @@ class Session:
                 decoder.whole(whole)
                 decoder.identify(whole)
             reply = finished_reply(decoder)
+            self._streams_have_usage |= streamed and reply.usage is not None
+            _check_not_empty(reply, original, given, wire)
             memo_of(reply)["response"] = decoder.response  # It is for `ModelEnd`, and is not saved.
             exchange.report_output()
         except BaseException as error:
@@ -102,18 +111,27 @@ class Session:
         if ticket is not None:
             ticket.settle(reply.usage if failure is None else failure.usage)
         if failure is not None:
-            learn_from_rejection(wire, request, params, already_refused, failure)
+            suggest_another_way(wire, request, params, failure)
+            if self._ollama is not None:
+                await self._ollama.after_failure(request, failure)
             raise failure
+        self._lessons.note_success(original, given)
+        if self._ollama is not None:
+            self._ollama.note_success(request)
         if stream and not has_read_text and reply.text:
             paused = request.hints.get(PAUSED_REPLY)
             yield reply.text.removeprefix(paused.text) if paused else reply.text
         yield reply
 
-    async def _prepare_local(self, request: Request) -> Request:
-        """Start the local model's server if it is not running, and return the request to send to it."""
-        from espy.providers import local
-
+    async def _prepare(self, request: Request, params: Mapping[str, Any]) -> Request:
+        """The request to send to a server on the user's own computer. A local model's is started first."""
         try:
+            if self._ollama is not None:
+                return await self._ollama.prepare(request, params)
+            if not self._endpoint.provider.run_by_espy:
+                return request
+            from espy.providers import local
+
             url, key = await local.serve(self._wire.model)
             self._endpoint.point_at(url, key)
             return local.adapt(request)
@@ -124,8 +142,22 @@ class Session:
             raise
 
 
+def _check_not_empty(reply: Message, request: Request, params: Mapping[str, Any], wire: Wire) -> None:
+    """A reply with nothing in it is a fault of the server's, which the next attempt may not have."""
+    if reply.text.strip() or reply.finish_reason != "stop" or params.get("stop"):
+        return
+    is_claude = wire.sdk is ANTHROPIC or "claude" in wire.model
+    if is_claude and request.messages and request.messages[-1].role == "tool":
+        return  # Claude may have said all that it had to before it called the tool.
+    error = IncompleteReplyError(
+        "The reply was empty.", code="empty_reply", retryable=True, usage=reply.usage
+    )
+    error.reply = reply
+    raise error
+
+
 def _is_streamed(content_type: str, *, asked_for_stream: bool) -> bool:
     """Whether a response is a stream. Some servers ignore what was asked for, so the content type decides."""
-    if "stream" in content_type:
+    if "stream" in content_type or "ndjson" in content_type:
         return True
     return asked_for_stream and "json" not in content_type and "html" not in content_type

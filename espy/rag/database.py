@@ -15,7 +15,7 @@ from typing import TypeVar
 import anyio
 from anyio.lowlevel import RunVar
 
-from espy import StorageError
+from espy import StorageError, run_together
 
 T = TypeVar("T")
 
@@ -63,12 +63,28 @@ class Database:
         except BusyError:
             return
 
+    async def erase_deleted(self) -> None:
+        """Rewrite the file. `secure_delete` blanks a row, but not the copies that moving it has left."""
+
+        def vacuum(db: sqlite3.Connection) -> None:
+            db.commit()  # It cannot run inside a transaction.
+            db.execute("VACUUM")
+
+        await self.write(vacuum)
+
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await self._in_thread(work, write=False)
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """If the caller is cancelled before the commit, nothing is written."""
-        return await self._in_thread(work, write=True)
+        results: list[T] = []
+
+        async def write() -> None:
+            results.append(await self._in_thread(work, write=True))
+
+        # The thread cannot see asyncio's own cancellation. A task group turns that into one that it can.
+        await run_together([write])
+        return results[0]
 
     def close(self) -> None:
         with self.lock:
@@ -151,6 +167,7 @@ class Database:
                 )
         db = sqlite3.connect(address, _SLICE, isolation_level=None, check_same_thread=False, uri=True)
         try:
+            db.execute("PRAGMA secure_delete = ON")
             self._check(db)
         except BaseException:
             db.close()

@@ -15,6 +15,11 @@ from espy.documents import MAX_DOCUMENT_BYTES, SUFFIXES, DocumentError, Page, re
 
 MAX_BYTES = 32 * 2**20
 TEXT_SUFFIXES = (".md", ".markdown", ".txt", ".rst")
+ALL_SUFFIXES = (*TEXT_SUFFIXES, *SUFFIXES)
+# Documents of the kinds that espy cannot read. `add_folder` names them, so that nobody takes them as indexed.
+UNREAD_SUFFIXES = (".doc", ".ppt", ".xls", ".odt", ".odp", ".ods", ".rtf", ".epub")
+# It is part of a document's digest. Raise it when a reader's text changes, so that indexes read files again.
+_READERS = 2
 _MARKDOWN = (*TEXT_SUFFIXES, ".mdx")  # In other text, such as code, a line that starts with # is no heading.
 _LEFT_OUT = (".", "~$")  # Hidden files, and the lock files that Office keeps beside an open document.
 
@@ -58,12 +63,14 @@ def content_of_file(file: Path, encoding: str | None, folder: Path | None = None
         raise DocumentError(
             str(file), "it is a link to a file outside the folder. Copy that in, or use add_file"
         )
+    if file.suffix.lower() in UNREAD_SUFFIXES:
+        raise DocumentError(str(file), "espy cannot read this kind. Save it as PDF, .docx, .pptx or .xlsx")
     if file.suffix.lower() not in SUFFIXES:
         return content_of_plain_file(file, encoding)
     digest = ""
     if file.stat().st_size <= MAX_DOCUMENT_BYTES:  # A larger one is about to be refused.
         with file.open("rb") as stream:
-            digest = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {encoding}"
+            digest = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {encoding} {_READERS}"
     pages = read_document(file, encoding=encoding)
     return Content(digest, (Page(tidy(page.text), page.number) for page in pages))
 

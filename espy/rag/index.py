@@ -14,21 +14,22 @@ import attrs
 from anyio.from_thread import check_cancelled
 from anyio.to_thread import run_sync
 
-from espy import EmbeddingModel, MissingExtraError
+from espy import ContextOverflowError, EmbeddingModel, MissingExtraError
 from espy._warnings import warn
 from espy.documents import DocumentError
 from espy.rag import folder as files
 from espy.rag.chunking import Chunk, chunks_of, in_context
 from espy.rag.database import MEMORY
-from espy.rag.folder import MAX_BYTES, TEXT_SUFFIXES, Content, storable
+from espy.rag.folder import ALL_SUFFIXES, MAX_BYTES, UNREAD_SUFFIXES, Content, storable
 from espy.rag.metadata import Metadata, stored, tags_of
 from espy.rag.passage import Passage, check_count
 from espy.rag.reranking import CANDIDATES, Reranker, reranked
 from espy.rag.spool import Spool
-from espy.rag.store import Document, Store, fingerprint
+from espy.rag.store import Document, Origin, Store, fingerprint
 
 _BATCH = 128  # The number of chunks in one call of the embedder.
 _LONGEST_QUERY = 3000  # In characters. In any script, this many fit into an embedding model's 8,192 tokens.
+_SHORTEST_QUERY = 100
 _DAMPING = 5  # A passage's score is _DAMPING / (_DAMPING + the number of passages before it).
 
 
@@ -140,11 +141,12 @@ class Index:
         self,
         folder: str | os.PathLike[str],
         *,
-        suffixes: Iterable[str] = TEXT_SUFFIXES,
+        suffixes: Iterable[str] | None = None,
         prefix: str | None = None,
         metadata: Metadata | None = None,
         encoding: str | None = None,
         prune: bool = False,
+        replace: bool = False,
         progress: Callable[[int, int, str], object] | None = None,
     ) -> list[str]:
         """Add the new and changed files of a folder and its subfolders, and return their sources.
@@ -153,22 +155,32 @@ class Index:
         and its source stays as it was. After an interruption, calling it again goes on from where it stopped.
 
         Args:
-            suffixes: The endings of the files to read. `espy.documents.SUFFIXES` has those of documents.
+            suffixes: The endings of the files to read; by default those of text files and of documents.
             prefix: What comes before a file's relative path in its source; by default `"FOLDER/"`.
             metadata: The metadata of each file, as for `add`.
             encoding: The text files' encoding; by default UTF-8, UTF-16 or UTF-32.
             prune: Also remove each source that has this prefix and one of these suffixes, but no file now.
+                Those that another folder added stay.
+            replace: Take over the sources with this prefix that another folder added.
             progress: Called as `progress(done, total, source)` once each file is dealt with.
+
+        Raises:
+            ValueError: A file has the same source as one from another folder. Nothing was added.
         """
         root = Path(os.path.abspath(os.path.expanduser(folder)))
         prefix = storable(f"{root.name}/" if prefix is None else prefix)
+        unread = UNREAD_SUFFIXES if suffixes is None else ()
+        suffixes = ALL_SUFFIXES if suffixes is None else suffixes
         suffixes = tuple(each.lower() for each in ([suffixes] if isinstance(suffixes, str) else suffixes))
         labels = stored(metadata)
         _check_encoding(encoding)
-        paths = await run_sync(files.files_in, root, suffixes)
+        paths = await run_sync(files.files_in, root, suffixes + unread)
         if not paths:
             warn(f"{root} has no {' or '.join(suffixes)} file; see suffixes=.")
         sources = [prefix + storable(file.relative_to(root).as_posix()) for file in paths]
+        origin = Origin(self._store.name_of(root), labels)
+        foreign = set() if replace else await self._from_other_folders(origin)
+        _refuse_to_replace(foreign.intersection(sources), root)
         added: list[str] = []
         batch: list[Document] = []
         reported = 0
@@ -179,7 +191,8 @@ class Index:
                 reason = error.reason if isinstance(error, DocumentError) else str(error).rstrip(".")
                 warn(f"Skipped {source}: {reason}.")
             else:
-                batch += [prepared.document] if prepared.document else []
+                if prepared.document is not None:
+                    batch.append(attrs.evolve(prepared.document, folder=origin.folder))
             # Small files share a request and a transaction.
             if (
                 not batch
@@ -195,12 +208,24 @@ class Index:
                 reported = done
         if prune:
             ours = {s for s in await self.sources() if s.startswith(prefix) and s.lower().endswith(suffixes)}
-            await self._store.remove(sorted(ours - set(sources)))
+            await self._store.remove(sorted(ours - set(sources) - foreign))
         return added
 
-    async def remove(self, source: str) -> bool:
-        """Remove a document, and say whether there was one."""
-        return bool(await self._store.remove([_source(source)]))
+    async def _from_other_folders(self, own: Origin) -> set[str]:
+        """The sources that other folders added. One that is gone and had this metadata has only moved."""
+        origins = await self._store.origins()
+        others = {each for each in set(origins.values()) if each.folder not in (None, own.folder)}
+        moved = {
+            each
+            for each in others
+            if each.metadata == own.metadata and not self._store.has_folder(each.folder or "")
+        }
+        foreign = others - moved
+        return {source for source, origin in origins.items() if origin in foreign}
+
+    async def remove(self, source: str, *others: str) -> bool:
+        """Remove documents, and say whether there was any. The file is rewritten, with no trace of them."""
+        return bool(await self._store.remove([_source(each) for each in (source, *others)]))
 
     async def sources(self) -> list[str]:
         """The names of its documents, sorted."""
@@ -216,12 +241,10 @@ class Index:
             raise TypeError(f"A query is text, not {type(query).__name__}.")
         check_count("k", k)
         wanted = tags_of({} if where is None else where, "where")
-        if len(query) > _LONGEST_QUERY:
-            query = f"{query[: _LONGEST_QUERY // 2]}\n{query[-_LONGEST_QUERY // 2 :]}"
-        query = storable(query).strip()
+        query = storable(_start_and_end(query, _LONGEST_QUERY)).strip()
         if not query:
             return []
-        vectors = await self._embed([query])
+        vectors = await self._embed_query(query)
         count = k if self._reranker is None else max(k, CANDIDATES)
         passages = await self._store.search(query, vectors[0] if vectors else None, count, wanted)
         if self._reranker is not None and passages:
@@ -309,12 +332,34 @@ class Index:
                 vectors.append(old or next(fresh))
         return vectors
 
+    async def _embed_query(self, query: str) -> list[bytes]:
+        """A user's long prompt must not fail the search, so a small embedder is given less of it."""
+        while True:
+            try:
+                return await self._embed([query])
+            except ContextOverflowError:
+                if len(query) < _SHORTEST_QUERY:
+                    raise
+                query = _start_and_end(query, len(query) // 2)
+
     async def _embed(self, texts: list[str]) -> list[bytes]:
         if self._embedder is None or not texts:
             return []
         from espy.rag.vectors import packed
 
         return packed(await self._embedder.embed(texts), len(texts))
+
+
+def _start_and_end(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n{text[-most // 2 :]}"
+
+
+def _refuse_to_replace(sources: set[str], root: Path) -> None:
+    if sources:
+        raise ValueError(
+            f"The index has {min(sources)} from another folder, so nothing of {root} was added. To keep "
+            "both, give this folder its own prefix=. To put it in the other's place, pass replace=True."
+        )
 
 
 def _name_of(embedder: Embedder | None) -> str | None:

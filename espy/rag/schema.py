@@ -8,7 +8,7 @@ from typing import Any
 from espy.rag.keywords import TOKENIZER
 from espy.storage import check_format
 
-VERSION = 2
+VERSION = 3
 APPLICATION_ID = int.from_bytes(b"espy")
 _VERSION_1 = (
     f"PRAGMA application_id = {APPLICATION_ID}",
@@ -28,8 +28,9 @@ _VERSION_2 = (
     "CREATE TABLE tags (key TEXT, value TEXT, first INTEGER, last INTEGER, PRIMARY KEY (key, value, first)) "
     "WITHOUT ROWID",
     "CREATE INDEX tags_by_chunk ON tags (first)",
-    "PRAGMA user_version = 2",
 )
+# `folder` is where `add_folder` found a source, relative to the folder that the index is in.
+_VERSION_3 = ("ALTER TABLE sources ADD COLUMN folder TEXT", "PRAGMA user_version = 3")
 
 
 def create_if_blank(db: sqlite3.Connection, embedder: str | None) -> None:
@@ -38,7 +39,7 @@ def create_if_blank(db: sqlite3.Connection, embedder: str | None) -> None:
     with db:
         db.execute("BEGIN EXCLUSIVE")
         if _is_blank(db):  # Check again, as another process may have just created the tables.
-            for statement in (*_VERSION_1, *_VERSION_2):
+            for statement in (*_VERSION_1, *_VERSION_2, *_VERSION_3):
                 db.execute(statement)
             db.execute("INSERT INTO embedder VALUES (?, NULL)", (embedder,))
 
@@ -54,8 +55,8 @@ def version_of(db: sqlite3.Connection, path: str) -> int:
 
 def migrate(db: sqlite3.Connection, path: str) -> None:
     """Bring an older file up to date, inside the transaction of its first change. No row is rewritten."""
-    if version_of(db, path) == 1:
-        for statement in _VERSION_2:
+    for step in (_VERSION_2, _VERSION_3)[version_of(db, path) - 1 :]:
+        for statement in step:
             db.execute(statement)
 
 

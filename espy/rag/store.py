@@ -8,6 +8,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
@@ -15,7 +16,8 @@ import attrs
 from espy import StorageError
 from espy.rag import schema
 from espy.rag.chunking import Chunk, in_context
-from espy.rag.database import Database
+from espy.rag.database import MEMORY, Database
+from espy.rag.folder import storable
 from espy.rag.keywords import match_expression, searchable
 from espy.rag.metadata import Filter, tags_of
 from espy.rag.passage import Passage
@@ -27,6 +29,7 @@ from espy.storage import check_format
 if TYPE_CHECKING:
     from espy.rag.vectors import Matrix
 
+_LONGEST_STRUCTURE = 1000  # Bytes. A level takes at least two.
 _WORD_MATCHES = 500  # How many of the best matches by words are fused with the vectors.
 
 
@@ -39,6 +42,7 @@ class Document:
         metadata: As JSON.
         chunks: It is `None` if the file has these chunks already, and only the metadata is new.
         replaces: Whether the file has an earlier text from this source.
+        folder: The folder that `add_folder` found it in, as `Store.name_of` gives that.
     """
 
     source: str
@@ -46,6 +50,7 @@ class Document:
     metadata: str
     chunks: Spool[Chunk] | None
     replaces: bool
+    folder: str | None = None
 
 
 @attrs.frozen
@@ -55,6 +60,14 @@ class Held:
     digest: str
     metadata: str
     chunks: int
+
+
+@attrs.frozen
+class Origin:
+    """Where a source came from. `folder` is `None` unless `add_folder` recorded one."""
+
+    folder: str | None
+    metadata: str
 
 
 def fingerprint(text: str) -> bytes:
@@ -86,6 +99,25 @@ class Store:
     async def sources(self) -> list[str]:
         sql = "SELECT name FROM sources ORDER BY name"
         return await self.database.read(lambda db: [name for (name,) in db.execute(sql)])
+
+    def name_of(self, folder: Path) -> str:
+        """A folder's path from the index's own, so that the two can be moved together."""
+        return storable(os.path.relpath(folder.resolve(), self._home()))
+
+    def has_folder(self, name: str) -> bool:
+        """Whether the folder that `name_of` gave this name is still there."""
+        return os.path.isdir(os.path.normpath(self._home() / name))
+
+    def _home(self) -> Path:
+        return Path(os.sep) if self.path == MEMORY else Path(self.database.absolute_path).resolve().parent
+
+    async def origins(self) -> dict[str, Origin]:
+        def look_up(db: sqlite3.Connection) -> dict[str, Origin]:
+            columns = {1: "NULL, '{}'", 2: "NULL, metadata"}.get(schema.version_of(db, self.path))
+            rows = db.execute(f"SELECT name, {columns or 'folder, metadata'} FROM sources")
+            return {name: Origin(folder, metadata) for name, folder, metadata in rows}
+
+        return await self.database.read(look_up)
 
     async def held(self, source: str) -> Held | None:
         """Look a source up before it is added. That is refused if the file's embedder is missing."""
@@ -124,11 +156,17 @@ class Store:
     async def remove(self, sources: Sequence[str]) -> int:
         def remove(db: sqlite3.Connection) -> int:
             present = [each for each in sources if one(db, "SELECT 1 FROM sources WHERE name = ?", each)]
-            if present:
-                schema.migrate(db, self.path)
-            return sum(_delete(db, source) for source in present)
+            if not present:
+                return 0
+            schema.migrate(db, self.path)
+            removed = sum(_delete(db, source) for source in present)
+            _erase_deleted_words(db)
+            return removed
 
-        return await self.database.write(remove) if sources else 0
+        removed = await self.database.write(remove) if sources else 0
+        if removed:
+            await self.database.erase_deleted()
+        return removed
 
     async def search(self, query: str, vector: bytes | None, count: int, where: Filter) -> list[Passage]:
         """The best `count` of the chunks that `where` lets through. They have no scores yet."""
@@ -241,7 +279,8 @@ def _by_words(db: sqlite3.Connection, query: str, scope: Scope | None, count: in
 
 
 def _label(db: sqlite3.Connection, document: Document) -> None:
-    db.execute("UPDATE sources SET metadata = ? WHERE name = ?", (document.metadata, document.source))
+    fields = (document.metadata, document.folder, document.source)
+    db.execute("UPDATE sources SET metadata = ?, folder = ? WHERE name = ?", fields)
     span = db.execute("SELECT min(id), max(id) FROM chunks WHERE source = ?", (document.source,)).fetchone()
     if span[0] is None:
         return
@@ -249,6 +288,15 @@ def _label(db: sqlite3.Connection, document: Document) -> None:
     tags = tags_of(json.loads(document.metadata), "metadata")
     rows = sorted((key, value, *span) for key, values in tags for value in values)
     db.executemany("INSERT INTO tags VALUES (?, ?, ?, ?)", rows)
+
+
+def _erase_deleted_words(db: sqlite3.Connection) -> None:
+    """FTS5 only notes a deletion. The words themselves stay until all its segments are merged."""
+    # In SQLite 3.40, each `optimize` adds a level to the structure record, and the table is corrupt once
+    # that has 2,000. `rebuild` takes longer, but starts the record afresh.
+    structure = one(db, "SELECT length(block) FROM words_data WHERE id = 10")
+    command = "optimize" if structure < _LONGEST_STRUCTURE else "rebuild"
+    db.execute("INSERT INTO words (words) VALUES (?)", (command,))
 
 
 def _delete(db: sqlite3.Connection, source: str) -> int:

@@ -6,6 +6,7 @@ import base64
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import attrs
@@ -83,7 +84,7 @@ def read_request(raw: bytes) -> ChatRequest:
         raise body.invalid("messages", "must hold at least one message")
     start = next((index for index, each in enumerate(messages) if each.role != "system"), len(messages))
     tools = _tools(body)
-    choice = _tool_choice(body, tools)
+    choice, tools = _tool_choice(body, tools)
     question = Question(
         system="\n\n".join(message.text for message in messages[:start]),
         messages=messages[start:],
@@ -191,6 +192,9 @@ def _inline_bytes(holder: _Object, name: str) -> bytes:
     """The bytes of a data URL. Any other URL is refused: a model server on this network would fetch it."""
     url = holder.required(name, str)
     header = _DATA_URL.match(url)
+    if header is None and name == "file_data":  # OpenAI's spec gives this one as bare base64.
+        with suppress(ValueError):
+            return base64.b64decode(url.replace("\r", "").replace("\n", ""), validate=True)
     if header is None:
         raise holder.invalid(name, "must be a base64 data URL. This server opens no address or path")
     try:
@@ -230,14 +234,22 @@ def _tools(body: _Object) -> dict[str, Schema]:
     return tools
 
 
-def _tool_choice(body: _Object, tools: dict[str, Schema]) -> str:
+def _tool_choice(body: _Object, tools: dict[str, Schema]) -> tuple[str, dict[str, Schema]]:
+    """The choice, and the tools that it leaves on offer."""
     choice = body.fields.get("tool_choice") or "auto"
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = body.child("tool_choice").child("allowed_tools")
+        names = [each.child("function").required("name", str) for each in allowed.children("tools")]
+        if not tools.keys() >= set(names):
+            raise allowed.invalid("tools", "must name only tools that the request lists")
+        tools = {name: tool for name, tool in tools.items() if name in names}
+        choice = allowed.required("mode", str)
     if choice in ("auto", "none") or (choice == "required" and tools):
-        return str(choice)
+        return str(choice), tools
     if isinstance(choice, dict):
         name = body.child("tool_choice").child("function").required("name", str)
         if name in tools:
-            return name
+            return name, tools
     raise body.invalid("tool_choice", "must be auto or none, or ask for a tool that the request lists")
 
 

@@ -9,7 +9,17 @@ from typing import Any
 
 import attrs
 
-from espy import ActionEnd, Agent, InvalidOutputError, Message, ModelEnd, Schema, StepLimitError, ToolCall
+from espy import (
+    ActionEnd,
+    Agent,
+    IncompleteReplyError,
+    InvalidOutputError,
+    Message,
+    ModelEnd,
+    Schema,
+    StepLimitError,
+    ToolCall,
+)
 from espy._actions.react import MAX_STEPS
 from espy._agent.agent import listeners_of
 from espy._engine.events import Trigger
@@ -67,6 +77,7 @@ class Turn:
         self._said = ""  # The latest reply that was streamed with any text.
         # A flow gets and returns text, as it does from `ask`. This leads from that text to the whole reply.
         self._replies: dict[str, Message] = {}
+        self._cut: Message | None = None  # A plain answer that a limit on its length has cut off.
 
     async def run(self) -> Message:
         """The answer. Any tool calls in it are for the client."""
@@ -76,9 +87,19 @@ class Turn:
         fork.messages.extend(history)
         if self._question.system:
             fork.system = _followed_by(fork.system, self._question.system)
-        result = await fork.do_action(self.answer, (), self._triggers or None, prompt=prompt)
-        text = _as_text(result)
-        reply = self._replies.get(text) or Message("assistant", text)
+        try:
+            result = await fork.do_action(self.answer, (), self._triggers or None, prompt=prompt)
+        except IncompleteReplyError as error:
+            if (
+                error.reply is None
+                or error.reply is not self._cut
+                or _may_change_answer(fork, self._triggers)
+            ):
+                raise
+            reply = error.reply  # The protocol has its own way to say that an answer was cut off.
+        else:
+            text = _as_text(result)
+            reply = self._replies.get(text) or Message("assistant", text)
         if self._say is not None and reply.text and reply.text != self._said:
             await self._say(f"\n\n{reply.text}" if self._said else reply.text)
         return reply
@@ -121,6 +142,17 @@ class Turn:
         raise StepLimitError(f"The agent took {MAX_STEPS} steps without an answer.", max_steps=MAX_STEPS)
 
     async def _complete(self, agent: Agent, **options: Any) -> Message:
+        try:
+            return await self._call_model(agent, **options)
+        except IncompleteReplyError as error:
+            reply = error.reply
+            is_plain = reply is not None and reply.text and not (reply.tool_calls or self._question.output)
+            if reply is not None and is_plain and reply.finish_reason == "length":
+                self._cut = reply
+                self._said = reply.text if self._live else self._said
+            raise
+
+    async def _call_model(self, agent: Agent, **options: Any) -> Message:
         options |= _within_model_limit(agent, self._question.params)
         if not self._live:
             return await agent.complete(**options)

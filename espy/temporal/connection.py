@@ -13,6 +13,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 CONNECT_SECONDS = 15
+_CLOUD = (".api.temporal.io", ".tmprl.cloud")
 
 
 async def connect(
@@ -21,7 +22,8 @@ async def connect(
     """A Temporal client, set up from the SDK's `TEMPORAL_*` variables and its configuration file.
 
     Args:
-        address: `"HOST:PORT"`, in place of `TEMPORAL_ADDRESS`.
+        address: `"HOST:PORT"`, in place of `TEMPORAL_ADDRESS`. The key and the headers of the settings go
+            only to their own address, or to Temporal Cloud.
         namespace: In place of `TEMPORAL_NAMESPACE`.
         tls: In place of `TEMPORAL_TLS`. An API key, in `TEMPORAL_API_KEY`, turns TLS on.
 
@@ -31,6 +33,9 @@ async def connect(
     if sniffio.current_async_library() != "asyncio":
         raise RuntimeError("Temporal's SDK runs only on asyncio. Use asyncio.run, or run_batch on trio.")
     config = ClientConfig.load_client_connect_config()
+    if address and address != config.get("target_host") and not address.rpartition(":")[0].endswith(_CLOUD):
+        config.pop("api_key", None)
+        config.pop("rpc_metadata", None)
     address = config["target_host"] = address or config.get("target_host") or ""
     if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", address):
         raise ValueError("Give Temporal's address as HOST:PORT, with no scheme, such as 127.0.0.1:7233.")
@@ -50,7 +55,10 @@ async def connect(
         if isinstance(error, RPCError) and error.status == RPCStatusCode.NOT_FOUND:
             advice = f"Create the namespace {namespace!r}, or name another with --namespace."
         elif re.search("Unauthenticated|PermissionDenied|unauthorized", reason, re.IGNORECASE):
-            advice = f"Check TEMPORAL_API_KEY, and that it may use the namespace {namespace!r}."
+            advice = (
+                f"Check TEMPORAL_API_KEY, and that it may use the namespace {namespace!r}. It is sent only "
+                "to Temporal Cloud, or to the address in TEMPORAL_ADDRESS."
+            )
         else:
             advice = (
                 f"Check the address, and that the server {'uses' if config.get('tls') else 'needs no'} TLS "

@@ -17,10 +17,11 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from espy import AuthError, Budget, BudgetError, EspyError, ProviderError, ReplayError, Usage
+from espy import AuthError, Budget, BudgetError, EspyError, ProviderError, ReplayError
 from espy._replay.block import is_offline
+from espy._values.usage import Tally
 from espy.batch import Summary
-from espy.batch.item import Action, Entry, ItemJournal, Outcome, name_of, usage_in
+from espy.batch.item import Action, Entry, ItemJournal, Outcome, name_of, spent_in
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job
 from espy.batch.progress import say
@@ -109,7 +110,7 @@ class _Submitter:
         """Have a worker run the item; again, from its journal, if its share of the budget was too small."""
         at_least = None
         while True:
-            before = usage_in(store.entries)
+            before = spent_in(store.entries)
             ticket = _ticket(store)
             last = False
             inherited = ticket is not None
@@ -118,7 +119,7 @@ class _Submitter:
             else:
                 share, last = await self._shares.lend(index, at_least=at_least)
                 if last and self._exhausted:
-                    self._shares.settle(index, before, before, finished=False)
+                    self._shares.settle(index, before.charged, before.charged, finished=False)
                     return Outcome(
                         before, stop=BudgetError(f"{self._budget!r} has run out.", budget=self._budget)
                     )
@@ -128,15 +129,15 @@ class _Submitter:
                 )
             ticket = store.entries[-1]["ticket"]
             report = await self._exchange(ticket, item, store.entries[:-1])
-            usage = Usage.from_dict(report["usage"]) if "usage" in report else before
-            self._shares.settle(index, before, usage, finished="result" in report)
+            spent = Tally.from_dict(report) if "usage" in report else before
+            self._shares.settle(index, before.charged, spent.charged, finished="result" in report)
             if "result" in report:
-                return Outcome(usage, result=report["result"])
+                return Outcome(spent, result=report["result"])
             entries = protocol.unpack(report["journal"]) if "journal" in report else store.entries[:-1]
             if "error" in report:
-                return Outcome(usage, error=report["error"], kept=entries)
-            store.replace([*entries, {"usage": usage.to_dict()}])
-            self._job.leave(index, store, usage)
+                return Outcome(spent, error=report["error"], kept=entries)
+            store.replace([*entries, spent.to_dict()])
+            self._job.leave(index, store, spent)
             if report.get("starved"):
                 self._exhausted |= last
                 at_least = {name: 2 * amount for name, amount in ticket["share"].items()}
@@ -144,11 +145,10 @@ class _Submitter:
                 # An error from an earlier run does not stop this one, as its cause may have been fixed.
                 kind, why = report["stop"]
                 stop = _STOPS.get(kind, EspyError)(f"On a worker: {why}")
-                return Outcome(usage, error=report.get("doubt"), kept=store.for_retry(whole=False), stop=stop)
+                return Outcome(spent, error=report.get("doubt"), kept=store.for_retry(whole=False), stop=stop)
 
     async def _exchange(self, ticket: Entry, item: Any, entries: list[Entry]) -> Entry:
-        usage = usage_in(entries)
-        used = amounts(usage)
+        used = amounts(spent_in(entries).charged)
         journal = protocol.pack(entries)
         if journal is None:  # Only a run on one machine leaves so long a journal.
             why = "This item's journal is too long for Temporal. Finish the job without --temporal."
@@ -231,6 +231,6 @@ def _abandoned(failure: WorkflowFailureError, entries: list[Entry]) -> Entry:
     return {
         "error": f"No worker finished this item ({cause}). It may crash its worker or block the event loop, "
         "or its workflow was ended by hand. See the workers' logs.",
-        "usage": usage_in(entries).to_dict(),
+        **spent_in(entries).to_dict(),
         "journal": protocol.pack(ItemJournal(entries).for_retry(whole=True)) or "",
     }

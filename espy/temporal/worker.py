@@ -106,14 +106,14 @@ class _HeartbeatJournal(ItemJournal):
         Once it is too long, this is the last version that fitted, marked if it misses a side effect.
         """
         if not self._full and self._count < len(self.entries):
-            packed = protocol.pack([*self.entries, {"usage": self.usage.to_dict()}])
+            packed = protocol.pack([*self.entries, self.spent.to_dict()])
             if packed is not None:
                 self._packed = packed
                 self._count = len(self.entries)
             self._full = packed is None
         if not self._full:
             return self._packed
-        usage = {"usage": self.usage.to_dict()}
+        usage = self.spent.to_dict()
         if any("effect" in entry for entry in self.entries[self._count :]):
             return protocol.pack([{**usage, "overflowed": True}]) or ""
         return protocol.pack([*self.entries[: self._count], usage]) or self._packed
@@ -181,9 +181,9 @@ class _Activities:
     async def _report(self, task: Entry, item: Any, store: _HeartbeatJournal) -> bytes:
         share = Budget(**task["limits"]) if task["limits"] else None
         if share is not None:
-            share.charge(store.usage)
+            share.charge(store.spent.charged)
         outcome = await self._outcome(task, item, store, share)
-        report = {"usage": outcome.usage.to_dict()}
+        report = outcome.spent.to_dict()
         if outcome.stop is not None:
             starved = share is not None and store.exhausted is share
             if not (starved or outcome.error) and (self._stopped is None or self._stopped[0] != task["run"]):
@@ -214,18 +214,18 @@ class _Activities:
     async def _outcome(
         self, task: Entry, item: Any, store: _HeartbeatJournal, share: Budget | None
     ) -> Outcome:
-        usage = store.usage
+        spent = store.spent
         if task["action"] != self._name:
             why = f"A worker on this task queue serves {self._name}, not {task['action']}. Give each its own."
-            return Outcome(usage, stop=ValueError(why))
+            return Outcome(spent, stop=ValueError(why))
         if self._stopped is not None and self._stopped[0] == task["run"]:
-            return Outcome(usage, stop=self._stopped[1])
+            return Outcome(spent, stop=self._stopped[1])
         if any("overflowed" in entry for entry in store.entries):
             why = (
                 "StorageError: The item was interrupted after its journal had outgrown Temporal's limit, and "
                 "going on could repeat a tool. Check what it did; --retry-failed starts it over."
             )
-            return Outcome(usage, error=why)
+            return Outcome(spent, error=why)
         return await Runner(self._action, self._agent, task["timeout"]).run(
             item,
             store,

@@ -12,6 +12,7 @@ from espy import Tool, ToolError, tool
 from espy.toolkits.http import Site, parse_url
 from espy.toolkits.limits import TIMEOUT, Limits, shorten
 
+_ORIGIN = "https://serpapi.com"
 _ANSWER_FIELDS = ("result", "answer", "snippet", "description", "list", "definitions")
 
 
@@ -19,7 +20,7 @@ class SerpAPI:
     """The tool `Search`, which gives Google's direct answer to a query, if any, and its first five results.
 
     Args:
-        api_key: The key; by default, `SERPAPI_API_KEY`.
+        api_key: The key. At SerpAPI's own address, it is `SERPAPI_API_KEY` by default.
         location: Where to search from, such as `"Austin, Texas"`.
         hl: The language of the results, such as `"en"`.
         gl: Their country, such as `"us"`.
@@ -42,10 +43,12 @@ class SerpAPI:
         timeout: float = TIMEOUT,
         max_chars: int = 6000,
     ) -> None:
+        url = parse_url(base_url or _ORIGIN, "base_url")
+        if not api_key and (url.scheme, url.host) != ("https", "serpapi.com"):
+            raise ValueError(f"SERPAPI_API_KEY goes only to {_ORIGIN}. Pass this server's key as api_key=.")
         key = (api_key or os.environ.get("SERPAPI_API_KEY", "")).strip()
         if not key:
             raise ValueError("SerpAPI needs a key. Set SERPAPI_API_KEY, or pass api_key=.")
-        url = parse_url(base_url or "https://serpapi.com", "base_url")
         if not url.path.endswith(("/search", "/search.json")):
             url = url.copy_with(path=url.path.rstrip("/") + "/search.json")
         self._url = url

@@ -98,13 +98,13 @@ async def test_it_gives_up_after_two_corrections():
     assert (agent.usage.requests, texts(agent)) == (3, [])
 
 
-async def test_only_plain_text_may_be_cut_off():
+async def test_only_plain_text_may_be_cut_off_and_only_by_the_users_own_limit():
     cut = Message("assistant", "12", finish_reason="length")
     agent = scripted(cut, cut, attrs.evolve(cut, tool_calls=[ToolCall("1", "f")]), cut)
     for target in (int, Function.parse("f()"), Function.parse("f()")):
         with pytest.raises(IncompleteReplyError):
-            await agent.do_action(function_completion, target, prompt="a")
-    assert await agent.ask("a") == "12"
+            await agent.do_action(function_completion, target, prompt="a", params={"max_tokens": 50})
+    assert await agent.ask("a", params={"max_tokens": 5}) == "12"
     assert [m.finish_reason for m in agent.messages] == [None, "length"]
 
 

@@ -115,16 +115,17 @@ async def test_a_timeout_covers_tools():
     assert agent.messages[-1].is_error
 
 
-async def test_a_failing_end_listener_loses_no_result():
+async def test_a_failing_end_listener_withholds_only_the_result_that_it_failed_on():
     async def slow() -> str:
         await anyio.sleep(0.01)
         return "slow"
 
     agent = scripted([ToolCall("1", "slow"), ToolCall("2", "add", {"a": 1})], tools=[slow, add])
-    agent.on(ToolEnd, lambda event: {}[event.call.id])
+    agent.on(ToolEnd, lambda event: {"1": None}[event.call.id])
     with pytest.raises(KeyError):
         await agent.ask("go")
-    assert texts(agent) == ["go", "", "slow", "2"]
+    assert texts(agent)[:3] == ["go", "", "slow"]
+    assert texts(agent)[3].startswith("The tool ran, but its result was withheld")
 
 
 async def test_a_speculative_fork_and_its_sub_agents_refuse_side_effects():

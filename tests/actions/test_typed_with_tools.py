@@ -21,7 +21,7 @@ def add(a: int, b: int) -> int:
 
 def shapes(server):
     """For each request: whether it has tools, and whether it has a schema for the answer."""
-    fields = ("text", "output_config", "response_format")
+    fields = ("text", "output_config", "response_format", "format")
     return [("tools" in each.body, any(map(each.body.get, fields))) for each in server.requests]
 
 

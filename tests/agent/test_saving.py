@@ -22,6 +22,7 @@ from espy import (
     tool,
 )
 from espy.testing import ScriptedModel
+from tests.helpers import edited
 from tests.loopback import KEY, WIRES
 from tests.mutating import mutated
 from tests.rounds import rounds
@@ -98,7 +99,7 @@ async def test_decisions_survive_a_save():
 
     loaded = Agent.from_dict(agent.to_dict(), **office(paid := []))
 
-    assert await loaded.do_action(react) == "Denied: Too much.; paid cy; paid petty"
+    assert await loaded.do_action(react) == f"Denied: Too much.; {edited(to='cy')}paid cy; paid petty"
     assert paid == ["cy"]
 
 
@@ -238,7 +239,7 @@ async def test_a_version_1_file_opens_and_goes_on(no_credentials, tmp_path, enco
     assert agent.messages[1].usage == Usage(requests=1, input_tokens=9, output_tokens=2, cost=0.25)
     assert [call.args for call in agent.pending] == [{"to": "bob"}]
     agent.deny(agent.pending[0].id, "No.")
-    assert await agent.do_action(react) == "paid cy; Denied: No.; paid petty"
+    assert await agent.do_action(react) == f"{edited(to='cy')}paid cy; Denied: No.; paid petty"
     assert paid == ["cy"]
 
 

@@ -322,8 +322,8 @@ async def test_a_listener_picks_the_model_for_one_request():
     assert names == ["other", "other", "scripted", "scripted"]
 
 
-@pytest.mark.parametrize("given", ["Not that.", Message("assistant", "Not that.")])
-async def test_a_listener_replaces_a_reply_and_so_its_tool_calls(given):
+async def test_a_listener_replaces_a_reply_and_so_its_tool_calls():
+    given = Message("assistant", "Not that.")
     agent = scripted(REFUND, tools=[refund])
     agent.on(ModelEnd, lambda event: setattr(event, "message", given))
     assert await agent.ask("Refund 7.") == "Not that."

@@ -47,7 +47,9 @@ def test_a_second_job_is_answered_from_the_cache(espy, server, tmp_path):
 
     assert espy(*COMMAND[:-1], "again.jsonl", "--cache", "replies.db")[0] == 0
     assert len(server.requests) == paid
-    assert rows(tmp_path / "again.jsonl") == rows(tmp_path / "out.jsonl")
+    again = rows(tmp_path / "again.jsonl")
+    assert {row.pop("charged")["requests"] for row in again} == {0}
+    assert again == rows(tmp_path / "out.jsonl")
 
 
 def test_a_terminal_shows_a_bar(espy, server, tmp_path):

@@ -202,10 +202,10 @@ def test_a_job_with_rows_missing_never_passes_for_finished(agent, out):
         asyncio.run(run_batch(solve, range(3), out, agent=agent))
 
 
-async def test_a_reply_cut_at_a_budgets_default_limit_is_warned_of(out):
+async def test_a_reply_cut_at_a_budgets_default_limit_fails_its_item(out):
     agent = Agent(None, ScriptedModel(["word " * 9000]), budget=Budget(tokens=10**6))
-    with pytest.warns(UserWarning, match="4,096"):
-        assert (await run_batch(once, [0], out, agent=agent)).succeeded == 1
+    assert (await run_batch(once, [0], out, agent=agent)).failed == 1
+    assert "4,096" in out.read_text()
 
 
 async def test_one_budget_holds_over_all_runs_and_no_call_is_paid_twice(agent, out):

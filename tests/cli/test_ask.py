@@ -151,7 +151,7 @@ def test_a_budget_lowers_the_output_limit_and_the_cut_is_reported(espy, server, 
     body = server.requests[0].body
     assert body.get("max_tokens", body.get("max_completion_tokens")) == 20
     assert done.out == "Once upon\n"
-    assert "cut off" in done.said[0]
+    assert "budget ran out in the middle of the reply" in done.said[0]
 
 
 def test_a_traced_run_can_be_viewed(espy, server, home):

@@ -16,7 +16,7 @@ from espy import (
 )
 from espy.flows import SelfConsistency
 from espy.testing import ScriptedModel
-from tests.helpers import scripted, texts
+from tests.helpers import edited, scripted, texts
 
 PAY, LOOK = ToolCall("p", "pay", {"amount": 5}), ToolCall("l", "look")
 
@@ -61,7 +61,7 @@ async def test_a_paused_call_runs_once_after_approval_and_nothing_reruns(guarded
     agent.approve("p", {"amount": 3})
     assert await agent.do_action(react) == "done"
     assert (ran, agent.pending) == (["look", 3], [])
-    assert texts(agent) == ["go", "", "paid 3", "seen", "done"]
+    assert texts(agent) == ["go", "", f"{edited(amount=3)}paid 3", "seen", "done"]
 
 
 async def test_a_pause_holds_even_if_its_listener_is_gone(guarded, ran):
@@ -219,7 +219,7 @@ async def test_a_call_can_be_seen_saved_and_approved_while_its_sibling_runs(guar
     agent.tools[1] = look
     await paused(agent)
     assert await agent.do_action(react) == "done"
-    assert texts(agent) == ["go", "", "paid 2", "approved", "done"]
+    assert texts(agent) == ["go", "", f"{edited(amount=2)}paid 2", "approved", "done"]
 
 
 async def test_a_rollback_does_not_bring_back_a_withdrawn_approval(guarded, ran):

@@ -87,7 +87,7 @@ async def test_requests_is_exact(limit, concurrency):
 async def test_thirty_forks_under_a_thousand_tokens_spend_about_a_thousand(server, wire, params):
     def respond(request):
         (limit,) = (n for name, n in request.body.items() if name.startswith("max_"))
-        return Reply("ok", usage=(10, min(limit, 90)))
+        return Reply("ok", usage=(10, min(limit - 1, 90)))  # A reply that fills its limit counts as cut off.
 
     server.respond = respond
     agent = Agent(None, server.model(wire, **params), budget=Budget(tokens=1000))

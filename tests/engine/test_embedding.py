@@ -53,7 +53,7 @@ async def test_calls_inside_an_action_are_retried_counted_and_budgeted(server):
 async def test_a_reply_without_a_good_vector_for_each_text_is_an_error(server, vectors):
     server.json({"data": [{"embedding": vector} for vector in vectors]})
     with pytest.raises(ProviderError, match="not understood"):
-        await embedder(server, "ollama:test", max_retries=0).embed(["a", "b"])
+        await embedder(server, "together:test", max_retries=0).embed(["a", "b"])
 
 
 @pytest.mark.parametrize(

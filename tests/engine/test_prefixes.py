@@ -69,7 +69,9 @@ async def test_a_vote_pays_for_its_prompt_once(server, billing, spec):
     await agent.do_action(SelfConsistency(4), prompt=LONG)
     assert_paid_once(billing)
     assert agent.usage.cached_tokens == sum(bill.read for bill in billing.bills)
-    assert [request.stream for request in server.requests] == [True, False, False, False]
+    # An unknown server on Chat Completions may send no usage with a stream.
+    is_watched = not spec.startswith(("openai-chat", "openrouter"))
+    assert [request.stream for request in server.requests] == [is_watched, False, False, False]
 
 
 async def test_usage_says_what_the_cache_saved(server, billing):
@@ -259,7 +261,11 @@ async def test_a_server_that_refuses_a_mark_or_the_stream_is_asked_without_it(se
     server.respond = lambda request: refusal if f"'{field}'" in str(request.body) else "ok"
     agent = agent_on(server, "openai:gpt-6-luna", system=LONG, max_retries=0)
     assert await fan_out(agent, Agent.ask, QUESTIONS) == ["ok"] * 4
-    assert len(server.requests) == 5
+    assert len(server.requests) <= 8  # Those that go before the first success may each be refused once.
+    server.requests.clear()
+    agent.system = f"Another. {LONG}"
+    assert await fan_out(agent, Agent.ask, QUESTIONS) == ["ok"] * 4
+    assert len(server.requests) == 4
 
 
 async def test_marks_leave_signed_thinking_in_place(server):

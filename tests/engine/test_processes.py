@@ -68,7 +68,7 @@ def test_a_child_has_none_of_its_parents_turns_or_holds():
             await anyio.sleep(0.005)
         return "ok"
 
-    agent = Agent(None, ScriptedModel(reply), budget=Budget(concurrency=1, requests=5))
+    agent = Agent(None, ScriptedModel(reply), budget=Budget(concurrency=1))
     busy = threading.Thread(target=agent.ask_sync, args=("First",))
     busy.start()
     try:

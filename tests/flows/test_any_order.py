@@ -47,7 +47,7 @@ async def nested(agent):
         weighted = SelfConsistency(3, weight=lambda fork, text: len(text))
         cascade = Cascade([fork.model] * 2, lambda fork, text: len(text) > 2, weighted)
         best = BestOfN(7, lambda fork, text: len(text), enough=4)
-        flows = [cascade, best, Refine(objection, 3, best)]
+        flows = [cascade, best, Refine(objection, 3, best, keep_last=True)]
         return await fork.do_action(flows[item], f"item {item}")
 
     return [await agent.do_action(sample, item) for item in range(3)]

@@ -1,6 +1,6 @@
 import pytest
 
-from espy import Agent, Budget, ProviderError
+from espy import Agent, Budget, BudgetError, ProviderError
 from espy.flows import Cascade, SelfConsistency
 from espy.testing import ScriptedModel
 from tests.flows.helpers import notes_of, saying, texts
@@ -45,10 +45,11 @@ async def test_the_last_models_error_is_raised():
     assert list(agent.messages) == []
 
 
-async def test_when_the_budget_runs_out_the_latest_result_stands_with_a_warning():
+async def test_when_the_budget_runs_out_the_error_carries_the_latest_rejected_result():
     agent = saying(budget=Budget(requests=2))
-    with pytest.warns(UserWarning, match="budget ran out.*'worse'"):
-        assert await agent.do_action(Cascade(models("bad", "worse", "good"), good), "?") == "worse"
+    with pytest.raises(BudgetError) as caught:
+        await agent.do_action(Cascade(models("bad", "worse", "good"), good), "?")
+    assert (caught.value.result, caught.value.budget, list(agent.messages)) == ("worse", agent.budget, [])
 
 
 async def test_a_cascade_of_votes_moves_on_when_the_samples_disagree():

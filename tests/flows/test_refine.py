@@ -2,8 +2,8 @@ import pickle
 
 import pytest
 
-from espy import Agent, Budget, Image, ProviderError, ToolCall, react, tool
-from espy.flows import Refine
+from espy import Agent, Budget, BudgetError, Image, ProviderError, ToolCall, react, tool
+from espy.flows import Refine, RejectedError
 from espy.rag import FewShot, Retrieve
 from espy.testing import ScriptedModel
 from tests.flows.helpers import notes_of, saying, texts
@@ -32,10 +32,15 @@ async def test_each_try_sees_the_feedback_so_far_and_only_the_last_is_kept():
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 3])
-async def test_rounds_counts_all_tries_and_a_last_failure_is_a_warning(rounds):
+async def test_rounds_counts_all_tries_and_a_last_failure_is_an_error_that_carries_it(rounds):
     agent = saying("1", "2", "3")
-    with pytest.warns(UserWarning, match=f"No try passed.*rounds={rounds}.*not {rounds}"):
-        assert await agent.do_action(Refine(check, rounds), "?") == str(rounds)
+    with pytest.raises(RejectedError, match=f"No try passed.*rounds={rounds}.*keep_last") as caught:
+        await agent.do_action(Refine(check, rounds), "?")
+    assert (caught.value.result, caught.value.feedback) == (str(rounds), f"not {rounds}")
+    assert list(agent.messages) == []
+
+    agent = saying("1", "2", "3")
+    assert await agent.do_action(Refine(check, rounds, keep_last=True), "?") == str(rounds)
     assert (texts(agent.messages), agent.usage.requests) == (["?", str(rounds)], rounds)
 
 
@@ -46,10 +51,13 @@ async def test_a_failed_call_uses_up_a_round_and_the_feedback_is_sent_again():
     assert texts(agent.model.requests[2].messages) == ["?", "a", "not a"]
 
 
-async def test_when_the_budget_runs_out_the_last_whole_try_stands():
+async def test_when_the_budget_runs_out_the_last_whole_try_is_carried_or_kept():
+    with pytest.raises(RejectedError, match=r"budget ran out.*not a") as caught:
+        await saying("a", "long " * 500, budget=Budget(tokens=300)).do_action(Refine(check, 9), "?")
+    assert isinstance(caught.value, BudgetError)
+
     agent = saying("a", "long " * 500, budget=Budget(tokens=300))
-    with pytest.warns(UserWarning, match="budget ran out.*not a"):
-        assert await agent.do_action(Refine(check, 9), "?") == "a"
+    assert await agent.do_action(Refine(check, 9, keep_last=True), "?") == "a"
     assert (texts(agent.messages), agent.usage.requests) == (["?", "a"], 2)
 
 

@@ -4,7 +4,7 @@ import json
 
 import attrs
 
-from tests.providers import gemini
+from tests.providers import gemini, ollama
 
 
 @attrs.define
@@ -55,6 +55,7 @@ def render(reply, wire, stream, number=1):
     finish = reply.finish_reason or ("tool_calls" if calls else "stop")
     usage = reply.usage and (*reply.usage, 0)[:3]
     wires = {"chat": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": gemini.render}
+    wires["ollama"] = ollama.render
     whole, events = wires[wire](text, pieces, calls, finish, usage, reply.reasoning, number)
     if not stream:
         return [*(piece for piece in pieces if not isinstance(piece, str)), json.dumps(whole).encode()]

@@ -6,7 +6,7 @@ import threading
 from functools import cache, lru_cache
 
 from tests.data import SHARED
-from tests.providers import gemini
+from tests.providers import gemini, ollama
 
 SPEC = SHARED / "data/openapi/openai.yaml"
 _BODIES = {
@@ -25,6 +25,7 @@ def problems(wire, body):
         found += violations(_BODIES[wire], body)
     checks = {"chat": _chat, "responses": _responses, "anthropic": _anthropic}
     checks |= {"gemini": gemini.problems, "gemini-embeddings": gemini.embedding_problems}
+    checks["ollama"] = ollama.problems
     return found or list(checks.get(wire, _none)(body))
 
 

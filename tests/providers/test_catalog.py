@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_credentials")
 @pytest.fixture
 def acme(server, monkeypatch):
     """A compatible provider that no code has heard of, with its key set."""
-    wire = PROVIDERS["ollama"].wire
+    wire = PROVIDERS["groq"].wire
     row = Provider(name="acme", wire=wire, url=server.url, key_variables=("ACME_API_KEY",))
     monkeypatch.setitem(PROVIDERS, "acme", row)
     monkeypatch.setenv("ACME_API_KEY", KEY)

@@ -91,7 +91,7 @@ async def test_ollama_host_is_read_as_ollama_reads_it(server, monkeypatch, form)
     monkeypatch.setenv("OLLAMA_HOST", form.format(server.server_address[1]))
     server.reply("hi")
     reply = await CompletionModel("ollama:qwen3:8b").complete(HI)
-    assert (server.requests[0].path, server.requests[0].body["model"]) == ("/v1/chat/completions", "qwen3:8b")
+    assert (server.requests[0].path, server.requests[0].body["model"]) == ("/api/chat", "qwen3:8b")
     assert reply.usage.cost == 0
 
 

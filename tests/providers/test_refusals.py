@@ -70,7 +70,7 @@ def test_any_history_can_be_made_to_alternate_and_loses_no_text(server):
             messages.append(rng.choice(choices))
         assert Agent(None, model, messages=messages).ask_sync("last") == "ok"
         assert all(each.text in json.dumps(server.requests[-1].body) for each in messages)
-    assert len(server.requests) == 41
+    assert len(server.requests) == 42  # It learns once for histories with a system message, and once without.
 
 
 async def test_a_model_with_no_system_role_gets_the_prompt_from_the_user(server):
@@ -214,7 +214,7 @@ async def test_ollama_is_sent_what_it_would_drop_in_a_form_that_it_keeps(server)
     assert tool["function"]["parameters"]["properties"]["others"]["items"]["required"] == ["name"]
     assert forced.text == "Go.\n\nCall the visit tool now."
     assert "tools" not in typed.body
-    assert typed.body["response_format"]["type"] == "json_schema"
+    assert typed.body["format"]["required"] == ["name"]
     assert '"name": {"type": "string"}' in typed.messages[0]["content"]
 
 

@@ -5,6 +5,7 @@ import random
 import re
 from pathlib import Path
 
+import attrs
 import pytest
 
 from espy import Agent, AuthError, CompletionModel, File, Message, Price, Request, Usage, default_model
@@ -50,6 +51,7 @@ async def test_each_reads_only_its_own_key_and_sends_no_other(server, monkeypatc
         for other in row.key_variables if row.name != provider else ():
             monkeypatch.setenv(other, "another-providers-secret")
     monkeypatch.setenv("OPENAI_ORG_ID", "another-providers-secret")
+    monkeypatch.setitem(PROVIDERS, provider, attrs.evolve(PROVIDERS[provider], url=server.url))
     model = server.model(provider, api_key=None)
     with pytest.raises(AuthError, match=f"Set {variable} or"):
         await model.complete(HI)

@@ -45,6 +45,7 @@ async def test_a_pickled_model_does_not_swap_its_own_key_for_the_environments(se
 
 
 async def test_a_pickled_model_that_used_the_environments_key_goes_on_using_it(server, environment):
+    environment.setenv("OPENAI_BASE_URL", server.url)
     server.respond = lambda request: request.headers["authorization"]
     assert OTHER_KEY in (await pickled(server.model(api_key=None)).complete(HI)).text
 
@@ -98,7 +99,7 @@ async def test_the_address_that_ollama_listens_on_is_not_proxied(server, proxies
     server.respond = lambda request: request.path  # A proxy would be sent the whole URL.
     proxies.setenv("HTTP_PROXY", server.root)
     proxies.setenv("OLLAMA_HOST", f"0.0.0.0:{server.server_address[1]}")
-    assert await Agent(None, "ollama:m").ask("hi") == "/v1/chat/completions"
+    assert await Agent(None, "ollama:m").ask("hi") == "/api/chat"
 
 
 TOKEN = "gateway-token-0123456789"

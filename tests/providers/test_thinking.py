@@ -141,7 +141,8 @@ async def test_a_paused_turn_is_sent_back_to_go_on(server, streamed):
     _, reply = agent.messages
     assert (reply.finish_reason, reply.usage.requests, reply.usage) == ("stop", 3, agent.usage)
     await agent.ask("Thanks.")
-    assert server.requests[3].messages[1]["content"] == [*part * 2, {"type": "text", "text": "Found."}]
+    # These searches never got a result, and the API rejects such a call once the conversation has gone on.
+    assert server.requests[3].messages[1]["content"] == [part[0], part[0], {"type": "text", "text": "Found."}]
 
 
 async def test_a_turn_that_keeps_pausing_ends_at_the_budget_or_the_limit(server):
@@ -177,6 +178,7 @@ async def test_a_search_on_responses_costs_a_cent(server):
     look = {"type": "web_search_call", "action": {"type": "open_page"}}
     costs = []
     for output in ([], [search, look, search]):
+        output.append({"type": "message", "content": [{"type": "output_text", "text": "Found."}]})
         server.json({"status": "completed", "output": output, "usage": {"input_tokens": 1000}})
         costs.append((await server.model("openai:gpt-6-luna").complete(HI)).usage.cost)
     assert costs[1] - costs[0] == pytest.approx(0.02)

@@ -37,7 +37,7 @@ async def test_a_folders_bad_files_are_reported_and_the_rest_is_indexed(tmp_path
     (tmp_path / "~$plans.docx").write_text("lock")
     (tmp_path / "notes.md").write_text("A note.")
     index = Index(":memory:")
-    assert await index.add_folder(tmp_path, prefix="") == ["notes.md"]
+    assert await index.add_folder(tmp_path, prefix="", suffixes=[".md"]) == ["notes.md"]
     with pytest.warns(UserWarning) as warned:
         added = await index.add_folder(tmp_path, prefix="", suffixes=SUFFIXES, metadata={"tenant": "a"})
     assert added == ["plans.docx", "talk.pptx"]

@@ -201,4 +201,4 @@ def test_a_migration_that_is_killed_leaves_the_old_index_whole(path, other, stat
     assert path.read_bytes() == before
     anyio.run(index.add, "new", "new.md")
     assert anyio.run(index.sources) == ["cats.md", "dogs.md", "new.md", "退款.md"]
-    assert other.execute("PRAGMA user_version").fetchall() == [(2,)]
+    assert other.execute("PRAGMA user_version").fetchall() == [(3,)]

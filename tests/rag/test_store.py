@@ -40,7 +40,7 @@ async def test_a_version_1_index_opens_and_is_not_changed_by_a_search(path):
     ("spoil", "embedder", "words"),
     [
         (lambda path: None, Bag("other"), "made with bag but opened with other"),
-        (lambda path: run_sql(path, "PRAGMA user_version = 3"), Bag(), "version 3 index, from a newer espy"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 4"), Bag(), "version 4 index, from a newer espy"),
         (lambda path: run_sql(path, "PRAGMA application_id = 0"), Bag(), "not an espy index"),
         (lambda path: path.write_text("My notes.\n" * 50), None, "not an espy index"),
         (lambda path: path.write_text("x"), None, "not an espy index"),
@@ -129,7 +129,7 @@ async def test_a_version_1_index_is_migrated_whole_and_embeds_nothing_again(path
     reader = Index(path, Bag())
     assert await reader.search("cat", where={"kind": "pet"}) == []
     await Index(path, bag).add("The cat sleeps.", source="cats.md", metadata={"kind": "pet"})
-    assert (bag.batches, contents(), run_sql(path, "PRAGMA user_version")) == ([], before, [(2,)])
+    assert (bag.batches, contents(), run_sql(path, "PRAGMA user_version")) == ([], before, [(3,)])
     assert [each.source for each in await reader.search("kitten", where={"kind": "pet"})] == ["cats.md"]
 
 

@@ -16,6 +16,7 @@ from espy import (
     Budget,
     CompletionModel,
     EmbeddingModel,
+    IncompleteReplyError,
     ModelEnd,
     Schema,
     StorageError,
@@ -109,7 +110,9 @@ async def test_the_key_covers_the_server_and_no_secret(path, server):
 
     server.reply("one")
     assert await ask(server.url, KEY) == "one"
-    assert await ask(server.url, "another-key-entirely") == "one"
+    assert await ask(server.url, KEY) == "one"
+    server.reply("another tenant's")  # A gateway may tell its tenants apart by their keys.
+    assert await ask(server.url, "another-key-entirely") == "another tenant's"
     server.reply("two")
     assert await ask(server.url.replace("127.0.0.1", "localhost"), KEY) == "two"
     assert KEY.encode() not in path.read_bytes()
@@ -145,8 +148,9 @@ async def test_embeddings_are_reused(path, server):
 
 async def test_a_reply_that_a_budget_cut_short_is_not_kept(path):
     model = ScriptedModel(lambda messages: "word " * 100)
-    with cache(path):
-        short = await Agent(None, model, budget=Budget(tokens=40)).ask("Go.")
+    with cache(path), pytest.raises(IncompleteReplyError) as cut:
+        await Agent(None, model, budget=Budget(tokens=40)).ask("Go.")
+    short = cut.value.text
     with cache(path):
         assert len(await Agent(None, model).ask("Go.")) > len(short)
 

@@ -72,7 +72,6 @@ class Life:
         self.fuse = fuse
         self.server_url = server_url
         self.in_flight = 0
-        self.budget = Budget(requests=plan.requests, concurrency=plan.concurrency)
 
     def log(self, *words):
         with open(self.folder / "log", "a") as file:
@@ -177,7 +176,7 @@ class Life:
         if self.plan.flow == "vote":
             await judge.do_action(SelfConsistency(3), prompt="Was that right?")
         if self.plan.flow == "best_of_refined":
-            refine = Refine(lambda fork, text: "Again." if text[5] < "8" else None, rounds=2)
+            refine = Refine(lambda fork, text: "Again." if text[5] < "8" else None, rounds=2, keep_last=True)
             await judge.do_action(
                 BestOfN(2, lambda fork, text: ord(text[5]), action=refine), prompt="Say it well."
             )
@@ -237,6 +236,7 @@ class Life:
             await fan_out(agent, action, items)
 
     async def live(self):
+        self.budget = Budget(requests=self.plan.requests, concurrency=self.plan.concurrency)
         with ExitStack() as stack:
             agent = await self.agent(stack)
             if self.plan.cache:
@@ -247,9 +247,7 @@ class Life:
                 self.log("exhausted")
             except espy.ReplayError as error:
                 self.log("stopped", error)
-        # A resumed batch charges its budget for earlier cache hits too. Its real requests are still checked.
-        counts_hits = self.plan.driver == "batch" and self.plan.cache
-        if self.budget.spent.requests > self.plan.requests and not counts_hits:
+        if self.budget.spent.requests > self.plan.requests:
             self.log("overspent", "requests")
         await self.check_nothing_is_held()
 

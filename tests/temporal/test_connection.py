@@ -54,6 +54,8 @@ async def test_the_sdks_variables_give_the_namespace_key_and_certificates(addres
 
 async def test_a_key_turns_tls_on_and_is_never_shown(address, monkeypatch):
     monkeypatch.setenv("TEMPORAL_API_KEY", SECRET)
+    assert (await temporal.connect(address, tls=False)).api_key is None  # It is not for this address.
+    monkeypatch.setenv("TEMPORAL_ADDRESS", address)
     with pytest.raises(ConnectionError, match="uses TLS") as caught:
         await temporal.connect(address)
     assert SECRET not in str(caught.value)

@@ -90,10 +90,12 @@ async def test_serpapi_gives_the_answer_and_first_results(web, answer, result):
 @pytest.mark.parametrize("status", [200, 401, 429])
 async def test_serpapi_errors_and_logs_hold_no_key(web, status, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG)
-    monkeypatch.setenv("SERPAPI_API_KEY", "test-key\n")
+    monkeypatch.setenv("SERPAPI_API_KEY", "for-serpapi-only")
+    with pytest.raises(ValueError, match="api_key="):
+        SerpAPI(base_url=web.url)
     web.on("/search.json", {"error": "Invalid key test-key"}, status)
     with pytest.raises(ToolError, match=r"Invalid key \[hidden\]"):
-        await SerpAPI(base_url=web.url).tools[0]("age")
+        await SerpAPI("test-key\n", base_url=web.url).tools[0]("age")
     assert "test-key" not in caplog.text
 
 

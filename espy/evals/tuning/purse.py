@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from espy import Budget, Usage
+from espy._engine.budget import charge_earlier_run
 from espy.evals.fingerprint import digest
 from espy.evals.report import dollars
 from espy.storage import RecordLog
@@ -63,7 +64,7 @@ class Purse:
         counted = _counted.setdefault(budget, set())
         if log.header["id"] not in counted:
             counted.add(log.header["id"])
-            budget.charge(self.spent)
+            charge_earlier_run(budget, self.spent)
         everyones = amounts_of(budget.spent)
         own = amounts_of(self.spent)
         self.limits = {

@@ -125,6 +125,13 @@ async def tune(
         raise TypeError(f"tune's first argument is an Agent, not {type(agent).__name__}.")
     check_options(concurrency, budget, timeout, agent)
     check_scorer(scorer)
+    risky = [tool.name for tool in agent.tools if not tool.repeatable]
+    if risky:
+        raise ValueError(
+            f"{', '.join(risky)} may have side effects, and tune runs each item many times. Mark the tool "
+            "@tool(repeatable=True) if running it twice is harmless, or tune an agent with a stand-in for it."
+        )
+    agent = agent.fork(speculative=True)  # This refuses the tools that a listener or a sub-agent adds.
     if budget is None or not limits_of(budget):
         raise ValueError("Tuning needs a limit, such as Budget(usd=5) or Budget(requests=1000).")
     rivals = _as_models(models)

@@ -95,7 +95,7 @@ function modelSections(step) {
   const reply = valueOf(step.reply);
   return [
     conversation(step),
-    reply && section(["Reply", reply.finish_reason === "length" && el("small", "cut off by max_tokens")], messageView(reply)),
+    reply && section(["Reply", reply.finish_reason === "length" && el("small", "cut off")], messageView(reply)),
     tools.length > 0 && section(["Tools offered", el("small", tools.length)], tools),
     step.output && section("Output schema", schemaView(valueOf(step.output))),
     params.length > 0 && section("Parameters", facts("dl.fields", params)),

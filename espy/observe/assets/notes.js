@@ -124,6 +124,6 @@ function cascadeView({ stopped }, tries) {
     const unchecked = each.adopted && each.accepted == null && el("p.aside", "The last model's result stands unchecked.");
     return tryView(each, marked(oneLine(each.model)), unchecked);
   });
-  const unmet = tries.some((each) => each.adopted && each.accepted === false);
+  const unmet = !tries.some((each) => each.adopted && each.accepted !== false);
   return section(flowTitle("Cascade", [`${plural(tries.length, "model")} tried`], stopped), el(unmet ? "ol.tries.unmet" : "ol.tries", views));
 }

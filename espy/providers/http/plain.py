@@ -12,8 +12,8 @@ import httpx2
 class PlainClient:
     """Takes the options of an SDK's client, and has the one method of it that espy calls."""
 
-    def __init__(self, key_header: str, options: Mapping[str, Any]) -> None:
-        self._headers = {"content-type": "application/json", key_header: options["api_key"]}
+    def __init__(self, credentials: Mapping[str, str], options: Mapping[str, Any]) -> None:
+        self._headers = {"content-type": "application/json", **credentials}
         self._http: httpx2.AsyncClient = options["http_client"]
         self._timeout = options["timeout"]
 

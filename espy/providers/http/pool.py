@@ -28,7 +28,10 @@ BODY = "espy.body"
 """The response extension that holds the body as it comes off the connection."""
 _SWEEP_SECONDS = 1.0
 _AT_ONCE = 32  # How many requests of a burst may start in one turn of the event loop.
-_pools: dict[tuple[Any, str], Pool] = {}
+# By the id of the loop. A pool refers to its loop, so this table must not keep one alive: its loop does.
+_pools: weakref.WeakValueDictionary[tuple[int, str], Pool] = weakref.WeakValueDictionary()
+_LIFE_OF_A_LOOP = 1e9  # Seconds.
+_kept_by_trio: set[Pool] = set()  # A run of trio always ends by closing its generators.
 _parents_pools: list[Pool] = []  # In a forked process. Freeing them would wake the parent's event loops.
 
 
@@ -77,17 +80,19 @@ class Pool:
         self._idle: deque[_Idle] = deque()
         self._sweeper: object = None
         self._shutdown_hook = self._close_at_shutdown()
+        if isinstance(loop, asyncio.AbstractEventLoop):
+            # The timer ties the pool to its loop. A program may drop a loop and never close it.
+            loop.call_later(_LIFE_OF_A_LOOP, id, self, context=contextvars.Context())
+        else:
+            _kept_by_trio.add(self)
 
     @staticmethod
     async def of(origin: str) -> Pool:
         """The running loop's pool for a server."""
         loop = _loop()
-        pool = _pools.get((loop, origin))
+        pool = _pools.get((id(loop), origin))
         if pool is None:
-            for key in _pools.copy():
-                if isinstance(key[0], asyncio.AbstractEventLoop) and key[0].is_closed():
-                    _pools.pop(key, None)
-            pool = _pools[loop, origin] = Pool(loop, origin)
+            pool = _pools[id(loop), origin] = Pool(loop, origin)
             await anext(pool._shutdown_hook)
         return pool
 
@@ -99,7 +104,8 @@ class Pool:
         try:
             yield
         finally:
-            _pools.pop((self._loop, self._origin), None)
+            _pools.pop((id(self._loop), self._origin), None)
+            _kept_by_trio.discard(self)
             self._idle.clear()
             if isinstance(self._sweeper, asyncio.TimerHandle):
                 self._sweeper.cancel()
@@ -263,7 +269,7 @@ class Transport(httpx2.AsyncBaseTransport):
         return await pool.send(request, self)
 
     async def aclose(self) -> None:
-        pool = _pools.get((_loop(), self._origin))
+        pool = _pools.get((id(_loop()), self._origin))
         if pool:
             await pool.close_idle(lambda idle: idle.user() in (self, None))
 

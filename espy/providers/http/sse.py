@@ -1,4 +1,4 @@
-"""Splits a stream of server-sent events, and parses the JSON in each."""
+"""Splits a stream of server-sent events or of JSON lines, and parses the JSON in each."""
 
 from __future__ import annotations
 
@@ -49,6 +49,17 @@ class Events:
         except ValueError:
             return []
         return [last]
+
+
+class Lines(Events):
+    """Splits a stream that has one JSON value on each line, and gives each line as an event."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        super().feed(b"data:")
+
+    def feed(self, block: bytes) -> list[bytes]:
+        return super().feed(block.replace(b"\r", b"").replace(b"\n", b"\n\ndata:"))
 
 
 def parse(event: bytes) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ _parents_encoders: list[_Encoder] = []
 
 
 async def embed(name: str, texts: Sequence[str]) -> tuple[list[list[float]], int]:
-    """A vector of length 1 for each text, and the number of tokens read. At most 512 are read of each text.
+    """A vector of length 1 for each text, and the number of tokens read.
 
     Raises:
         ProviderError: The model could not be found, downloaded or loaded.
@@ -75,12 +76,17 @@ class _Encoder:
         tokenizer: Any = tokenizers.Tokenizer.from_file(str(source.fetch("tokenizer.json")))
         if hasattr(tokenizer, "compile"):
             tokenizer.padding = None
-            tokenizer.truncation = tokenizers.Truncation(max_length=_MAX_TOKENS)
+            tokenizer.truncation = None
             tokenizer = tokenizer.compile()
         else:  # tokenizers before 1.0
             tokenizer.no_padding()
-            tokenizer.enable_truncation(_MAX_TOKENS)
+            tokenizer.no_truncation()
         self.tokenizer = tokenizer
+        # The tokens that the model expects before and after every text.
+        marks = list(tokenizer.encode("").ids)
+        opening = sum(own == other for own, other in zip(marks, tokenizer.encode("a").ids, strict=False))
+        self.opening = marks[:opening]
+        self.closing = marks[opening:]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         self.session = onnxruntime.InferenceSession(source.fetch(model), options, ["CPUExecutionProvider"])
@@ -93,16 +99,27 @@ class _Encoder:
         return [self.encode(text) for text in texts]
 
     def encode(self, text: str) -> tuple[list[float], int]:
+        """A text that is too long for the model is read in equal parts, whose vectors are averaged."""
         import numpy as np
 
         text = text.encode(errors="replace").decode()  # The tokenizer rejects lone surrogates.
-        ids = np.array([self.tokenizer.encode(text).ids], dtype=np.int64)
+        ids = list(self.tokenizer.encode(text).ids)
+        words = ids[len(self.opening) : len(ids) - len(self.closing)]
+        room = _MAX_TOKENS - len(self.opening) - len(self.closing)
+        parts = np.array_split(words, max(1, math.ceil(len(words) / room)))
+        total: Any = sum(self._vector([*self.opening, *part, *self.closing]) for part in parts)
+        return (total / np.linalg.norm(total)).tolist(), len(ids)
+
+    def _vector(self, tokens: list[int]) -> Any:
+        import numpy as np
+
+        ids = np.array([tokens], dtype=np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         inputs = {name: feed[name] for name in self.inputs if name in feed}
         states: Any = self.session.run(None, inputs)[0][0]
         if states.ndim == 2:  # There is a row for each token, unless the model has pooled them itself.
             states = states[0] if self.first_token_only else states.mean(axis=0)
-        return (states / np.linalg.norm(states)).tolist(), ids.size
+        return states / np.linalg.norm(states)
 
 
 def _start_afresh() -> None:

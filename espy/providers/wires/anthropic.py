@@ -6,6 +6,7 @@ import base64
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any
 
@@ -16,7 +17,7 @@ from espy._values.deltas import SHOW_REASONING
 from espy._values.memo import memo_of
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import File, Image, Part
-from espy._values.prices import with_extras
+from espy._values.prices import ListPrice, Price, with_extras
 from espy._values.request import PAUSED, PAUSED_REPLY, Request, Schema
 from espy._values.usage import Usage
 from espy.errors import ContextOverflowError, IncompleteReplyError
@@ -28,6 +29,7 @@ from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, str
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MARKABLE = ("text", "image", "document", "tool_use", "tool_result")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _CANNOT_BE_FORCED = re.compile(r"(sonnet|opus)-5[-.]5|fable")
 _THINKS_UNASKED = re.compile(r"claude-[a-z]+-[5-9]")
 _PROVIDER_TOOLS: dict[str, dict[str, Any]] = {
@@ -128,7 +130,19 @@ class Messages(Wire):
         if paused is not None and self._signed(paused):
             turns.append(self._signed(paused))
             decoder.go_on_from(paused)
+        if any(tool.name == "code_execution" for tool in request.provider_tools):
+            container = self._container([*request.messages, paused] if paused else request.messages)
+            if container is not None:
+                fields["container"] = container
         return self.body(fields, params, tools, turns), decoder
+
+    def _container(self, messages: Sequence[Message]) -> str | None:
+        """The id of the container that the conversation's code last ran in, unless it has expired."""
+        for message in reversed(messages):
+            container = self.echo(message).get("container")
+            if container:
+                return None if _has_expired(container) else string(container["id"])
+        return None
 
     def _fields(
         self, request: Request, params: Mapping[str, Any], output: _Output, stream: bool
@@ -182,7 +196,7 @@ class Messages(Wire):
         turns = prefix.turns
         key = self.provider
         user_turns: list[bytes] = []  # Those since the assistant's last turn.
-        for message in messages:
+        for index, message in enumerate(messages):
             turn = memo_of(message).get(key)
             if turn is None:
                 turn = memo_of(message)[key] = _turn(message)
@@ -195,22 +209,43 @@ class Messages(Wire):
             turns.append(user_turns[0] if len(user_turns) == 1 else _merge(user_turns))
             user_turns = []
             if message.echo:
-                signed = self._signed(message)
+                signed = self._signed(message, self._abandoned_calls(messages, index))
                 if signed and message.echo.get("after") == prefix.digest():
                     turn = signed
             turns.append(turn)
         turns.append(_merge(user_turns))
 
-    def _signed(self, message: Message) -> bytes:
+    def _abandoned_calls(self, messages: Sequence[Message], index: int) -> tuple[str, ...]:
+        """The ids of the calls in one reply that the server was to run itself, and now never will.
+
+        It runs such a call once the results of the reply's other calls come, and starts its next reply with
+        the result. If anything else comes between, the API rejects the call.
+        """
+        memo = memo_of(messages[index])
+        key = f"open calls of {self.author}"
+        if key not in memo:
+            blocks = self.echo(messages[index]).get("blocks", ())
+            answered = {block.get("tool_use_id") for block in blocks}
+            calls = [block.get("id") for block in blocks if block["type"] in _SERVER_CALLS]
+            memo[key] = [id for id in calls if id not in answered]
+        if not memo[key]:
+            return ()
+        following = next((each for each in messages[index + 1 :] if each.role != "tool"), None)
+        if following is None and messages[index].tool_calls:
+            return ()
+        blocks = self.echo(following).get("blocks", ()) if following else ()
+        answered = {block.get("tool_use_id") for block in blocks}
+        return tuple(id for id in memo[key] if id not in answered)
+
+    def _signed(self, message: Message, left_out: tuple[str, ...] = ()) -> bytes:
         """A reply's turn with its thinking blocks put back, or no bytes if this model wrote none in it."""
-        key = f"signed by {self.author}"
+        key = f"signed by {self.author} without {left_out}"
         signed: bytes | None = memo_of(message).get(key)
         if signed is None:
             echo = self.echo(message)
             calls = map(_tool_use, message.tool_calls)
-            blocks = [
-                next(calls) if block["type"] == "tool_use" else block for block in echo.get("blocks", ())
-            ]
+            kept = [block for block in echo.get("blocks", ()) if block.get("id") not in left_out]
+            blocks = [next(calls) if block["type"] == "tool_use" else block for block in kept]
             signed = dump({"role": "assistant", "content": blocks}) if blocks else b""
             memo_of(message)[key] = signed
         return signed
@@ -315,6 +350,13 @@ def _source(part: Image | File) -> dict[str, Any]:
     return {"type": "base64", "media_type": part.media_type, "data": base64.b64encode(part.data).decode()}
 
 
+def _has_expired(container: Mapping[str, Any]) -> bool:
+    try:
+        return datetime.fromisoformat(container["expires_at"]) <= datetime.now(UTC)
+    except (KeyError, TypeError, ValueError):  # The server will say.
+        return False
+
+
 def _citation(cited: Mapping[str, Any]) -> Citation:
     title = string(cited.get("title") or cited.get("document_title"))
     source = string(cited.get("url") or cited.get("source")) or title
@@ -374,6 +416,10 @@ _DELTA_FIELDS = {
 }
 
 
+def _as_one_request(usage: Usage) -> Usage:
+    return attrs.evolve(usage, requests=1, cost=usage.cost, cache_savings=usage.cache_savings)
+
+
 class MessagesDecoder(Decoder):
     def __init__(self, wire: Wire, prefix: _Prefix) -> None:
         super().__init__(wire)
@@ -384,6 +430,7 @@ class MessagesDecoder(Decoder):
         self._calls: dict[object, dict[str, Any]] = {}  # The `tool_use` blocks, by their index.
         self._counts: dict[str, Any] = {}
         self._stop: Any = {}
+        self._container: Any = None
         self._earlier_blocks = 0
 
     def go_on_from(self, paused: Message) -> None:
@@ -391,6 +438,7 @@ class MessagesDecoder(Decoder):
         self._blocks = list(self.wire.echo(paused)["blocks"])
         self._pieces = [{} for _ in self._blocks]
         self._earlier_blocks = len(self._blocks)
+        self._container = self.wire.echo(paused).get("container")
         self.citations += paused.citations
 
     @property
@@ -421,10 +469,12 @@ class MessagesDecoder(Decoder):
             ):
                 self._calls[event.get("index")] = block
         elif kind == "message_start":
+            self._container = event["message"].get("container") or self._container
             self._count(event["message"].get("usage"))
         elif kind == "message_delta":
             if event["delta"].get("stop_reason"):
                 self._stop = event["delta"]
+            self._container = event["delta"].get("container") or self._container
             self._count(event.get("usage"))
         elif kind == "message_stop":
             self.finished = True
@@ -461,33 +511,40 @@ class MessagesDecoder(Decoder):
             raise self.failure(body)
         self._blocks += map(dict, body["content"])
         self._stop = body
+        self._container = body.get("container") or self._container
         self.finished = True
         self._count(body.get("usage"))
 
     def _count(self, usage: Any) -> None:
         counts = self._counts
         counts.update((name, value) for name, value in (usage or {}).items() if value is not None)
+        searches = count(counts, "server_tool_use", "web_search_requests")
+        total = self._usage_of(counts, self.wire.price, searches)
+        # The counts at the top cover only the model's own messages. A compaction or an advisor is extra.
+        for step in counts.get("iterations") or ():
+            if step.get("type") != "message":
+                price = self.wire.price
+                if isinstance(price, ListPrice) and step.get("model"):
+                    price = attrs.evolve(price, model=string(step["model"]))
+                total += self._usage_of(step, price, 0)
+        if total.total_tokens:
+            self.usage = total if total.requests == 1 else _as_one_request(total)
+
+    def _usage_of(self, counts: Any, price: Price | ListPrice, searches: int) -> Usage:
         read = count(counts, "cache_read_input_tokens")
         written = count(counts, "cache_creation_input_tokens")
-        # This API leaves cached tokens out of input_tokens, while espy includes them.
-        whole_input = count(counts, "input_tokens") + read + written
-        output = count(counts, "output_tokens")
-        if whole_input or output:
-            counted = Usage(
-                requests=1,
-                input_tokens=whole_input,
-                output_tokens=output,
-                cached_tokens=read,
-                cache_write_tokens=written,
-                reasoning_tokens=count(counts, "output_tokens_details", "thinking_tokens"),
-                cost=self.wire.price,
-            )
-            self.usage = with_extras(
-                counted,
-                self.wire.price,
-                hour_writes=count(counts, "cache_creation", "ephemeral_1h_input_tokens"),
-                searches=count(counts, "server_tool_use", "web_search_requests"),
-            )
+        counted = Usage(
+            requests=1,
+            # This API leaves cached tokens out of input_tokens, while espy includes them.
+            input_tokens=count(counts, "input_tokens") + read + written,
+            output_tokens=count(counts, "output_tokens"),
+            cached_tokens=read,
+            cache_write_tokens=written,
+            reasoning_tokens=count(counts, "output_tokens_details", "thinking_tokens"),
+            cost=price,
+        )
+        hour_writes = count(counts, "cache_creation", "ephemeral_1h_input_tokens")
+        return with_extras(counted, price, hour_writes=hour_writes, searches=searches)
 
     def _raise_if_unusable(self, reason: str | None) -> None:
         if reason == "refusal":
@@ -543,7 +600,14 @@ class MessagesDecoder(Decoder):
                 if block["type"] != "thinking" or block.get("signature"):
                     echoed.append(block)
                     needs_echo = True
-        echo = {"after": self._prefix.digest(), "blocks": echoed} if needs_echo else {}
+        echo: dict[str, Any] = {"after": self._prefix.digest(), "blocks": echoed} if needs_echo else {}
+        if self._container:
+            echo["container"] = {name: self._container.get(name) for name in ("id", "expires_at")}
         cut_off = reason in ("max_tokens", "model_context_window_exceeded")
         reply = self.reply("".join(texts), calls, "\n\n".join(filter(None, thoughts)), cut_off, echo)
+        if reason == "model_context_window_exceeded":
+            text = "The model's context ran out in the middle of the reply. Shorten the conversation."
+            error = IncompleteReplyError(text, code=reason)
+            error.reply = reply
+            raise error
         return attrs.evolve(reply, finish_reason=PAUSED) if reason == "pause_turn" and not calls else reply

@@ -12,7 +12,7 @@ import attrs
 
 from espy._values.messages import Message
 from espy._values.parts import File, Part
-from espy._values.prices import ListPrice
+from espy._values.prices import ListPrice, with_extras
 from espy._values.request import Request, Schema
 from espy._values.usage import Pricing, Usage
 from espy.errors import IncompleteReplyError
@@ -37,9 +37,13 @@ from espy.providers.wires.wire import (
 _PLAIN = ("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty", "seed", "reasoning_effort")
 
 
+_DETAIL_TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+
+
 class Chat(Wire):
     sdk = OPENAI
     path = "/chat/completions"
+    usage_is_optional = True
     params = frozenset({*_PLAIN, "max_tokens", "logprobs", "extra_body"})
 
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:
@@ -257,6 +261,7 @@ class ChatDecoder(Decoder):
         prompt = count(usage, "prompt_tokens")
         completion = count(usage, "completion_tokens")
         if prompt or completion:
+            cost = self._cost(usage)
             self.usage = Usage(
                 requests=1,
                 input_tokens=prompt,
@@ -267,8 +272,15 @@ class ChatDecoder(Decoder):
                 or count(usage, "prompt_cache_hit_tokens"),
                 cache_write_tokens=count(usage, "prompt_tokens_details", "cache_write_tokens"),
                 reasoning_tokens=count(usage, "completion_tokens_details", "reasoning_tokens"),
-                cost=self._cost(usage),
+                cost=cost,
             )
+            if isinstance(cost, ListPrice):
+                self.usage = with_extras(
+                    self.usage,
+                    cost,
+                    input_audio_tokens=count(usage, "prompt_tokens_details", "audio_tokens"),
+                    output_audio_tokens=count(usage, "completion_tokens_details", "audio_tokens"),
+                )
 
     def _cost(self, usage: Any) -> float | Pricing:
         """What the provider says that it charged, unless the user has given a price. Else the price."""
@@ -281,6 +293,8 @@ class ChatDecoder(Decoder):
     def _take(self, delta: Any, *, streamed: bool) -> str:
         """Take in a stream's delta or a whole message, which have the same fields. Return its text."""
         content = delta.get("content")
+        if isinstance(content, dict):  # Cloudflare gives a typed reply already parsed.
+            content = dump(content).decode()
         text = self._take_parts(content) if isinstance(content, list) else string(content)
         if text:
             self._text.append(text)
@@ -292,10 +306,22 @@ class ChatDecoder(Decoder):
         if delta.get("refusal"):
             self._refusal.append(string(delta["refusal"]))
         self._annotations += delta.get("annotations") or ()
-        self._details += delta.get("reasoning_details") or ()
+        for detail in delta.get("reasoning_details") or ():
+            self._take_detail(dict(detail), streamed)
         for fragment in delta.get("tool_calls") or ():
             self._take_call_fragment(fragment, streamed)
         return text
+
+    def _take_detail(self, detail: dict[str, Any], streamed: bool) -> None:
+        """OpenRouter streams a block of reasoning in fragments, and wants it back whole."""
+        last = self._details[-1] if streamed and self._details else {}
+        field = _DETAIL_TEXT_FIELDS.get(detail.get("type", ""))
+        is_same_block = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if field is None or not is_same_block or (last.get("signature") and detail.get(field)):
+            self._details.append(detail)
+            return
+        text = string(last.get(field)) + string(detail.get(field))
+        last.update({name: value for name, value in detail.items() if value}, **{field: text})
 
     def _think(self, text: str) -> None:
         self._reasoning.append(text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import mimetypes
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -23,9 +24,8 @@ from espy.errors import IncompleteReplyError
 from espy.providers.wires.mending import GO_ON, NO_OUTPUT, legal_name, pair_calls, parts, text_of
 from espy.providers.wires.sdks import GEMINI
 from espy.providers.wires.strict import as_object
-from espy.providers.wires.wire import Decoder, Wire, arguments, count, dump, string, tool_call
+from espy.providers.wires.wire import ANY_ID, Decoder, Wire, arguments, count, dump, string, tool_call
 
-_ID = re.compile(r"[!-~]{1,256}")
 # The API requires a signature on each turn of calls. Google documents this one for calls made elsewhere.
 _FOREIGN_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 _CONFIG_FIELDS = {
@@ -39,6 +39,14 @@ _CONFIG_FIELDS = {
 _PROVIDER_TOOLS = {"web_search": "googleSearch", "code_execution": "codeExecution"}
 _THINKING_BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192, "high": 24_576}
 _HAS_MINIMAL_THINKING = re.compile(r"gemini-3(\.[0-6])?-flash")
+_PAYS_BY_THE_PROMPT = re.compile(r"gemini-[12]")  # Later models pay for each search.
+_MEDIA = {"AUDIO": "audio", "IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video"}
+_MEDIA_COUNTS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
 _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ARMOR|ESCALATION|PUP_")
 
 
@@ -70,8 +78,8 @@ class Gemini(Wire):
         tool_config = _tool_config(request.tool_choice, beside_provider_tools=bool(provider_tools))
         if functions and tool_config:
             fields["toolConfig"] = tool_config
-        turns = self._turns(pair_calls(request.messages, _ID, images_in_results=False))
-        decoder = GeminiDecoder(self)
+        turns = self._turns(pair_calls(request.messages, ANY_ID, images_in_results=False))
+        decoder = GeminiDecoder(self, {_function_name(tool.name): tool.name for tool in request.functions})
         paused = request.hints.get(PAUSED_REPLY)
         if paused is not None and "continuation" in self.echo(paused):
             fields["continuationToken"] = self.echo(paused)["continuation"]
@@ -171,7 +179,13 @@ def _part(part: Part) -> dict[str, Any]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "name": legal_name(call.name), "args": arguments(call)}
+    return {"id": call.id, "name": _function_name(call.name), "args": arguments(call)}
+
+
+def _function_name(name: str) -> str:
+    """Gemini takes only a name that starts with a letter or an underscore."""
+    name = legal_name(name)
+    return name if name[0].isalpha() or name[0] == "_" else f"_{name}"
 
 
 def _unsigned_parts(content: Sequence[Part], calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
@@ -195,13 +209,14 @@ def _tool_config(choice: str | None, *, beside_provider_tools: bool) -> dict[str
     if choice in ("none", "required"):
         config["functionCallingConfig"] = {"mode": "NONE" if choice == "none" else "ANY"}
     elif choice not in (None, "auto"):
-        config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [choice]}
+        config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [_function_name(choice)]}
     return config
 
 
 def _tool(tool: Schema) -> bytes:
     schema = _supported(as_object(tool.parameters))
-    return dump({"name": tool.name, "description": tool.description, "parametersJsonSchema": schema})
+    name = _function_name(tool.name)
+    return dump({"name": name, "description": tool.description, "parametersJsonSchema": schema})
 
 
 def _output(output: Schema) -> Any:
@@ -215,8 +230,10 @@ def _supported(schema: Any) -> Any:
         return list(map(_supported, schema))
     if not isinstance(schema, dict):
         return schema
-    if "$ref" in schema:
-        schema = {keyword: value for keyword, value in schema.items() if keyword.startswith("$")}
+    if "$ref" in schema and not all(keyword.startswith("$") for keyword in schema):
+        # Gemini allows no plain keyword beside a reference, so the reference moves one level down.
+        beside = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+        schema = {**beside, "anyOf": [{"$ref": schema["$ref"]}]}
     kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
@@ -233,8 +250,10 @@ def _supported(schema: Any) -> Any:
 class GeminiDecoder(Decoder):
     """A stream's events have the same form as a whole reply, and each adds parts to it."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Wire, tool_names: Mapping[str, str]) -> None:
+        """`tool_names` has each tool's own name, by the name that it was sent under."""
         super().__init__(wire)
+        self._tool_names = tool_names
         self._parts: list[dict[str, Any]] = []
         self._ending: Mapping[str, Any] = {}  # The candidate that has the `finishReason`.
         self._sources: list[Any] = []
@@ -310,7 +329,10 @@ class GeminiDecoder(Decoder):
                 reasoning_tokens=thoughts,
                 cost=self.wire.price,
             )
-            self.usage = with_extras(counted, self.wire.price, searches=len(self._queries))
+            searches = len(self._queries)
+            if _PAYS_BY_THE_PROMPT.search(self.wire.model):
+                searches = min(searches, 1)
+            self.usage = with_extras(counted, self.wire.price, searches=searches, **_media_tokens(counts))
 
     def _raise_if_unusable(self, reason: str) -> None:
         if reason in ("STOP", "MAX_TOKENS") or (reason == "CONTINUATION" and self._continuation()):
@@ -351,7 +373,8 @@ class GeminiDecoder(Decoder):
                 texts.append(string(part.get("text")))
             if "functionCall" in part:
                 call = part["functionCall"]
-                calls.append(tool_call(call.get("id"), call.get("name"), call.get("args")))
+                name = string(call.get("name"))
+                calls.append(tool_call(call.get("id"), self._tool_names.get(name, name), call.get("args")))
                 # The message has the call. Only its place is kept, and whether it came with an id.
                 part = {**part, "functionCall": {"id": calls[-1].id} if call.get("id") else {}}
             echoed.append(part)
@@ -362,6 +385,17 @@ class GeminiDecoder(Decoder):
             echo = {"parts": echoed, "continuation": self._continuation()}
         reply = self.reply("".join(texts), calls, "".join(thoughts), reason == "MAX_TOKENS", echo)
         return attrs.evolve(reply, finish_reason=PAUSED) if is_paused else reply
+
+
+def _media_tokens(counts: Any) -> Counter[str]:
+    """The tokens that are not text, by genai-prices' names for them."""
+    tokens: Counter[str] = Counter()
+    for field, name in _MEDIA_COUNTS.items():
+        for detail in counts.get(field) or ():
+            medium = _MEDIA.get(detail.get("modality"))
+            if medium:
+                tokens[name.format(medium)] += count(detail, "tokenCount")
+    return tokens
 
 
 def _joined(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -24,9 +24,10 @@ class Quirks:
         calls_need_reasoning: It rejects an earlier tool call that has no `reasoning_content`.
         base64_embeddings: It can send vectors as base64, which is a quarter of the size of JSON numbers.
         embedding_wire: The API through which it gives embeddings.
+        dimensions_field: The field of OpenAI's embeddings API in which it takes `dimensions`.
         most_embedding_texts: How many texts go in one embedding request. OpenAI takes 2,048, but that many
             long vectors would pass the limit on a reply's size.
-        gets_openai_account: It may be sent the organization, project and custom headers that OpenAI's SDK
+        gets_account_headers: It may be sent the organization, project and custom headers that its wire's SDK
             reads from the environment.
         caching: The rules of its prompt cache, for each family of models. The first that fits is used.
         tpm_counts_output_limit: A request counts for at least its `max_tokens` against a limit of tokens.
@@ -53,9 +54,10 @@ class Quirks:
     no_reasoning_with_tools: tuple[str, ...] = ()
     calls_need_reasoning: bool = False
     base64_embeddings: bool = False
-    embedding_wire: Literal["openai", "gemini"] = "openai"
+    embedding_wire: Literal["openai", "gemini", "ollama"] = "openai"
+    dimensions_field: str = "dimensions"
     most_embedding_texts: int = 1024
-    gets_openai_account: bool = False
+    gets_account_headers: bool = False
     caching: tuple[CacheRules, ...] = (AUTOMATIC,)
     tpm_counts_output_limit: bool = False
     tpm_counts_cache_reads: bool = True

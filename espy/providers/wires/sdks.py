@@ -39,6 +39,9 @@ def _make_anthropic_client(quirks: Quirks, options: dict[str, Any]) -> Any:
     import anthropic
 
     headers: dict[str, Any] = dict.fromkeys(_TELEMETRY_HEADERS, anthropic.omit)
+    if not quirks.gets_account_headers:
+        headers.update(dict.fromkeys(_names_in("ANTHROPIC_CUSTOM_HEADERS"), anthropic.omit))
+        _restore_key(headers, options["api_key"])
     return anthropic.AsyncAnthropic(**options, default_headers=headers, open_telemetry=False)
 
 
@@ -46,30 +49,38 @@ def _make_openai_client(quirks: Quirks, options: dict[str, Any]) -> Any:
     import openai
 
     headers: dict[str, Any] = dict.fromkeys(_TELEMETRY_HEADERS, openai.omit)
-    if not quirks.gets_openai_account:
-        headers.update(dict.fromkeys(_openai_account_headers(), openai.omit))
-        # OPENAI_CUSTOM_HEADERS may hold an Authorization header, which would replace this provider's key.
-        headers["Authorization"] = f"Bearer {options['api_key']}"
+    if not quirks.gets_account_headers:
+        names = ["OpenAI-Organization", "OpenAI-Project", *_names_in("OPENAI_CUSTOM_HEADERS")]
+        headers.update(dict.fromkeys(names, openai.omit))
+        _restore_key(headers, options["api_key"])
     return openai.AsyncOpenAI(**options, default_headers=headers)
 
 
-def _openai_account_headers() -> list[str]:
-    """The names of the headers that OpenAI's SDK fills from the environment."""
-    names = ["OpenAI-Organization", "OpenAI-Project"]
-    for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
-        name = line.partition(":")[0].strip()
-        if name:  # Even "authorization", which older SDKs would send in place of the provider's own key.
-            names.append(name)
-    return names
+def _names_in(variable: str) -> list[str]:
+    """The names of the headers that an SDK reads from this environment variable."""
+    lines = os.environ.get(variable, "").splitlines()
+    return [name for line in lines if (name := line.partition(":")[0].strip())]
+
+
+def _restore_key(headers: dict[str, Any], key: str) -> None:
+    """The environment may name an Authorization header, and leaving that out must not drop the key."""
+    headers["Authorization"] = f"Bearer {key}"
 
 
 def _make_gemini_client(quirks: Quirks, options: dict[str, Any]) -> Any:
     # Google's SDK would bring google-auth, requests and websockets, and would add nothing to one POST.
     from espy.providers.http.plain import PlainClient
 
-    return PlainClient("x-goog-api-key", options)
+    return PlainClient({"x-goog-api-key": options["api_key"]}, options)
 
 
+def _make_ollama_client(quirks: Quirks, options: dict[str, Any]) -> Any:
+    from espy.providers.http.plain import PlainClient
+
+    return PlainClient({"authorization": f"Bearer {options['api_key']}"}, options)
+
+
+OLLAMA = Sdk("", "", _make_ollama_client)
 GEMINI = Sdk("", "", _make_gemini_client)
 ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", _make_anthropic_client)
 OPENAI = Sdk("openai", "AsyncOpenAI", _make_openai_client)

@@ -5,13 +5,16 @@ A wire is the JSON format of one API. It does no I/O, so it can be tested with p
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import os
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Set as AbstractSet
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
@@ -30,6 +33,8 @@ from espy.providers.wires.think_tags import split_thinking
 _MAX_ARGUMENT_DEPTH = 100
 _NO_THOUGHT = object()
 ECHO_VERSION = 1
+ANY_ID = re.compile(r"[!-~]{1,256}")
+"""The ids of tool calls that an API accepts if it sets no rule for them."""
 _RESPONSE_FIELDS = {"response_id": ("id", "responseId"), "response_model": ("model", "modelVersion")}
 
 
@@ -120,13 +125,15 @@ class Wire(ABC):
         provider: The provider's name, for messages and cache keys. What differs by provider is in `quirks`.
         author: Identifies this model on this server. An echo goes back only to the author that wrote it,
             because no other model can read its encrypted reasoning.
-        refused: The fields that the server has rejected, which later requests leave out.
+        refused: The fields that the server has rejected, which its requests leave out.
+        usage_is_optional: Whether a server that speaks it may leave the usage out of a stream.
     """
 
     sdk: ClassVar[Sdk]
     path: ClassVar[str]
     params: ClassVar[frozenset[str]]
     history_field: ClassVar[bytes] = b"messages"
+    usage_is_optional: ClassVar[bool] = False
 
     def __init__(
         self, provider: str, model: str, origin: str, price: Price | ListPrice, quirks: Quirks
@@ -136,7 +143,15 @@ class Wire(ABC):
         self.price = price
         self.quirks = quirks
         self.author = f"{provider}:{model}@{zlib.crc32(origin.encode()):08x}"
-        self.refused = set(quirks.lacks)
+        self.refused = frozenset(quirks.lacks)
+
+    def without(self, refused: AbstractSet[str]) -> Self:
+        """This wire, for requests that must do without these too."""
+        if not refused:
+            return self
+        wire = copy.copy(self)
+        wire.refused = self.refused | refused
+        return wire
 
     @abstractmethod
     def encode(self, request: Request, params: Mapping[str, Any], stream: bool) -> tuple[bytes, Decoder]:

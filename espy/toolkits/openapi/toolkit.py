@@ -83,6 +83,8 @@ class OpenAPIToolkit:
 
         own_servers = [each.server for each in self._operations if each.server]
         home = given or _absolute(server_url(document) or next(iter(own_servers), "/"), document)
+        if headers and not given:
+            _check_who_gets_headers(spec, home)
         self._site = Site(home, limits, headers=headers, guard=AddressGuard())
         self._base = _prefix(home)
         self._servers = {
@@ -230,6 +232,15 @@ def _methods(methods: str | Iterable[str]) -> list[str]:
     if not names or set(names) - set(METHODS):
         raise ValueError(f"methods must be 'all' or some of {', '.join(METHODS)}, not {names}.")
     return [method for method in METHODS if method in names]
+
+
+def _check_who_gets_headers(source: object, home: httpx.URL) -> None:
+    """Whoever serves a spec can change it at any time, so it must not choose where a key goes."""
+    if isinstance(source, str) and "://" in source and origin(parse_url(source)) != origin(home):
+        raise ValueError(
+            f"The spec names a server on another origin than its own, {origin(home)}, so your headers were "
+            "not sent there. If that is the API, pass its URL as base_url=."
+        )
 
 
 def _absolute(server: str, spec: Spec) -> httpx.URL:

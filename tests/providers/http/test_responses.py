@@ -161,6 +161,7 @@ async def test_a_request_larger_than_the_sockets_buffers_arrives_whole(server):
 
 async def test_a_line_break_in_a_header_from_the_environment_is_never_sent(server, monkeypatch):
     monkeypatch.setenv("OPENAI_ORG_ID", "team\r\nx-admin: yes")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     with pytest.raises(ProviderError, match=r"(?i)illegal"):
         await server.model("openai").complete(HI)
     assert not server.requests

@@ -113,9 +113,8 @@ async def test_any_buffer_gives_an_acceptable_request_that_loses_no_text(server,
         for _ in range(
             2
         ):  # The second time, with cached bytes, and the model's own reply somewhere among them.
-            server.reply(
-                rng.choice(["", "ok"]), tool_calls=[("add", {}, "c0")] * rng.randrange(3), reasoning="hm"
-            )
+            calls = [("add", {}, "c0")] * rng.randrange(3)
+            server.reply(rng.choice(["", "ok"]) if calls else "ok", tool_calls=calls, reasoning="hm")
             request = Request(
                 system=rng.choice([None, "", " ", "Hi."]),
                 messages=tuple(messages),

@@ -69,21 +69,23 @@ async def test_cached_tokens_are_input_at_the_cache_price(server, wire, streamed
     assert agent.usage.cost == pytest.approx((10 * 10 + 90 * 1 + 5 * 20) / 1e6)
 
 
-async def test_an_empty_reply_with_no_usage_can_be_followed(server, wire, streamed):
-    server.reply("", usage=None)
-    server.reply("hi")
+async def test_an_empty_reply_is_retried_and_one_with_no_usage_is_kept(server, wire, streamed):
+    server.reply("")
+    server.reply("hi", usage=None)
     agent = agent_on(server, wire, streamed=streamed)
-    assert [await agent.ask("a"), await agent.ask("b")] == ["", "hi"]
+    agent.model.max_retries = 1
+    assert await agent.ask("a") == "hi"
+    assert (agent.usage.requests, agent.usage.total_tokens) == (2, 15)
     assert agent.messages[1].usage is None
 
 
-async def test_cut_off_text_is_kept_and_a_cut_off_call_is_not(server, wire, streamed):
+async def test_text_that_the_users_limit_cut_off_is_kept_and_a_cut_off_call_is_not(server, wire, streamed):
     server.reply("One, two", finish_reason="length")
     server.reply(tool_calls=[("add", '{"a": 1')], finish_reason="length")
     agent = agent_on(server, wire, streamed=streamed, tools=[add])
-    assert await agent.ask("count") == "One, two"
+    assert await agent.ask("count", params={"max_tokens": 16}) == "One, two"
     with pytest.raises(IncompleteReplyError):
-        await agent.ask("add")
+        await agent.ask("add", params={"max_tokens": 16})
     assert [message.finish_reason for message in agent.messages] == [None, "length"]
     assert agent.usage.total_tokens == 30
 
@@ -205,6 +207,9 @@ async def test_a_rejected_hint_is_dropped_without_a_warning(server):
     with pytest.raises(ProviderError) as caught:
         await model.complete(request)
     assert caught.value.retryable
+    assert (
+        await model.complete(attrs.evolve(request, hints=request.hints | caught.value.hints))
+    ).text == "ok"
     assert (await model.complete(request)).text == "ok"
     assert (await server.model("openai").complete(request)).text == "ok"
 
