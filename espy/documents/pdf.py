@@ -1,75 +1,82 @@
-"""Reading a PDF's text layer, with PDFium. Its bookmarks are its headings."""
+"""Reading a PDF's text layer and its form, with PDFium in another process. Its bookmarks are its headings."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
-import threading
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import closing
-from typing import Any, BinaryIO
-
-import pypdfium2  # type: ignore[import-untyped]
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any, BinaryIO
 
 from espy.documents import markdown
 from espy.documents.page import Page, UnreadableError
+from espy.documents.runs import Run, joined
 
 MAX_PAGES = 20_000
-_PAGES_AT_ONCE = 100  # PDFium keeps all that it has parsed until the file is closed.
-_PASSWORD_ERRORS = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
+
 _WORD = re.compile(r"\w+")
 
-_pdfium = threading.Lock()  # PDFium is not thread-safe, even across files.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_pdfium.acquire, after_in_parent=_pdfium.release, after_in_child=_pdfium.release
-    )
+
+def check_installed() -> None:
+    if find_spec("pypdfium2") is None:
+        raise ModuleNotFoundError(name="pypdfium2")
 
 
 def read(file: BinaryIO) -> Iterator[Page]:
-    with _pdfium, closing(_open(file)) as document:
-        count = len(document)
-        if count > MAX_PAGES:
-            raise UnreadableError(f"it has {count:,} pages, over the limit of {MAX_PAGES:,}. Split it")
-        bookmarks = _bookmarks_of(document)
+    with subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("pdf_process.py")],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        stdin=file,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    ) as process:
+        try:
+            assert process.stdout is not None
+            yield from _pages_from(process.stdout)
+        finally:
+            process.kill()
+
+
+def _pages_from(reports: IO[bytes]) -> Iterator[Page]:
+    about = _next_report(reports, "it")
+    if about["pages"] > MAX_PAGES:
+        raise UnreadableError(f"it has {about['pages']:,} pages, over the limit of {MAX_PAGES:,}. Split it")
+    bookmarks: dict[int, list[tuple[str, int]]] = {}
+    for place, title, level in about["bookmarks"]:
+        bookmarks.setdefault(place, []).append((title, level))
+
     has_text = False
-    for start in range(0, count, _PAGES_AT_ONCE):
-        places = range(start, min(start + _PAGES_AT_ONCE, count))
-        with _pdfium, closing(_open(file)) as document:
-            texts = [_text_of(document, place) for place in places]
-        for place, text in zip(places, texts, strict=True):
-            has_text = has_text or bool(text)
-            yield Page(_with_headings(text, bookmarks.get(place, [])), place + 1)
+    for place in range(about["pages"]):
+        page = _next_report(reports, f"its page {place + 1}")
+        lines = joined(Run(text, shift) for text, shift in page["runs"]).splitlines()
+        text = markdown.literal("\n".join(line.rstrip() for line in lines).strip())
+        has_text = has_text or bool(text)
+        if page["has_picture"]:
+            picture = (
+                markdown.mark("picture") if text else markdown.mark("picture", "this page has no text layer")
+            )
+            text = f"{text}\n\n{picture}".lstrip("\n")
+        yield Page(_with_headings(text, bookmarks.get(place, [])), place + 1)
     if not has_text:
         raise UnreadableError("it has no text layer, as a scan has none. Run OCR on it first")
 
 
-def _open(file: BinaryIO) -> Any:
-    try:
-        return pypdfium2.PdfDocument(file)
-    except pypdfium2.PdfiumError as error:
-        if error.err_code in _PASSWORD_ERRORS:
-            raise UnreadableError("it needs a password. Save a copy without one") from None
-        raise
-
-
-def _text_of(document: Any, place: int) -> str:
-    with closing(document[place]) as page, closing(page.get_textpage()) as layer:
-        text = layer.get_text_bounded()
-    # PDFium joins a word that was split at the end of a line, and leaves this mark for the hyphen.
-    return markdown.literal("\n".join(text.replace("\x02", "").splitlines()).strip())
-
-
-def _bookmarks_of(document: Any) -> dict[int, list[tuple[str, int]]]:
-    """The title and level of each bookmark, by the place of its page."""
-    found: dict[int, list[tuple[str, int]]] = {}
-    for bookmark in document.get_toc():
-        target = bookmark.get_dest()
-        place = target and target.get_index()
-        title = bookmark.get_title()
-        if place is not None and title.strip():
-            found.setdefault(place, []).append((title, bookmark.level + 1))
-    return found
+def _next_report(reports: IO[bytes], subject: str) -> Any:
+    line = reports.readline()
+    if not line.endswith(b"\n"):
+        raise UnreadableError(
+            f"{subject} is damaged, or takes over 900 MiB or a minute to read. Print it to a new PDF"
+        )
+    report = json.loads(line)
+    if report.get("needs_password"):
+        raise UnreadableError("it needs a password. Save a copy without one")
+    if "error" in report:
+        raise ValueError(report["error"])
+    return report
 
 
 def _with_headings(text: str, bookmarks: list[tuple[str, int]]) -> str:

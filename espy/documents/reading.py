@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
+from espy.documents.markdown import Allowance
 from espy.documents.page import DocumentError, Page, UnreadableError
 from espy.errors import needs_extra
 
@@ -24,7 +25,6 @@ SUFFIXES = tuple(_KINDS)
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
 MAX_MARKUP_BYTES = 64 * 2**20  # Parsed XML or HTML takes many times its size in memory. Pictures take none.
-MAX_CHARS = 32 * 2**20
 _OLE = b"\xd0\xcf\x11\xe0"  # How the old Office formats begin, and the new ones when they are encrypted.
 
 
@@ -50,14 +50,14 @@ def read_document(path: str | os.PathLike[str], *, encoding: str | None = None) 
             _check_size("it is", status.st_size, MAX_MARKUP_BYTES if kind == "HTML" else MAX_DOCUMENT_BYTES)
             if kind not in ("PDF", "HTML"):
                 _check_package(file)
-            length = 0
+            allowance = Allowance()
             for page in read(file):
-                length += len(page.text)
-                if length > MAX_CHARS:
-                    raise UnreadableError(f"its text is over the limit of {MAX_CHARS:,} characters. Split it")
+                allowance.use(len(page.text))
                 yield Page(page.text.replace("\u00a0", " "), page.number)  # A no-break space is only layout.
         except UnreadableError as error:
             raise DocumentError(name, str(error)) from None
+        except MemoryError:
+            raise DocumentError(name, "there is not enough memory to read it. Split it") from None
         except RecursionError:
             raise DocumentError(name, "its parts are nested too deeply") from None
         except Exception as error:  # The libraries' errors for a damaged file share no narrower base.
@@ -71,6 +71,7 @@ def _reader_of(kind: str, encoding: str | None) -> Callable[[BinaryIO], Iterator
         if kind == "PDF":
             from espy.documents import pdf
 
+            pdf.check_installed()
             return pdf.read
         if kind == "Word":
             from espy.documents import word

@@ -21,6 +21,7 @@ import attrs
 import httpx
 
 from espy import ToolError
+from espy._charsets import browser_encoding
 from espy._proxies import proxy_for
 from espy.toolkits.addresses import AddressGuard
 from espy.toolkits.limits import Limits, shorten
@@ -89,7 +90,8 @@ class Reply:
     @functools.cached_property
     def text(self) -> str:
         declared = [(name, value) for name, value in self.headers.raw if name.lower() == b"content-type"]
-        return httpx.Response(200, headers=declared, content=self.body).text
+        encoding = httpx.Response(200, headers=declared).encoding or "utf-8"
+        return self.body.decode(browser_encoding(encoding), "replace")
 
     def json_object(self) -> dict[str, Any]:
         """The body, if it is a JSON object; else a `ToolError`."""

@@ -187,12 +187,12 @@ class MCP:
                 connection.done.set()
                 await connection.closed.wait()
         finally:
+            self._connection = None
+            self._tools = None
             if connection is not None and not connection.closed.is_set():
                 connection.scope.cancel()
                 with anyio.CancelScope(shield=True):
                     await connection.closed.wait()
-            self._connection = None
-            self._tools = None
 
     async def _hold(self, connection: _Connection) -> None:
         import mcp
@@ -211,7 +211,8 @@ class MCP:
         except Exception as error:
             connection.error = error
         finally:
-            self._client = None
+            if self._connection is connection:
+                self._client = None
             connection.ready.set()
             connection.closed.set()
 

@@ -102,7 +102,7 @@ def test_a_spreadsheets_cells_read_as_they_were_typed(tmp_path):
         (0.07, "0%", "7%"),
         (1, "0%", "100%"),
         (0, "0%", "0%"),
-        (5, '0" %"', "5"),
+        (5, '0" %"', "5 %"),
         (1200.5, '"$"#,##0.00', "$1200.50"),
         (-3, '"$"#,##0', "-$3"),
         (9, "#,##0.00\\ [$€-407]", "9.00 €"),
@@ -138,7 +138,8 @@ def test_html_keeps_what_a_reader_sees(tmp_path):
     <tr><td rowspan=2>A<td>1<td>2<tr><td>3<td>4</table>
     </table><img alt="A chart" src="data:image/png;base64,AAAA"><pre># a comment</pre>"""
     assert text_of(html(tmp_path, source)) == (
-        "# Help\n\n## Fees & costs\n\nSee this.\n\nPrices\n\n| Plan | Cost |  |\n| --- | --- | --- |\n"
+        "# Help\n\n[navigation]\n\n## Fees & costs\n\nSee this.\n\n"
+        "Prices\n\n| Plan | Cost |  |\n| --- | --- | --- |\n"
         "| A | 1 | 2 |\n| A | 3 | 4 |\n\nA chart\n\n```\n# a comment\n```"
     )
 
