@@ -5,6 +5,7 @@ and the vectors are random, with 384 dimensions.
 """
 
 import random
+import resource
 import subprocess
 import sys
 import tempfile
@@ -24,8 +25,10 @@ async def measure(path):
     began = time.process_time()
     with Index(f"{path}.db", RandomEmbedder()) as index:
         chunks = await index.add_file(path)
-    seconds = time.process_time() - began
-    print(f"{Path(path).stem} pages, {chunks:,} chunks: {peak_memory() / 1e6:.0f} MB, {seconds:.1f} s of CPU")
+    reader = resource.getrusage(resource.RUSAGE_CHILDREN)  # The PDF is read in a process of its own.
+    seconds = time.process_time() - began + reader.ru_utime + reader.ru_stime
+    memory = peak_memory() + reader.ru_maxrss * 1024
+    print(f"{Path(path).stem} pages, {chunks:,} chunks: {memory / 1e6:.0f} MB, {seconds:.1f} s of CPU")
 
 
 def page(rng):

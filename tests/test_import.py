@@ -16,7 +16,7 @@ def test_building_an_agent_loads_nothing_heavy():
         "trio",
         "httptools",
         # What the extras install.
-        *("bs4", "lxml", "mammoth", "markdownify", "openpyxl", "pypdfium2", "pptx"),
+        *("bs4", "lxml", "openpyxl", "pypdfium2", "pptx"),
         *("gguf", "huggingface_hub", "onnxruntime", "tokenizers", "xllamacpp"),
         *("opentelemetry", "psycopg", "starlette", "uvicorn", "temporalio", "gepa", "trafilatura"),
     }

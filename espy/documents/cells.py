@@ -32,8 +32,12 @@ def as_typed(cell: Any) -> str:
     if isinstance(value, int | float):
         return _number(value, cell.number_format or "")
     if isinstance(value, CellRichText):
-        return joined(map(_run, value))
+        return rich_text(value)
     return str(value)
+
+
+def rich_text(value: CellRichText) -> str:
+    return joined(map(_run, value))
 
 
 def _run(piece: Any) -> Run:

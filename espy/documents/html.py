@@ -13,9 +13,12 @@ from lxml import etree  # type: ignore[import-untyped]
 from espy._charsets import browser_encoding
 from espy.documents import markdown
 from espy.documents.numerals import numeral, whole_number
+from espy.documents.package import count_elements
 from espy.documents.page import Page, UnreadableError
 
 MAX_DEPTH = 1000
+MAX_ELEMENTS = 2_000_000
+_MAX_COPIED = 16 * markdown.MAX_CHARS  # Text is copied once for each list, quote or table that it is in.
 
 _UNSEEN = {"script", "style", "template", "annotation", "annotation-xml", "desc", "datalist", "rp"}
 _LEFT_OUT = {"nav": "navigation", "iframe": "frame", "frame": "frame", "embed": "embedded object"}
@@ -41,8 +44,11 @@ _FINISHED = "\x02"  # It starts each line that is Markdown already, which must n
 
 
 def read(file: BinaryIO, encoding: str | None) -> Iterator[Page]:
+    markup = b"<html>" + _decoded(file.read(), encoding).encode()
+    if count_elements(markup) > MAX_ELEMENTS:
+        raise UnreadableError(f"it has over {MAX_ELEMENTS:,} elements. Split it")
     parser = etree.HTMLParser(target=_Reader(), huge_tree=True, encoding="utf-8")
-    yield Page(etree.fromstring(b"<html>" + _decoded(file.read(), encoding).encode(), parser))
+    yield Page(etree.fromstring(markup, parser))
 
 
 def _decoded(data: bytes, encoding: str | None) -> str:
@@ -128,6 +134,7 @@ class _Reader:
         self._open = [_Element("", {}, [])]
         self._title = ""
         self._has_h1 = False
+        self._copied = 0
         self._allowance = markdown.Allowance()
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
@@ -172,6 +179,9 @@ class _Reader:
             return
         if element.texts is not parent.texts:
             parent.texts.append(self._text_of(element))
+            self._copied += len(parent.texts[-1])
+            if self._copied > _MAX_COPIED:
+                raise UnreadableError("its parts are nested too deeply")
         elif tag in _BLOCKS or tag in _SET_APART:
             parent.texts.append(_BREAK if tag in _BLOCKS else " ")
 

@@ -34,7 +34,7 @@ def attribute(element: Element | None, name: str) -> str | None:
 def child(element: Element | None, *names: str) -> Element | None:
     """The first element at this path of tags."""
     for name in names:
-        element = None if element is None else element.find(f"{{*}}{name}")
+        element = None if element is None else next(element.iterchildren(f"{{*}}{name}"), None)
     return element
 
 
@@ -49,6 +49,10 @@ def children(element: Element | None) -> Iterator[Element]:
             yield from children(next(iter(each), None))
         else:
             yield each
+
+
+def count_elements(markup: bytes) -> int:
+    return markup.count(b"<") - markup.count(b"</")
 
 
 class Package:
@@ -73,7 +77,7 @@ class Package:
     def parse(self, name: str) -> Element:
         """A part's XML. A part counts each time it is read, so a file cannot have one read without end."""
         data = self.zip.read(name)
-        self._nodes += data.count(b"<") - data.count(b"</") + data.count(b"=") + len(data) // 100
+        self._nodes += count_elements(data) + data.count(b"=") + len(data) // 100
         if self._nodes > MAX_NODES:
             raise UnreadableError(f"its XML has over {MAX_NODES:,} elements and attributes. Split it")
         parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)

@@ -147,7 +147,7 @@ def _mend_lam_alef(characters: list[Character]) -> None:
 def _shifts_of(characters: list[Character], texts: list[str]) -> list[int]:
     """Find the small characters that stand just after another, above or below its line.
 
-    A line break that PDFium has put before one is taken out of `texts`.
+    A line break that PDFium has put before or after one is taken out of `texts`.
     """
     shifts = [0] * len(characters)
     base = None  # The latest character that is on its line.
@@ -155,12 +155,15 @@ def _shifts_of(characters: list[Character], texts: list[str]) -> list[int]:
     for place, character in enumerate(characters):
         if character.text.isspace():
             continue
-        if base is not None and 0 < character.size < 0.9 * base.size and not _is_accent(character):
-            gap = character.box[0] - characters[last].box[2]
+        if base is not None and base.size and character.size:
+            is_beside = abs(character.box[0] - characters[last].box[2]) < 0.2 * base.size
+            is_small = character.size < 0.9 * base.size and not _is_accent(character)
             rise = (character.baseline - base.baseline) / base.size
-            if abs(gap) < 0.2 * base.size and (0.15 < rise < 0.7 or -0.4 < rise < -0.08):
+            if is_small and is_beside and (0.15 < rise < 0.7 or -0.4 < rise < -0.08):
                 shifts[place] = 1 if rise > 0 else -1
-                texts[last + 1 : place] = [""] * (place - last - 1)
+            is_back_on_line = shifts[last] and abs(rise) < 0.08
+            if place > last + 1 and (shifts[place] or is_back_on_line):
+                texts[last + 1 : place] = ["" if is_beside else " "] + [""] * (place - last - 2)
         if not shifts[place]:
             base = character
         last = place

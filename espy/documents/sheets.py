@@ -9,20 +9,32 @@ from typing import Any, BinaryIO
 import attrs
 import openpyxl  # type: ignore[import-untyped]
 from lxml import etree  # type: ignore[import-untyped]
-from openpyxl.utils import range_boundaries  # type: ignore[import-untyped]
+from openpyxl.cell.rich_text import CellRichText  # type: ignore[import-untyped]
+from openpyxl.utils import coordinate_to_tuple, range_boundaries  # type: ignore[import-untyped]
 
 from espy.documents import drawings, markdown
-from espy.documents.cells import as_typed
+from espy.documents.cells import as_typed, rich_text
 from espy.documents.grid import Line, tables_in
-from espy.documents.package import Package, Part, child, children, name_of
-from espy.documents.page import Page
+from espy.documents.numerals import whole_number
+from espy.documents.package import Package, Part, child, children, count_elements, name_of
+from espy.documents.page import Page, UnreadableError
+
+# These are Excel's own limits.
+MAX_ROWS = 2**20
+MAX_COLUMNS = 2**14
+MAX_STYLE_ELEMENTS = 500_000  # Its 65,490 formats take several elements each.
 
 
 @attrs.define
 class _Extras:
-    """What openpyxl does not tell of a sheet that it reads row by row."""
+    """What openpyxl does not tell of a sheet that it reads row by row.
+
+    Attributes:
+        styled: The text of each cell that holds runs in several styles, by its row and column.
+    """
 
     merged: list[str] = attrs.field(factory=list)
+    styled: dict[tuple[int, int], str] = attrs.field(factory=dict)
     has_unsaved_formulas: bool = False
 
 
@@ -33,16 +45,24 @@ def read(file: BinaryIO) -> Iterator[Page]:
     parts = {entry.get("name"): book.linked(entry) for entry in entries}
     if len({part.name for part in parts.values() if part}) < len(entries):
         raise ValueError("a sheet is missing, or is listed twice")
+    if any(
+        count_elements(package.zip.read(each.name)) > MAX_STYLE_ELEMENTS for each in book.related("styles")
+    ):
+        raise UnreadableError("it has more cell formats than Excel allows")
+    all_extras = {title: _extras_of(part) for title, part in parts.items() if part}
     with closing(_open(file, values=True)) as values:
         formulas = None
         for title, part in parts.items():
             assert part is not None
             texts: list[str] = []
             if hasattr(values[title], "iter_rows"):  # A chart may be a sheet of its own.
-                extras = _extras_of(part)
+                extras = all_extras[title]
                 if extras.has_unsaved_formulas:
                     formulas = formulas or _open(file, values=False)
                 lines = _lines_of(values[title], formulas[title] if formulas else None, package.allowance)
+                for (row, column), text in extras.styled.items():
+                    if text.strip():
+                        lines[row].cells[column - 1] = text
                 _fill_merged_cells(lines, extras.merged, package.allowance)
                 texts += map(markdown.table, tables_in([lines[number] for number in sorted(lines)]))
             texts += [
@@ -58,15 +78,26 @@ def _open(file: BinaryIO, *, values: bool) -> Any:
 
 
 def _extras_of(sheet: Part) -> _Extras:
+    """This also refuses a sheet that is larger than Excel allows, before openpyxl builds any of it."""
     extras = _Extras()
+    rows = columns = 0
+    tags = ("{*}c", "{*}row", "{*}mergeCell")
     with sheet.package.zip.open(sheet.name) as stream:
-        for _, element in etree.iterparse(
-            stream, tag=("{*}c", "{*}row", "{*}mergeCell"), resolve_entities=False
-        ):
-            if name_of(element) == "mergeCell":
+        for _, element in etree.iterparse(stream, tag=tags, resolve_entities=False):
+            if name_of(element) == "c":
+                columns += 1
+                if child(element, "is", "r") is not None:
+                    place = coordinate_to_tuple(element.get("r")) if element.get("r") else (rows + 1, columns)
+                    extras.styled[place] = rich_text(CellRichText.from_tree(child(element, "is")))
+                if child(element, "f") is not None and not element.findtext("{*}v"):
+                    extras.has_unsaved_formulas = True
+            elif name_of(element) == "row":
+                rows = max(rows + 1, whole_number(element.get("r"), 0))
+                columns = 0
+            else:
                 extras.merged.append(element.get("ref"))
-            elif child(element, "f") is not None and not element.findtext("{*}v"):
-                extras.has_unsaved_formulas = True
+            if rows > MAX_ROWS or columns > MAX_COLUMNS:
+                raise UnreadableError("it has a sheet with more rows or columns than Excel allows")
             element.clear()
             while element.getprevious() is not None:
                 del element.getparent()[0]

@@ -35,7 +35,7 @@ class _Document:
         self._styles = Styles(document)
         self._lists = Lists(document, self._styles)
         self._notes: dict[tuple[str, str | None], int] = {}  # The number of each note, by kind and id.
-        self._fields: list[bool] = []  # For each field that is open, whether its result has begun.
+        self._shown = [True]  # Whether text is shown: outside all fields, and then in each that is open.
 
     def text(self) -> str:
         root = self._document.read()
@@ -153,7 +153,7 @@ class _Document:
             name = name_of(element)
             if name == "fldChar":
                 yield Run(self._field_mark(element))
-            elif is_hidden or not all(self._fields):
+            elif is_hidden or not self._shown[-1]:
                 continue
             elif name == "t":
                 yield Run(in_font(element.text or "", attribute(look("rFonts"), "ascii")), shift, is_struck)
@@ -167,9 +167,11 @@ class _Document:
         """Follow a field, whose code is not shown. A form's checkbox or menu has its value in this mark."""
         kind = attribute(mark, "fldCharType")
         if kind == "begin":
-            self._fields.append(False)
-        elif self._fields:
-            self._fields[-1:] = [True] if kind == "separate" else []
+            self._shown.append(False)
+        elif len(self._shown) > 1:
+            self._shown.pop()
+            if kind == "separate":  # Its result begins.
+                self._shown.append(self._shown[-1])
         box = child(mark, "ffData", "checkBox")
         if box is not None:
             ticked = child(box, "checked")

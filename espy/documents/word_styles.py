@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from espy.documents.numerals import numeral, whole_number
 from espy.documents.package import Element, Part, attribute, child, value_at
@@ -27,6 +28,7 @@ def _definitions(document: Part, kind: str, tag: str, key: str) -> dict[str | No
 class Styles:
     def __init__(self, document: Part) -> None:
         self._styles = _definitions(document, "styles", "{*}style", "styleId")
+        self._inherited = cache(self._find_inherited)
 
     def chain(self, id: str | None) -> Iterator[Element]:
         """A style, and those that it is based on."""
@@ -38,8 +40,11 @@ class Styles:
 
     def look_up(self, own: Element | None, style: str | None, group: str, *path: str) -> Element | None:
         """A property from `own`, or else from the `group` of properties in the style."""
-        sources = (own, *(child(each, group) for each in self.chain(style)))
-        return next((found for source in sources if (found := child(source, *path)) is not None), None)
+        found = child(own, *path)
+        return self._inherited(style, group, *path) if found is None else found
+
+    def _find_inherited(self, style: str | None, *path: str) -> Element | None:
+        return next((found for each in self.chain(style) if (found := child(each, *path)) is not None), None)
 
     def heading_level(self, properties: Element | None) -> int | None:
         style = value_at(properties, "pStyle")
@@ -64,6 +69,9 @@ class Lists:
         # Lists with one design count on from each other, unless one says where it starts.
         self._counts: dict[str | None, dict[int, int]] = {}
         self._begun: set[tuple[str, int]] = set()
+        self._definition = cache(self._find_definition)
+        self._design_of = cache(self._find_design)
+        self._start_override = cache(self._find_start_override)
 
     def label(self, properties: Element | None) -> tuple[int, str] | None:
         """The level of a paragraph in its list, and the number or bullet before it."""
@@ -113,14 +121,14 @@ class Lists:
             self._start_override(id, level) or value_at(self._definition(id, level), "start"), 0
         )
 
-    def _start_override(self, id: str, level: int) -> str | None:
+    def _find_start_override(self, id: str, level: int) -> str | None:
         return value_at(_at_level(self._lists[id], "lvlOverride", level), "startOverride")
 
-    def _definition(self, id: str, level: int) -> Element | None:
+    def _find_definition(self, id: str, level: int) -> Element | None:
         own = child(_at_level(self._lists[id], "lvlOverride", level), "lvl")
         return own if own is not None else _at_level(self._designs.get(self._design_of(id)), "lvl", level)
 
-    def _design_of(self, id: str) -> str | None:
+    def _find_design(self, id: str) -> str | None:
         """A design may only point to a style, whose list has the real one."""
         design = value_at(self._lists[id], "abstractNumId")
         style = value_at(self._designs.get(design), "numStyleLink")

@@ -20,6 +20,10 @@ def write_pdf(path, pages, bookmarks=()):
     for number, (title, page) in enumerate(bookmarks, 1):
         child = f"/First {len(objects) + 2} 0 R" if number < len(bookmarks) else ""
         objects.append(f"<</Title({title})/Dest[{3 + 2 * page} 0 R/Fit]{child}>>")
+    return _write_objects(path, objects)
+
+
+def _write_objects(path, objects):
     with open(path, "wb") as file:
         file.write(b"%PDF-1.4\n")
         offsets = []
@@ -82,3 +86,45 @@ def write_sheet(path, rows, formats=None):
     workbook.create_sheet("Empty")
     workbook.save(path)
     return path
+
+
+def write_word_body(path, body, numbering=None):
+    """`body` and `numbering` are Word's XML, with the prefixes w and m."""
+    import docx
+
+    names = docx.oxml.ns.nsdecls("w", "m")
+    document = docx.Document()
+    document.element.body[:] = list(docx.oxml.parse_xml(f"<w:body {names}>{body}</w:body>"))
+    if numbering:
+        lists = docx.oxml.parse_xml(f"<w:numbering {names}>{numbering}</w:numbering>")
+        document.part.numbering_part.element[:] = list(lists)
+    document.save(path)
+    return path
+
+
+def write_drawn_pdf(path, *drawings, fields=(), unicode=""):
+    """A page for each of `drawings`, in PDF's own operators, with the font /F and the picture /Scan.
+
+    `fields` are the form's dictionaries, on the first page. `unicode` maps the font's codes to characters.
+    """
+
+    def stream(data, head=""):
+        return f"<<{head}/Length {len(data)}>>stream\n{data}\nendstream"
+
+    widgets = " ".join(f"{6 + n} 0 R" for n in range(len(fields)))
+    first_page = 6 + len(fields)
+    kids = " ".join(f"{first_page + 2 * n} 0 R" for n in range(len(drawings)))
+    objects = [
+        f"<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[{widgets}]>>>>",
+        f"<</Type/Pages/Kids[{kids}]/Count {len(drawings)}>>",
+        f"<</Type/Font/Subtype/Type1/BaseFont/Helvetica{'/ToUnicode 4 0 R' if unicode else ''}>>",
+        stream(f"1 begincodespacerange <00> <FF> endcodespacerange {unicode}"),
+        stream("x", "/Subtype/Image/Width 1/Height 1/ColorSpace/DeviceGray/BitsPerComponent 8"),
+        *(f"<</Type/Annot/Subtype/Widget{field}>>" for field in fields),
+    ]
+    for drawing in drawings:
+        resources = "/Resources<</Font<</F 3 0 R>>/XObject<</Scan 5 0 R>>>>"
+        page = f"/Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]{resources}/Annots[{widgets}]"
+        objects += [f"<<{page}/Contents {len(objects) + 2} 0 R>>", stream(drawing)]
+        widgets = ""
+    return _write_objects(path, objects)
