@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import ctypes
 import json
+import re
 import signal
 import sys
 import unicodedata
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
 
 import pypdfium2  # type: ignore[import-untyped]
 from pypdfium2 import raw
@@ -22,21 +25,28 @@ MAX_MEMORY = 900 * 2**20
 MAX_SECONDS = 60  # Of CPU time, for one page.
 
 _PAGES_AT_ONCE = 100  # PDFium keeps all that it has parsed until the file is closed.
-_SPLIT_WORD = ("\x02", "\ufffe")  # PDFium joins a word that was split at a line's end, and leaves this mark.
-_ALEFS = "\u0627\u0622\u0623\u0625"
-_LAM = "\u0644"
+_SPLIT_WORD = dict.fromkeys([0x02, 0xFFFE])  # PDFium leaves these where it joins a word that was hyphenated.
+_ALEF_LAM = re.compile("[\u0627\u0622\u0623\u0625]\u0644")
+# The same function, with addresses as plain numbers, which can be compared.
+_TEXT_OBJECT_AT: Any = ctypes.cast(
+    raw.FPDFText_GetTextObject, ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+)
 _LEAST_PICTURE = 0.05  # The share of a page below which a picture is taken for a logo or a bullet.
 _NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _PASSWORD_FIELD = 1 << 13
 
 
-class Character(NamedTuple):
-    """`box` is its left, bottom, right and top. `size` is its font's, as it is drawn."""
+Box: TypeAlias = tuple[float, float, float, float]
+"""Left, bottom, right and top."""
+
+
+class Span(NamedTuple):
+    """Text in one font, on one line. `size` is its font's, as it is drawn."""
 
     text: str
-    box: tuple[float, float, float, float]
-    baseline: float
-    size: float
+    box: Box = (0, 0, 0, 0)
+    baseline: float = 0
+    size: float = 0
 
 
 def main() -> None:
@@ -93,14 +103,14 @@ def _bookmarks_of(document: Any) -> Iterator[tuple[int, str, int]]:
 
 def _runs_of(page: Any, document: Any) -> list[tuple[str, int]]:
     """The page's text in runs, each with 1 if it is raised, -1 if it is lowered, and otherwise 0."""
-    with closing(page.get_textpage()) as layer:
-        characters = list(_characters_of(layer, page.get_bbox()))
-    _mend_lam_alef(characters)
-    texts = [each.text for each in characters]
-    shifts = _shifts_of(characters, texts)
+    entries = list(_entries_of(page, document))
+    with closing(page.get_textpage()) as layer:  # An entry may stand in the middle of a span.
+        spans = list(_spans_of(layer, page.get_bbox(), by_character=bool(entries)))
+    texts = [each.text for each in spans]
+    shifts = _shifts_of(spans, texts)
     after: dict[int, list[str]] = {}
-    for value, name, box in _entries_of(page, document):
-        place = _label_before(box, characters)
+    for value, name, box in entries:
+        place = _label_before(box, spans)
         entry = f" {value} " if place is not None else f"\n{name}: {value}" if name else f"\n{value}"
         after.setdefault(len(texts) if place is None else place, []).append(entry)
     runs: list[tuple[list[str], int]] = []
@@ -114,64 +124,79 @@ def _runs_of(page: Any, document: Any) -> list[tuple[str, int]]:
     return [(data.decode("utf-16", "replace"), shift) for data, shift in halves]
 
 
-def _characters_of(layer: Any, page: tuple[float, float, float, float]) -> Iterator[Character]:
-    """The characters that lie on the page, with the spaces and line breaks that PDFium has put between."""
-    rectangle = raw.FS_RECTF()
-    matrix = raw.FS_MATRIX()
-    x = ctypes.c_double()
-    y = ctypes.c_double()
-    handle = layer.raw
-    for index in range(layer.count_chars()):
-        text = chr(raw.FPDFText_GetUnicode(handle, index) or 0xFFFD)
-        if text.isspace():
-            yield Character(text, (0, 0, 0, 0), 0, 0)
-        elif text not in _SPLIT_WORD:
-            raw.FPDFText_GetLooseCharBox(handle, index, rectangle)
-            raw.FPDFText_GetCharOrigin(handle, index, x, y)
-            raw.FPDFText_GetMatrix(handle, index, matrix)
-            box = (rectangle.left, rectangle.bottom, rectangle.right, rectangle.top)
-            is_level = abs(matrix.b) < abs(matrix.a) / 100
-            size = abs(raw.FPDFText_GetFontSize(handle, index) * matrix.d) if is_level else 0
-            if box[2] >= page[0] and box[0] <= page[2] and box[3] >= page[1] and box[1] <= page[3]:
-                yield Character(text, box, y.value, size)
+def _spans_of(layer: Any, page: Box, *, by_character: bool) -> Iterator[Span]:
+    """The text that lies on the page, with the spaces and line breaks that PDFium has put between."""
+    places = range(layer.count_chars())
+    letters = "".join([chr(raw.FPDFText_GetUnicode(layer.raw, place) or 0xFFFD) for place in places])
+    letters = _ALEF_LAM.sub(lambda pair: _in_reading_order(pair, layer), letters)
+    owner_of = partial(_TEXT_OBJECT_AT, ctypes.addressof(layer.raw.contents))
+    end = 0
+    for _, group in groupby(places, None if by_character else owner_of):
+        start, end = end, end + len(list(group))
+        text = letters[start:end]
+        if not text.strip():
+            yield Span(text)
+            continue
+        first = end - len(text.lstrip())
+        last = start + len(text.rstrip()) - 1
+        span = _measured(layer, first, last, letters[first : last + 1].translate(_SPLIT_WORD))
+        left, bottom, right, top = span.box
+        if right >= page[0] and left <= page[2] and top >= page[1] and bottom <= page[3]:
+            spans = (Span(letters[start:first]), span, Span(letters[last + 1 : end]))
+            yield from (each for each in spans if each.text)
 
 
-def _mend_lam_alef(characters: list[Character]) -> None:
+def _in_reading_order(pair: re.Match[str], layer: Any) -> str:
     """Lam and alef are one glyph. PDFium turns a line round letter by letter, and so swaps the two."""
-    for place in range(len(characters) - 1):
-        first, second = characters[place : place + 2]
-        if first.text in _ALEFS and second.text == _LAM and first.box == second.box:
-            characters[place : place + 2] = [second, first]
+    is_one_glyph = _box_of(layer, pair.start()) == _box_of(layer, pair.start() + 1)
+    return pair[0][::-1] if is_one_glyph else pair[0]
 
 
-def _shifts_of(characters: list[Character], texts: list[str]) -> list[int]:
-    """Find the small characters that stand just after another, above or below its line.
+def _measured(layer: Any, first: int, last: int, text: str) -> Span:
+    matrix = raw.FS_MATRIX()
+    raw.FPDFText_GetMatrix(layer.raw, first, matrix)
+    is_level = abs(matrix.b) < abs(matrix.a) / 100
+    size = abs(raw.FPDFText_GetFontSize(layer.raw, first) * matrix.d) if is_level else 0
+    baseline = ctypes.c_double()
+    raw.FPDFText_GetCharOrigin(layer.raw, first, ctypes.c_double(), baseline)
+    lefts, bottoms, rights, tops = zip(_box_of(layer, first), _box_of(layer, last), strict=True)
+    return Span(text, (min(lefts), min(bottoms), max(rights), max(tops)), baseline.value, size)
+
+
+def _box_of(layer: Any, place: int) -> Box:
+    box = raw.FS_RECTF()
+    raw.FPDFText_GetLooseCharBox(layer.raw, place, box)
+    return box.left, box.bottom, box.right, box.top
+
+
+def _shifts_of(spans: list[Span], texts: list[str]) -> list[int]:
+    """Find the small spans that stand just after another, above or below its line.
 
     A line break that PDFium has put before or after one is taken out of `texts`.
     """
-    shifts = [0] * len(characters)
-    base = None  # The latest character that is on its line.
+    shifts = [0] * len(spans)
+    base = None  # The latest span that is on its line.
     last = -1
-    for place, character in enumerate(characters):
-        if character.text.isspace():
+    for place, span in enumerate(spans):
+        if span.text.isspace():
             continue
-        if base is not None and base.size and character.size:
-            is_beside = abs(character.box[0] - characters[last].box[2]) < 0.2 * base.size
-            is_small = character.size < 0.9 * base.size and not _is_accent(character)
-            rise = (character.baseline - base.baseline) / base.size
+        if base is not None and base.size and span.size:
+            is_beside = abs(span.box[0] - spans[last].box[2]) < 0.2 * base.size
+            is_small = span.size < 0.9 * base.size and not _is_accent(span)
+            rise = (span.baseline - base.baseline) / base.size
             if is_small and is_beside and (0.15 < rise < 0.7 or -0.4 < rise < -0.08):
                 shifts[place] = 1 if rise > 0 else -1
             is_back_on_line = shifts[last] and abs(rise) < 0.08
             if place > last + 1 and (shifts[place] or is_back_on_line):
                 texts[last + 1 : place] = ["" if is_beside else " "] + [""] * (place - last - 2)
         if not shifts[place]:
-            base = character
+            base = span
         last = place
     return shifts
 
 
-def _is_accent(character: Character) -> bool:
-    return unicodedata.category(character.text) in ("Mn", "Sk")
+def _is_accent(span: Span) -> bool:
+    return all(unicodedata.category(each) in ("Mn", "Sk") for each in span.text)
 
 
 def _entries_of(page: Any, document: Any) -> Iterator[tuple[str, str, Any]]:
@@ -217,15 +242,13 @@ def _string(getter: Any, *arguments: Any) -> str:
     return buffer.raw[:-2].decode("utf-16-le", "replace")
 
 
-def _label_before(box: Any, characters: list[Character]) -> int | None:
-    """The place of the character after which a field stands in its line, if any text is on that line."""
+def _label_before(box: Any, spans: list[Span]) -> int | None:
+    """The place of the span after which a field stands in its line, if any text is on that line."""
     bottom, top = sorted((box.bottom, box.top))
-    beside = [
-        place for place, each in enumerate(characters) if each.size and bottom - 2 <= each.baseline <= top
-    ]
-    before = [place for place in beside if characters[place].box[2] <= box.left + 2]
+    beside = [place for place, each in enumerate(spans) if each.size and bottom - 2 <= each.baseline <= top]
+    before = [place for place in beside if spans[place].box[2] <= box.left + 2]
     if before:
-        return max(before, key=lambda place: characters[place].box[2])
+        return max(before, key=lambda place: spans[place].box[2])
     return beside[0] - 1 if beside and beside[0] else None
 
 
