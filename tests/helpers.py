@@ -1,6 +1,7 @@
 """Small pieces that the engine's tests share."""
 
 import json
+import subprocess
 
 import anyio
 
@@ -33,3 +34,8 @@ def edited(**args):
 
 def texts(agent):
     return [message.text for message in agent.messages]
+
+
+def bytes_in(folder):
+    """All the files of a folder. Another process reads them, since closing a file drops SQLite's locks."""
+    return subprocess.run(["cat", *folder.iterdir()], capture_output=True, check=True).stdout

@@ -1,6 +1,8 @@
 """What a forked process, a closed event loop and Ctrl-C leave behind."""
 
 import asyncio
+import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -8,12 +10,14 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import anyio
 import pytest
 
-from espy import Agent, Budget, StorageError, ToolCall, journal, stream_completion
+from espy import Agent, Budget, BudgetError, StorageError, ToolCall, journal, stream_completion
 from espy.testing import ScriptedModel
+from tests.helpers import echoing
 
 
 def in_child(work):
@@ -177,3 +181,38 @@ def test_ctrl_c_on_trio_leaves_nothing_held_at_whichever_line_it_lands():
     result = subprocess.run([sys.executable, "-c", CTRL_C_AT_EACH_LINE], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) > 100
+
+
+def test_a_budget_that_limits_spending_is_refused_in_another_process():
+    agent = echoing(budget=Budget(requests=3))
+    unlimited = echoing(budget=Budget(concurrency=1))
+    refusal = in_child(lambda: agent.ask_sync("Hi"))
+    assert isinstance(refusal, BudgetError) and "Conversations.budget()" in str(refusal)
+    assert in_child(lambda: echoing(budget=Budget(requests=3)).ask_sync("Hi")) == "re Hi"
+    assert in_child(lambda: unlimited.ask_sync("Hi")) == "re Hi"
+
+
+def test_a_deep_copy_of_an_agent_spends_from_the_same_budget():
+    agent = echoing(budget=Budget(requests=1))
+    copy.deepcopy(agent).ask_sync("Hi")
+    with pytest.raises(BudgetError):
+        agent.ask_sync("Hi")
+
+
+def test_each_process_has_a_trace_of_its_own_though_the_agent_was_made_before(tmp_path, monkeypatch):
+    monkeypatch.setenv("ESPY_TRACE", str(tmp_path / "{pid}.jsonl"))
+    agent = echoing()
+    pid = in_child(lambda: agent.ask_sync("In the child.") and os.getpid())
+    assert "In the child." in (tmp_path / f"{pid}.jsonl").read_text()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_event_loop_that_was_never_closed_is_not_kept_alive(server):
+    server.reply("ok")
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(Agent(None, server.model()).ask("Hi"))
+    held = weakref.ref(loop)
+    del loop
+    for _ in range(3):  # Finalizers hold it through the first collection.
+        gc.collect()
+    assert held() is None

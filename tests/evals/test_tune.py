@@ -11,6 +11,7 @@ from espy import Agent, Budget, Price, StorageError
 from espy.evals import Recipe, exact, judge, number, tune
 from espy.evals.tuning import instructions
 from tests.evals.helpers import LABEL_OF, Model, copying, guessing, label_of, labelled, sums
+from tests.helpers import scripted
 
 SAMPLE = Path(__file__).parents[1] / "samples/tune-v1.jsonl"
 asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -274,3 +275,16 @@ async def test_labels_that_differ_only_in_case_are_one_label(run):
     ]
     tuned = await run(Model(copying), items, budget=Budget(requests=60))
     assert {recipe.labels for recipe in tuned.trials} == {(), tuple(sorted(set(LABEL_OF.values())))}
+
+
+async def test_it_refuses_a_tool_with_side_effects_before_any_call(tmp_path):
+    def mail(to: str) -> str:
+        """Send a mail."""
+        return "sent"
+
+    agent = scripted(tools=[mail])
+    with pytest.raises(ValueError, match="mail may have side effects"):
+        await tune(
+            agent, labelled(90), exact("label"), prompt="text", output=tmp_path, budget=Budget(requests=9)
+        )
+    assert not agent.model.requests

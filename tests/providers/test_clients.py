@@ -89,3 +89,10 @@ async def test_the_models_timeout_replaces_that_of_a_borrowed_client(server):
             await CompletionModel("openai:test", client=client, timeout=0.1).complete(HI)
         assert isinstance(caught.value.__cause__, openai.APITimeoutError)
         assert client.timeout == 600
+
+
+def test_your_own_client_answers_every_ask_sync(server):
+    server.respond = lambda request: "ok"
+    client = openai.AsyncOpenAI(base_url=server.url, api_key=KEY)
+    agent = Agent(None, CompletionModel("openai-chat:test", client=client, max_retries=0))
+    assert [agent.ask_sync(prompt) for prompt in "abc"] == ["ok"] * 3

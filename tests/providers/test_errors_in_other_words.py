@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from espy import Agent, ContextOverflowError, ProviderError, RateLimitError, ToolCall
+from espy import Agent, AuthError, ContextOverflowError, ProviderError, RateLimitError, ToolCall
 from espy.batch import run_batch
 from espy.testing import ScriptedModel
 from tests.loopback import KEY
-from tests.providers.driving import HI, add, agent_on, results
+from tests.providers.driving import HI, add, agent_on, ping, results
 
 
 async def failure_of(model):
@@ -113,3 +113,35 @@ def test_json_inside_a_string_is_unpacked_only_where_text_is_not_allowed():
     agent.ask_sync("Plan.")
     assert seen == [([1, 2], {"a": [3]}, "[4]", "[5]")]
     assert "days: Input should be a valid array" in results(agent)[1]
+
+
+@pytest.mark.parametrize(
+    "words", ["Your project has exceeded its monthly spending cap.", "Your prepayment credits are depleted."]
+)
+async def test_geminis_spending_cap_is_not_retried(server, words):
+    server.error(429, words, code=429)
+    with pytest.raises(ProviderError) as raised:
+        await agent_on(server, "gemini", max_retries=2).ask("Hi")
+    assert (raised.value.code, len(server.requests)) == ("insufficient_quota", 1)
+
+
+async def test_xais_400_for_a_wrong_key_is_an_auth_error(server):
+    server.json({"error": "Incorrect API key provided: ab***cd."}, status=400)
+    with pytest.raises(AuthError):
+        await agent_on(server, "xai").ask("Hi")
+
+
+@pytest.mark.filterwarnings("ignore:.*presence_penalty")
+async def test_xai_names_a_refused_param_in_camel_case(server):
+    server.json({"error": "Model test does not support parameter presencePenalty."}, status=400)
+    server.reply("ok")
+    assert await agent_on(server, "xai", presence_penalty=1).ask("Hi") == "ok"
+    assert "presence_penalty" not in server.requests[1].body
+
+
+async def test_openrouters_404_for_a_forced_tool_is_worked_round(server):
+    server.error(404, "No endpoints found that support the provided 'tool_choice' value.", code=404)
+    server.reply(tool_calls=[("ping", {})])
+    reply = await agent_on(server, "openrouter", tools=[ping]).complete(tools=[ping], tool_choice="ping")
+    assert reply.tool_calls[0].name == "ping"
+    assert server.requests[1].body.get("tool_choice") in (None, "auto")

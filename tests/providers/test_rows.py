@@ -8,7 +8,18 @@ from pathlib import Path
 import attrs
 import pytest
 
-from espy import Agent, AuthError, CompletionModel, File, Message, Price, Request, Usage, default_model
+from espy import (
+    Agent,
+    AuthError,
+    CompletionModel,
+    EmbeddingModel,
+    File,
+    Message,
+    Price,
+    Request,
+    Usage,
+    default_model,
+)
 from espy.providers.catalog import PROVIDERS
 from tests.loopback import KEY, Reply
 from tests.providers.driving import HI, add, agent_on
@@ -165,3 +176,10 @@ def test_the_table_in_the_docs_says_what_the_rows_do():
             "logprobs" in row.wire().params and "logprobs" not in quirks.lacks,
             row.has_embeddings,
         ]
+
+
+async def test_mistral_is_told_an_embeddings_size_in_its_own_word(server):
+    server.validate = False  # It is not in OpenAI's spec.
+    await EmbeddingModel("mistral:test", base_url=server.url, dimensions=64).embed(["a"])
+    assert server.requests[0].body["output_dimension"] == 64
+    assert "dimensions" not in server.requests[0].body

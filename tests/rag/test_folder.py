@@ -128,3 +128,46 @@ async def test_a_wrong_folder_is_reported_and_prunes_nothing(notes):
     with pytest.warns(UserWarning, match="no .html file"):
         await index.add_folder(notes, suffixes=".html", prune=True)
     assert len(await index.sources()) == 2
+
+
+def tenants_folder(tmp_path, tenant):
+    folder = tmp_path / tenant / "docs"
+    folder.mkdir(parents=True)
+    (folder / "plan.md").write_text(f"The plan of {tenant}.")
+    return folder
+
+
+async def test_another_folders_sources_are_never_replaced_unasked(tmp_path):
+    index = Index(tmp_path / "index.db")
+    await index.add_folder(tenants_folder(tmp_path, "acme"), metadata={"tenant": "acme"})
+    second = tenants_folder(tmp_path, "bolt")
+    with pytest.raises(ValueError, match=r"docs/plan.md from another folder.*prefix=.*replace=True"):
+        await index.add_folder(second, metadata={"tenant": "bolt"})
+    assert [each.text for each in await index.search("plan")] == ["The plan of acme."]
+    await index.add_folder(second, metadata={"tenant": "bolt"}, replace=True)
+    assert [each.text for each in await index.search("plan")] == ["The plan of bolt."]
+
+
+async def test_pruning_leaves_another_folders_sources(tmp_path):
+    index = Index(":memory:")
+    await index.add_folder(tenants_folder(tmp_path, "acme"))
+    second = tenants_folder(tmp_path, "bolt")
+    (second / "plan.md").rename(second / "other.md")
+    await index.add_folder(second, prune=True)
+    assert await index.sources() == ["docs/other.md", "docs/plan.md"]
+
+
+async def test_a_folder_that_has_moved_is_still_the_same_one(tmp_path):
+    index = Index(tmp_path / "index.db")
+    await index.add_folder(tenants_folder(tmp_path, "acme"))
+    (tmp_path / "acme").rename(tmp_path / "moved")
+    (tmp_path / "moved/docs/plan.md").write_text("The new plan.")
+    assert await index.add_folder(tmp_path / "moved/docs") == ["docs/plan.md"]
+
+
+async def test_every_kind_is_read_by_default_and_one_that_cannot_be_is_named(tmp_path):
+    pytest.importorskip("lxml", reason="needs the docs extra")
+    (tmp_path / "page.html").write_text("<p>A page.")
+    (tmp_path / "old.doc").write_text("An old file.")
+    with pytest.warns(UserWarning, match=r"Skipped old.doc: .*Save it as"):
+        assert await Index(":memory:").add_folder(tmp_path, prefix="") == ["page.html"]

@@ -1,3 +1,4 @@
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from espy import StorageError
 from espy.rag import Index
+from tests.helpers import bytes_in
 from tests.rag.embedders import Bag
 
 ROOT = Path(__file__).parents[2]
@@ -139,3 +141,45 @@ async def test_a_version_2_index_opens(tmp_path):
     assert (found.text, found.source, found.page) == ("# Pets\n\nThe cat sleeps.", "pets.pdf", 2)
     assert (found.heading, found.metadata) == (("Pets",), {"tenant": "acme", "groups": ["staff", "owners"]})
     assert await index.sources() == ["dogs.md", "pets.pdf"]
+
+
+async def test_a_version_2_index_is_migrated_by_its_first_change(tmp_path):
+    path = shutil.copy(ROOT / "tests/samples/index-v2.db", tmp_path)
+    index = Index(path, Bag())
+    await index.add("The bird sings.", source="birds.md")
+    assert run_sql(path, "PRAGMA user_version") == [(3,)]
+    [found] = await index.search("kitten", where={"groups": "staff"})
+    assert (found.source, found.page) == ("pets.pdf", 2)
+
+
+async def test_a_version_3_index_opens_and_knows_its_sources_folder(tmp_path):
+    index = Index(shutil.copy(ROOT / "tests/samples/index-v3.db", tmp_path), Bag())
+    [found] = await index.search("kitten", where={"tenant": "acme"})
+    assert (found.text, found.source) == ("The cat sleeps.", "docs/cats.md")
+    (tmp_path / "other/docs").mkdir(parents=True)
+    (tmp_path / "other/docs/cats.md").write_text("Another cat.")
+    with pytest.raises(ValueError, match="from another folder"):
+        await index.add_folder(tmp_path / "other/docs")
+
+
+async def test_a_removed_documents_words_are_in_none_of_sqlites_files(tmp_path):
+    rng = random.Random(0)
+    words = [f"{letter * 3}secret" for letter in "abcdefghijkl"]  # FTS5 leaves out a shared start.
+    index = Index(tmp_path / "index.db", Bag())
+    for number, word in enumerate(words):
+        await index.add(f"Plain {word}. " * rng.choice([1, 40, 900]), source=str(number))
+    for number in rng.sample(range(len(words)), len(words)):
+        assert words[number].encode() in bytes_in(tmp_path)
+        assert await index.remove(str(number))
+        assert words[number].encode() not in bytes_in(tmp_path)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_thousands_of_removals_leave_the_index_whole(anyio_backend):
+    index = Index(":memory:")
+    await index.add("The cat sleeps.", source="cats.md")
+    for number in range(2500):
+        await index.add(f"Note {number}.", source="note")
+        await index.remove("note")
+    assert [each.source for each in await index.search("cat note")] == ["cats.md"]

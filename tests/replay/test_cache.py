@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import anyio
+import openai
 import pytest
 
 from espy import (
@@ -230,3 +231,39 @@ async def test_a_version_1_cache_is_hit(path):
             "one",
             "two",
         ]
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda server, tenant: server.model(headers={"x-tenant": tenant}),
+        lambda server, tenant: server.model(base_url=f"{server.url}?tenant={tenant}"),
+        lambda server, tenant: server.model(api_key=f"key-of-{tenant}"),
+        lambda server, tenant: CompletionModel(
+            "openai-chat:test",
+            client=openai.AsyncOpenAI(
+                base_url=server.url, api_key=KEY, default_headers={"x-tenant": tenant, "connection": "close"}
+            ),
+        ),
+    ],
+    ids=["a header", "the query", "a gateway's key", "a client's header"],
+)
+async def test_models_that_a_server_can_tell_apart_share_no_reply(server, path, route):
+    server.respond = lambda request: f"Reply {len(server.requests)}"
+    answers = []
+    for tenant in ("tenant-acme", "tenant-bolt", "tenant-acme"):
+        with cache(path):
+            answers.append(await Agent(None, route(server, tenant)).ask("Whose?"))
+    assert answers == ["Reply 1", "Reply 2", "Reply 1"]
+    assert b"tenant-acme" not in path.read_bytes()
+
+
+async def test_a_retry_of_a_failed_item_asks_afresh_and_the_cache_keeps_the_new_reply(path, tmp_path):
+    async def count(agent, item):
+        return int(await agent.ask(item))
+
+    agent = Agent(None, ScriptedModel(["many", "7"]))
+    for name, retry, failed in [("a", False, 1), ("a", True, 0), ("b", False, 0)]:
+        with cache(path):
+            summary = await run_batch(count, ["How many?"], tmp_path / name, agent=agent, retry_failed=retry)
+        assert summary.failed == failed

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -744,3 +745,24 @@ async def test_a_version_2_journal_replays_and_knows_its_side_effects(path):
     with journal(path):
         await Agent("Changed.", ScriptedModel([PAY, "Paid."]), tools=[paying(paid)]).ask("Pay ann")
     assert paid == []
+
+
+def test_an_agent_made_in_the_block_is_journalled_in_a_thread_pool(tmp_path):
+    paid = []
+
+    def pay(to: str) -> str:
+        """Pay."""
+        paid.append(to)
+        return "paid"
+
+    def reply(said):
+        return "done" if said[-1].role == "tool" else ToolCall("1", "pay", {"to": said[-1].text})
+
+    for _ in range(2):
+        with journal(tmp_path / "journal"), ThreadPoolExecutor(2) as pool:
+            agent = Agent(None, ScriptedModel(reply), tools=[pay])
+            answers = pool.map(lambda name, agent=agent: agent.fork().ask_sync(name), ["Ada", "Bo", "Cy"])
+            assert list(answers) == ["done"] * 3
+    assert sorted(paid) == ["Ada", "Bo", "Cy"]
+    agent.ask_sync("Ada")  # The block has ended.
+    assert len(paid) == 4

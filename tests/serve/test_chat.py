@@ -2,6 +2,7 @@
 
 import base64
 import json
+from functools import partial
 
 import anyio
 import openai
@@ -26,6 +27,7 @@ from espy import (
     ToolContext,
     ToolStart,
     Usage,
+    run_together,
     tool,
 )
 from espy.flows import SelfConsistency
@@ -33,6 +35,7 @@ from espy.rag import Retrieve
 from espy.serve import create_app
 from espy.testing import ScriptedModel
 from tests.cli.driving import PNG
+from tests.flows.helpers import Gate
 from tests.helpers import echoing, scripted
 from tests.loopback import KEY, RESET, WIRES
 from tests.providers.rules import violations
@@ -457,3 +460,51 @@ async def test_replies_fit_openais_published_spec(shared):
     assert violations("ListModelsResponse", (await http(app).get("/v1/models")).json()) == []
     for failed in (await post(app), await post(app, model="x"), await http(app).get("/v1/embeddings")):
         assert violations("ErrorResponse", failed.json()) == []
+
+
+async def test_what_one_request_writes_to_its_data_is_seen_by_no_other():
+    both_prepared = Gate(2)
+
+    async def prepare(request, agent):
+        agent.data["tenant"] = request.headers["x-tenant"]
+        await both_prepared.wait()
+
+    def whose(context: ToolContext) -> str:
+        """Say whose documents these are."""
+        return context.data["tenant"]
+
+    model = ScriptedModel(lambda said: said[-1].text if said[-1].role == "tool" else ToolCall("1", "whose"))
+    agent = Agent(None, model, tools=[whose], data={})
+    app = create_app(agent, prepare=prepare)
+    answers = {}
+
+    async def call(name):
+        answers[name] = text_of(await post(app, headers={"x-tenant": name}))
+
+    await run_together([partial(call, "a"), partial(call, "b")])
+    assert (answers, agent.data) == ({"a": "a", "b": "b"}, {})
+
+
+async def test_a_files_data_may_be_bare_base64():
+    agent = scripted("ok")
+    file = {"filename": "a.txt", "file_data": base64.b64encode(b"On Friday.").decode()}
+    await post(create_app(agent), messages=[{"role": "user", "content": [{"type": "file", "file": file}]}])
+    assert agent.model.requests[0].messages[0].files[0].data == b"On Friday."
+
+
+async def test_allowed_tools_narrows_what_the_model_is_offered():
+    agent = scripted(ToolCall("1", "weather", {"city": "Oslo"}))
+    clock = {"type": "function", "function": {"name": "clock"}}
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    response = await post(create_app(agent), tools=[WEATHER, clock], tool_choice=choice)
+    assert response.json()["choices"][0]["finish_reason"] == "tool_calls"
+    assert [each.name for each in agent.model.requests[0].tools] == ["weather"]
+
+
+@whole_and_streamed
+async def test_a_cut_answer_has_the_protocols_own_mark(stream):
+    agent = scripted(Message("assistant", "The dose is 1", finish_reason="length"))
+    response = await post(create_app(agent), stream=stream)
+    assert text_of(response) == "The dose is 1"
+    assert '"finish_reason":"length"' in response.text.replace(" ", "")

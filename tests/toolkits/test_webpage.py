@@ -145,3 +145,16 @@ async def test_bad_urls_are_refused(network, url):
     with pytest.raises(ToolError, match=r"http or https URL|not found"):
         await reader()(url)
     assert network.requests == []
+
+
+async def test_a_latin_1_label_means_what_it_means_to_a_browser(web):
+    web.on("/a.txt", "5 €".encode("cp1252"), content_type="text/plain; charset=iso-8859-1")
+    assert await reader(allow_private=True)(f"{web.url}/a.txt") == "5 €"
+
+
+async def test_raised_text_does_not_join_a_number(web):
+    web.on(
+        "/a", PAGE.format(charset="utf-8").replace("Sundays", "10<sup>5</sup> days"), content_type="text/html"
+    )
+    text = await reader(allow_private=True)(f"{web.url}/a")
+    assert "days" in text and "105" not in text

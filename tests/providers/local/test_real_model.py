@@ -208,3 +208,10 @@ async def test_a_calls_arguments_stream():
     assert json.loads("".join(piece.text for piece in pieces)) == call.args
     assert len(pieces) > 1
     assert {piece.call_id for piece in pieces} == {call.id}
+
+
+async def test_the_end_of_a_long_text_counts_in_its_vector():
+    start = "The committee met again and discussed the agenda. " * 80
+    texts = [start + "Kittens purr. " * 200, start + "Bonds yield interest. " * 200, "Kittens purr."]
+    cats, bonds, query = await EmbeddingModel(f"local:{DEFAULT_EMBEDDING}").embed(texts)
+    assert math.dist(cats, query) < math.dist(bonds, query) - 0.1

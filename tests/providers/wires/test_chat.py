@@ -215,3 +215,8 @@ async def test_a_request_with_no_field_but_its_messages_is_valid_json(server):
     server.reply("hi")
     await agent_on(server, streamed=False, extra_body={"model": None}).ask("go")
     assert server.requests[0].body == {"messages": [{"role": "user", "content": "go"}]}
+
+
+async def test_content_that_comes_already_parsed_is_read_as_json(server):
+    server.json({"choices": [{"message": {"content": {"a": 1}}, "finish_reason": "stop"}]})
+    assert await agent_on(server, streamed=False).ask("Hi", output=dict[str, int]) == {"a": 1}

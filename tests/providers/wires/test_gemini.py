@@ -4,6 +4,7 @@ import base64
 import json
 from typing import Literal
 
+import attrs
 import openai
 import pydantic
 import pytest
@@ -22,6 +23,7 @@ from espy import (
     ProviderTool,
     RateLimitError,
     RefusalError,
+    Schema,
     ToolCall,
     ToolError,
 )
@@ -352,3 +354,22 @@ async def test_what_a_model_rejects_is_left_out_of_the_next_attempt(server):
         await agent_on(server, "gemini", logprobs=True).complete(tools=[add], output=int)
     assert server.requests[-1].body["generationConfig"] == {}
     assert "integer" in json.dumps(server.requests[-1].body["systemInstruction"])
+
+
+async def test_a_description_beside_a_reference_is_kept_and_a_name_starts_with_no_digit(server):
+    account = {"$ref": "#/$defs/Account", "description": "Where it is taken from."}
+    schema = {"type": "object", "properties": {"a": account}, "$defs": {"Account": {"type": "string"}}}
+    server.reply(tool_calls=[("_2fa", {"a": "x"})])
+    reply = await server.model("gemini").complete(attrs.evolve(HI, tools=(Schema("2fa", "", schema),)))
+    [declared] = server.requests[0].body["tools"][0]["functionDeclarations"]
+    assert (declared["name"], reply.tool_calls[0].name) == ("_2fa", "2fa")
+    assert declared["parametersJsonSchema"]["properties"]["a"] == {
+        "description": "Where it is taken from.",
+        "anyOf": [{"$ref": "#/$defs/Account"}],
+    }
+
+
+async def test_a_stop_with_no_parts_is_asked_again(server):
+    server.json({"candidates": [{"content": {"role": "model"}, "finishReason": "STOP"}]})
+    server.reply("ok")
+    assert await agent_on(server, "gemini", streamed=False, max_retries=1).ask("Hi") == "ok"

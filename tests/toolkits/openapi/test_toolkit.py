@@ -35,6 +35,14 @@ async def test_a_relative_server_is_on_the_specs_origin_and_a_file_asks_for_a_ba
         OpenAPIToolkit(tmp_path / "spec.json")
 
 
+async def test_a_downloaded_spec_does_not_choose_who_gets_the_headers(web, other):
+    web.on("/spec.json", SPEC | {"servers": [{"url": other.url}]})
+    with pytest.raises(ValueError, match=r"another origin.*base_url="):
+        OpenAPIToolkit(f"{web.url}/spec.json", headers=KEY)
+    await OpenAPIToolkit(f"{web.url}/spec.json", base_url=other.url, headers=KEY).operations[0].run({})
+    assert [each.headers["x-key"] for each in other.requests] == ["test-key"]
+
+
 async def test_an_operations_own_server_is_used_without_the_headers(web, other):
     paths = {"/uploads": {"post": {"servers": [{"url": f"{other.url}/up"}]}}}
     kit = OpenAPIToolkit(SPEC | {"servers": [{"url": web.url}], "paths": paths}, headers=KEY)
