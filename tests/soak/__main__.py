@@ -1,4 +1,4 @@
-"""`python -m tests.soak FIRST LAST` kills and resumes the scenario for those seeds.
+"""`python -m tests.soak FIRST LAST` kills, cancels and resumes the scenario for those seeds.
 
 It prints each of the README's promises that broke, and a count of what happened. Its status is 1
 if any broke.
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import anyio
 
-from tests.soak.scenario import ORDERS, SECRET, Life, Plan
+from tests.soak.scenario import CANCELLED, ORDERS, SECRET, Life, Plan
 
 EFFECTS = [f"ran {tool} {order}" for tool in ("charge", "ship", "refund") for order in ORDERS]
 
@@ -51,25 +51,25 @@ def in_child(work):
 
 
 def survive(seed, plan, folder, server_url):
-    """Run lives until one reaches its end. Returns how many were killed, and the last status."""
+    """Run lives until one reaches its end. Returns how the others ended, and the last status."""
     chance = random.Random(f"kills {seed}")
-    kills = 0
+    ends = Counter()
     while True:
-        fuse = chance.randint(1, 200 + 100 * kills) if kills < 4 else -1
+        fuse = chance.randint(1, 200 + 100 * ends.total()) if ends.total() < 6 else -1
         life = Life(plan, folder, random.Random(chance.random()), fuse, server_url)
         backend = chance.choice(["asyncio", "trio"])
         child = in_child(lambda life=life, backend=backend: anyio.run(life.live, backend=backend))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status != -signal.SIGKILL:
-            return kills, status
-        kills += 1
+        if status not in (-signal.SIGKILL, CANCELLED):
+            return ends, status
+        ends[f"cancels on {backend}" if status == CANCELLED else "kills"] += 1
 
 
-def broken_promises(plan, folder, kills, log):
+def broken_promises(plan, folder, interruptions, log):
     stored = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     yield from (f"the key is in {path.name}" for path, data in stored.items() if SECRET.encode() in data)
     yield from (f"{effect} {log[effect]} times" for effect in EFFECTS if log[effect] > 1)
-    yield from (line for line in log if line.startswith("overspent"))
+    yield from (line for line in log if line.startswith(("overspent", "locked", "leaked")))
     if not plan.changes or plan.driver == "batch":
         # A run that has changed pays for its new requests as well, and may stop.
         if log["answered"] > plan.requests:
@@ -80,9 +80,9 @@ def broken_promises(plan, folder, kills, log):
         if b"ReplayError" in stored.get(folder / "rows.jsonl", b""):
             yield "an item stopped with a ReplayError"
     if not (plan.failures or any(line.startswith(("exhausted", "stopped")) for line in log)):
-        # Only a call that was in flight at a kill may be missing, and each order has one at a time.
+        # Only a call that was interrupted may be missing, and each order has one in flight at a time.
         missing = [effect for effect in EFFECTS if not log[effect]]
-        if len(missing) > kills * len(ORDERS):
+        if len(missing) > interruptions * len(ORDERS):
             yield f"never {missing}"
 
 
@@ -99,14 +99,15 @@ def main(first, last):
             with tempfile.TemporaryDirectory() as name:
                 folder = Path(name)
                 (folder / "log").touch()
-                kills, status = survive(seed, plan, folder, f"http://127.0.0.1:{server.server_port}/v1")
+                ends, status = survive(seed, plan, folder, f"http://127.0.0.1:{server.server_port}/v1")
                 log = Counter((folder / "log").read_text().splitlines())
-                problems = [*broken_promises(plan, folder, kills, log)]
+                problems = [*broken_promises(plan, folder, ends.total(), log)]
             if status:
                 problems.append(f"it ended with status {status}")
             for problem in problems:
                 print(f"seed {seed}: {problem}\n  {plan}", flush=True)
-            totals.update(runs=1, kills=kills, effects=sum(log[effect] for effect in EFFECTS))
+            totals.update(ends, runs=1, effects=sum(log[effect] for effect in EFFECTS))
+            totals.update({line: count for line, count in log.items() if line.startswith("tenant")})
             totals.update(
                 exhausted=log["exhausted"],
                 stopped=sum(line.startswith("stopped") for line in log),

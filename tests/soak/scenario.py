@@ -1,4 +1,4 @@
-"""One life of a program that uses many features at once, and kills its own process at a chosen point.
+"""One life of a program that uses many features at once. At a chosen point it is killed or cancelled.
 
 A seed draws the features. The program handles orders: for each it charges, has a sub-agent ship, and refunds
 once that is approved. All that really happens goes to the file `log`. To add a feature, draw it in `Plan`
@@ -11,6 +11,7 @@ import random
 import re
 import signal
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import anyio
 import attrs
@@ -24,7 +25,10 @@ from espy.memory import Forget, Summarize, Window
 from espy.observe import Trace
 from espy.rag import Index, Retrieve
 from espy.testing import ScriptedModel
+from tests.soak.cancelling import run_until
+from tests.soak.tenants import Tenants, check_none_is_locked
 
+CANCELLED = 3  # The status of a life whose work was cancelled.
 SECRET = "sk-soak-0123456789abcdef"
 ORDERS = ["ash", "birch", "cedar", "damson"]
 HISTORY = [Message(role, "Earlier talk. " * 20) for role in ("user", "assistant") * 3]
@@ -44,6 +48,7 @@ class Plan:
     requests: int
     concurrency: int
     stored: bool
+    tenants: bool
 
     @classmethod
     def draw(cls, seed):
@@ -61,6 +66,7 @@ class Plan:
             requests=chance.choice([1000, 1000, 1000, chance.randint(5, 40)]),
             concurrency=chance.choice([1, 2, 8]),
             stored=chance.random() < 0.25,
+            tenants=chance.random() < 0.4,
         )
 
 
@@ -72,6 +78,7 @@ class Life:
         self.fuse = fuse
         self.server_url = server_url
         self.in_flight = 0
+        self.is_killed = chance.random() < 0.6  # Otherwise it is cancelled.
 
     def log(self, *words):
         with open(self.folder / "log", "a") as file:
@@ -83,8 +90,10 @@ class Life:
         if isinstance(event, ModelEnd) and event.error:
             (self.folder / "error.pickle").write_bytes(pickle.dumps(event.error.args))
         self.fuse -= 1
-        if self.fuse == 0:
+        if self.fuse == 0 and self.is_killed:
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.fuse == 0:
+            self.cancel.set()
 
     async def dawdle(self):
         self.tick()
@@ -186,7 +195,7 @@ class Life:
 
     async def drive_stored(self, agent):
         """With no journal, only its conversation says how far an order has come."""
-        store = Conversations(self.folder / "chats.db")
+        store = self.store
         agent.budget = store.budget("all", requests=self.plan.requests, concurrency=self.plan.concurrency)
 
         async def attempt(fork, order):
@@ -235,21 +244,34 @@ class Life:
         with espy.journal(self.folder / "journal.jsonl"):
             await fan_out(agent, action, items)
 
+    async def drive_to_the_end(self, agent):
+        try:
+            await self.drive(agent)
+        except BudgetError:
+            self.log("exhausted")
+        except espy.ReplayError as error:
+            self.log("stopped", error)
+
     async def live(self):
         self.budget = Budget(requests=self.plan.requests, concurrency=self.plan.concurrency)
+        self.store = Conversations(self.folder / "chats.db") if self.plan.stored else None
+        self.cancel = anyio.Event()
         with ExitStack() as stack:
             agent = await self.agent(stack)
             if self.plan.cache:
                 stack.enter_context(espy.cache(self.folder / "cache.db"))
-            try:
-                await self.drive(agent)
-            except BudgetError:
-                self.log("exhausted")
-            except espy.ReplayError as error:
-                self.log("stopped", error)
+            is_done = await run_until(self.cancel, partial(self.drive_to_the_end, agent), self.chance)
         if self.budget.spent.requests > self.plan.requests:
             self.log("overspent", "requests")
         await self.check_nothing_is_held()
+        with anyio.fail_after(30):
+            await agent.do_action(take_a_turn)
+        if self.store is not None:
+            await check_none_is_locked(self.store, ORDERS, agent, self.log)
+        if not is_done:
+            os._exit(CANCELLED)
+        if self.plan.tenants:
+            await Tenants(self.folder, self.chance, self.log).run()
 
     async def check_nothing_is_held(self):
         """Exactly as many calls as the budget has slots must fit, and be in flight together."""
@@ -267,6 +289,10 @@ class Life:
 
         with anyio.fail_after(30):
             await fan_out(Agent(None, ScriptedModel(meet), budget=self.budget), Agent.ask, ["Hi"] * slots)
+
+
+async def take_a_turn(agent):
+    pass
 
 
 def next_calls(messages):
