@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -28,6 +29,9 @@ def in_forked_child(reset: Callable[[], object]) -> None:
 
 if hasattr(os, "register_at_fork"):  # No other thread may be in the middle of the accounts at a fork.
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+next_number = itertools.count(1).__next__
+"""A number that is higher than every earlier one. It tells which of two things came first."""
 
 _process_id = os.urandom(4).hex()
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from espy._concurrency import LOCK, process_id
+from espy._concurrency import LOCK, next_number, process_id
 from espy._engine.budget import Budget
 from espy._engine.ledger import Hold
 from espy._engine.limits import Limits
@@ -19,7 +18,6 @@ from espy._values.request import Model
 from espy._values.usage import Tally, Usage
 
 _NOTHING = Usage()
-next_number = itertools.count(1).__next__
 
 
 class AgentView(Protocol):
@@ -40,9 +38,10 @@ class AgentView(Protocol):
 class Meter:
     """A running total of usage."""
 
-    __slots__ = ("__weakref__", "_charged", "total")
+    __slots__ = ("__weakref__", "_charged", "number", "total")
 
     def __init__(self, total: Usage = _NOTHING) -> None:
+        self.number = next_number()
         self.total = total
         self._charged: Usage | None = None  # It is kept only once it differs from the total.
 

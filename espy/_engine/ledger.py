@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 
 import attrs
 
-from espy._concurrency import LOCK, Waiter, in_forked_child, process_id
+from espy._concurrency import LOCK, Waiter, in_forked_child, next_number, process_id
 from espy._values.usage import Allowance, Pricing, Usage
 from espy.errors import BudgetError, BudgetLimit, DeadlockError
 
@@ -120,6 +120,7 @@ class Ledger:
     def __init__(
         self, budget: Allowance, spent: Usage = _NOTHING, spent_usd: float = 0.0, process: str | None = None
     ) -> None:
+        self.number = next_number()
         self.process = process or process_id()
         self.budget = budget
         self.spent = spent

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from contextvars import ContextVar
 
-from espy._concurrency import LOCK, Waiter, in_forked_child
-from espy._engine.context import CURRENT, ActionScope, Run, next_number
+from espy._concurrency import LOCK, Waiter, in_forked_child, next_number
+from espy._engine.context import CURRENT, ActionScope, Run
 from espy._engine.ledger import Hurry, stalled
 from espy.errors import DeadlockError
 

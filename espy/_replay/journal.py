@@ -12,9 +12,10 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
+from espy._concurrency import LOCK, next_number
 from espy._engine.approval import INTERRUPTED
-from espy._engine.budget import charge_earlier_run
-from espy._engine.context import Meter, Run, current, next_number
+from espy._engine.budget import charge_earlier_run, ledger_of
+from espy._engine.context import Meter, Run, current
 from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
 from espy._replay import keys, records
 from espy._replay.book import Book
@@ -42,6 +43,7 @@ class Journal(PlacingWrapper):
     Args:
         allow_new: The tools whose new calls may run, even if the run has changed.
         on_refusal: Is told of each `BudgetError` before that is recorded.
+        meter: Counts the steps in its block, but for the prepaid ones.
     """
 
     def __init__(
@@ -49,8 +51,11 @@ class Journal(PlacingWrapper):
         book: Book,
         allow_new: Collection[str] = (),
         on_refusal: Callable[[BudgetError], None] | None = None,
+        meter: Meter | None = None,
     ) -> None:
         super().__init__()
+        self._number = next_number()
+        self._meter = meter
         self.book = book
         self.needs_version_1_requests = book.version == 1
         self._on_refusal = on_refusal
@@ -70,6 +75,8 @@ class Journal(PlacingWrapper):
         return _WITHIN.get() is None or not self.book.live
 
     def run_began(self, run: Run) -> None:
+        if self._meter is not None and self._meter not in run.meters:
+            run.meters += (self._meter,)
         if self.book.live and not self.book.closed and os.getpid() != self._process:
             raise StorageError(
                 f"{self.book.source} belongs to the process that this one was forked from, so it cannot "
@@ -95,8 +102,17 @@ class Journal(PlacingWrapper):
         with self._guard.busy():
             await self._order.take_turn(self.book.number_of(kind, key))
         if run is not None:
-            run.count(entry.spent.usage, entry.spent.charged)
-            for budget in run.budgets:
+            self._count(run, entry)
+
+    def _count(self, run: Run, entry: Entry) -> None:
+        """A prepaid step is new only to the agents and budgets that were made inside this journal's block."""
+        since = self._number if entry.is_prepaid else 0
+        with LOCK:
+            for meter in run.meters:
+                if meter.number > since:
+                    meter.add(entry.spent.usage, entry.spent.charged)
+        for budget in run.budgets:
+            if ledger_of(budget).number > since:
                 charge_earlier_run(budget, entry.spent.charged)
 
     def _note_failure(self, key: str, run: Run) -> None:

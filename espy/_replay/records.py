@@ -42,6 +42,7 @@ class Entry:
         budgets: The limits under which a call was refused.
         shown: What listeners made of a tool's result, where a replay cannot give them the same object.
         changed: Whether the tool changed its agent.
+        is_prepaid: Whether a batch has counted `spent` already, as part of its item's total.
     """
 
     spent: Tally
@@ -52,9 +53,16 @@ class Entry:
     budgets: Any = None
     shown: Content | None = None
     changed: bool = False
+    is_prepaid: bool = False
 
 
 def decode(record: Mapping[str, Any]) -> Entry:
+    if "prepaid" in record:
+        return attrs.evolve(_decode(record), spent=Tally.from_dict(record["prepaid"]), is_prepaid=True)
+    return _decode(record)
+
+
+def _decode(record: Mapping[str, Any]) -> Entry:
     kind = record["kind"]
     spent = Tally.from_dict(record)
     if kind == "reply":

@@ -26,7 +26,7 @@ from espy import (
     Stream,
     Usage,
 )
-from espy._agent.agent import core_of
+from espy._engine.context import Meter
 from espy._values.usage import Tally
 from espy.batch.recording import Recording
 from espy.batch.rows import describe, encode
@@ -60,10 +60,12 @@ class ItemJournal:
 
     An entry holds one of the engine's records, or what the item has spent so far. Or it marks a side effect,
     or that the item is a retry.
-    Records are kept without their own usage, and the job charges the whole sum when it starts. If each
+    The job charges the whole sum when it starts, so a record's own usage is kept as `prepaid`. If each
     were charged as it replayed, other items could spend the same part of the budget first.
 
     Attributes:
+        budgets: The job's budgets, whose end it watches for.
+        meter: What the item has spent in this run.
         exhausted: The budget that has refused the item a call or cut a reply short, if any.
     """
 
@@ -71,8 +73,8 @@ class ItemJournal:
         self.entries = list(entries)
         self.exhausted: Budget | None = None
         self._earlier = spent_in(self.entries)
-        self._fork: Agent | None = None
-        self._budgets: Sequence[Budget] = ()
+        self.budgets: Sequence[Budget] = ()
+        self.meter = Meter()
 
     def save(self, entry: Entry) -> None:
         """Keep one more entry."""
@@ -82,20 +84,20 @@ class ItemJournal:
         """Return once the entries would survive the loss of this machine."""
         raise NotImplementedError
 
-    def follow(self, fork: Agent, budgets: Sequence[Budget]) -> None:
-        """Take the item's usage from `fork`, and watch for the end of `budgets`."""
-        self._fork = fork
-        self._budgets = budgets
-
     @property
     def spent(self) -> Tally:
         """What the item has spent, in this run and earlier ones."""
-        now = core_of(self._fork).meter.tally() if self._fork else Tally()
+        now = self.meter.tally()
         return self._earlier + now if self._earlier.usage.requests else now
 
     @property
     def is_retry(self) -> bool:
         return any("retry" in entry for entry in self.entries)
+
+    @property
+    def ticket(self) -> Entry | None:
+        """The workflow that has the item, and its share of the budget, if it is with Temporal."""
+        return self.entries[-1].get("ticket") if self.entries else None
 
     @property
     def has_effects(self) -> bool:
@@ -113,9 +115,9 @@ class ItemJournal:
             raise self.refusal()
         entry = self.spent.to_dict()
         if not (self.exhausted and error):
-            entry["record"] = {
-                name: value for name, value in record.items() if name not in ("usage", "charged")
-            }
+            kept = dict(record)
+            prepaid = {name: kept.pop(name) for name in ("usage", "charged") if name in kept}
+            entry["record"] = {**kept, "prepaid": prepaid} if prepaid else kept
         self.save(entry)
 
     async def flush(self) -> None:
@@ -124,7 +126,7 @@ class ItemJournal:
 
     def notice(self, error: BudgetError) -> None:
         """Set `exhausted` if the error comes from one of the job's budgets, and not from the action's own."""
-        self.exhausted = next((each for each in self._budgets if each is error.budget), self.exhausted)
+        self.exhausted = next((each for each in self.budgets if each is error.budget), self.exhausted)
 
     def refusal(self) -> BudgetError:
         return BudgetError(f"{self.exhausted!r} has run out.", budget=self.exhausted)
@@ -180,10 +182,10 @@ class Runner:
         if unpriced:
             return Outcome(store.spent, stop=unpriced)
         try:
-            with self.recording.item(index, item, store, store.notice, afresh=store.is_retry):
+            with self.recording.item(index, item, store, store.notice, store.meter, afresh=store.is_retry):
                 # In a copy of the context it counts as a first fork, so earlier items don't change its seed.
                 fork = contextvars.copy_context().run(self.agent.fork)
-                store.follow(fork, budgets)
+                store.budgets = budgets
                 if len(budgets) < 2:
                     fork.budget = budget or fork.budget
                     result = await self._act(fork, item, listeners)

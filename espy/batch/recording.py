@@ -9,7 +9,7 @@ from typing import Any
 
 from espy import BudgetError, JournalStore
 from espy._engine import steps
-from espy._engine.context import current
+from espy._engine.context import Meter, current
 from espy._replay import cache, keys
 from espy._replay.book import Book, Section
 from espy._replay.journal import Journal
@@ -41,6 +41,7 @@ class Recording:
         item: Any,
         store: JournalStore,
         on_refusal: Callable[[BudgetError], None],
+        meter: Meter,
         *,
         afresh: bool,
     ) -> Iterator[None]:
@@ -54,7 +55,7 @@ class Recording:
             section = Section(self._outer.book, keys.digest(self._job_key, index, item))
             records = [*section.book.sections.get(section.name, ()), *records]
         book = Book(records, None if self.offline else store, None, copy_to=section)
-        journal = Journal(book, self._outer.allow_new if self._outer else (), on_refusal)
+        journal = Journal(book, self._outer.allow_new if self._outer else (), on_refusal, meter)
         # The cache knows an item by its content, so the order of the items makes no difference.
         with (
             closing(book),

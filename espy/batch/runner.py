@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from espy import ActionCancelledError, Agent, Budget, BudgetError
+from espy import ActionCancelledError, Agent, Budget, BudgetError, StorageError
 from espy._warnings import UsersLine
 from espy.batch.item import Action, Outcome, Runner, name_of
 from espy.batch.items import Source
@@ -66,6 +66,12 @@ async def run_batch(
     agent = agent or Agent()
     setup = setup_of(agent, action)
     with Job(name, items, output, agent=setup, retry_failed=retry_failed, encoding=encoding) as job:
+        if not retry_failed and any(job.journal(index).ticket for index in job.begun):
+            raise StorageError(
+                "Some items are with Temporal, and may have run their tools. Collect them with --temporal or "
+                "submit_batch. To run them again from the start, add --retry-failed.",
+                path=output,
+            )
         recording = Recording(["batch", name, retry_failed], lambda: job.items.select(lambda index: True))
         runner = Runner(action, agent, timeout, recording)
         job.charge(budget)

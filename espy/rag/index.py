@@ -285,15 +285,7 @@ class Index:
         self, file: Path, root: Path, encoding: str | None, source: str, metadata: str
     ) -> _Prepared:
         content = await run_sync(files.content_of_file, file, encoding, root)
-        try:
-            return await self._prepare(content, source, metadata)
-        except MissingExtraError:
-            if file.suffix.lower() not in (".html", ".htm"):
-                raise
-        # Without the extra, HTML is still text.
-        return await self._prepare(
-            await run_sync(files.content_of_plain_file, file, encoding), source, metadata
-        )
+        return await self._prepare(content, source, metadata)
 
     async def _prepare(self, content: Content, source: str, metadata: str) -> _Prepared:
         """Read and cut the whole document, if it has changed. So nothing is paid for one that is damaged."""

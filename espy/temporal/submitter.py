@@ -82,16 +82,11 @@ async def submit_batch(
     size = protocol.MAX_VALUE_BYTES
     with Job(name, items, output, retry_failed=retry_failed, encoding=encoding, max_item_bytes=size) as job:
         job.charge(budget)
-        tickets = {index: _ticket(job.journal(index)) for index in job.begun}
+        tickets = {index: job.journal(index).ticket for index in job.begun}
         shares = Shares(budget, concurrency, {index: t["share"] for index, t in tickets.items() if t})
         common = {"action": name, "run": os.urandom(8).hex(), "timeout": timeout}
         submitter = _Submitter(client, task_queue or protocol.queue_for(name), job, shares, common, budget)
         return await drive(job, submitter.run, concurrency, progress, submitter.watch_workers)
-
-
-def _ticket(store: FileJournal) -> Entry | None:
-    """The workflow that has the item, and its share of the budget, if it has been handed over."""
-    return store.entries[-1].get("ticket") if store.entries else None
 
 
 class _Submitter:
@@ -111,9 +106,8 @@ class _Submitter:
         at_least = None
         while True:
             before = spent_in(store.entries)
-            ticket = _ticket(store)
             last = False
-            inherited = ticket is not None
+            inherited = store.ticket is not None
             if inherited:
                 self._shares.expect(index)
             else:
@@ -128,12 +122,13 @@ class _Submitter:
                     {"ticket": {"id": f"espy-{self._job.id}-{index}-{os.urandom(4).hex()}", "share": share}}
                 )
             ticket = store.entries[-1]["ticket"]
-            report = await self._exchange(ticket, item, store.entries[:-1])
+            earlier = [entry for entry in store.entries if "ticket" not in entry]
+            report = await self._exchange(store, ticket, item, earlier)
             spent = Tally.from_dict(report) if "usage" in report else before
             self._shares.settle(index, before.charged, spent.charged, finished="result" in report)
             if "result" in report:
                 return Outcome(spent, result=report["result"])
-            entries = protocol.unpack(report["journal"]) if "journal" in report else store.entries[:-1]
+            entries = protocol.unpack(report["journal"]) if "journal" in report else earlier
             if "error" in report:
                 return Outcome(spent, error=report["error"], kept=entries)
             store.replace([*entries, spent.to_dict()])
@@ -147,12 +142,29 @@ class _Submitter:
                 stop = _STOPS.get(kind, EspyError)(f"On a worker: {why}")
                 return Outcome(spent, error=report.get("doubt"), kept=store.for_retry(whole=False), stop=stop)
 
-    async def _exchange(self, ticket: Entry, item: Any, entries: list[Entry]) -> Entry:
-        used = amounts(spent_in(entries).charged)
+    async def _exchange(self, store: FileJournal, ticket: Entry, item: Any, entries: list[Entry]) -> Entry:
         journal = protocol.pack(entries)
         if journal is None:  # Only a run on one machine leaves so long a journal.
             why = "This item's journal is too long for Temporal. Finish the job without --temporal."
             return {"stop": ["ValueError", why]}
+        if "started" not in ticket:
+            await self._start(ticket, item, journal, spent_in(entries))
+            store.save({"ticket": {**ticket, "started": True}})
+        try:
+            message = await self._patiently(self._client.get_workflow_handle(ticket["id"]).result)
+        except WorkflowFailureError as failure:
+            return _abandoned(failure, entries)
+        except ConnectionError as error:
+            if getattr(error.__cause__, "status", None) != RPCStatusCode.NOT_FOUND:
+                raise
+            return {
+                "error": "Temporal no longer has this item. Check what it did; --retry-failed starts it over."
+            }
+        report, result = protocol.from_message(message)
+        return {**report, "result": result} if result else report
+
+    async def _start(self, ticket: Entry, item: Any, journal: str, spent: Tally) -> None:
+        used = amounts(spent.charged)
         task = {
             **self._common,
             "journal": journal,
@@ -168,12 +180,6 @@ class _Submitter:
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 )
             )
-        try:
-            message = await self._patiently(self._client.get_workflow_handle(ticket["id"]).result)
-        except WorkflowFailureError as failure:
-            return _abandoned(failure, entries)
-        report, result = protocol.from_message(message)
-        return {**report, "result": result} if result else report
 
     async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Retry while the server is restarting or overloaded."""

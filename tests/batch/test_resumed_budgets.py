@@ -2,9 +2,12 @@
 
 from contextlib import closing, suppress
 
-from espy import Agent, Budget, BudgetError, cache
+import pytest
+
+from espy import Agent, AuthError, Budget, BudgetError, cache
 from espy.batch import run_batch
 from espy.conversations import Conversations
+from tests.batch.jobs import results
 from tests.batch.test_runner import once
 from tests.loopback import Reply
 
@@ -38,3 +41,23 @@ async def test_a_stored_budget_is_not_charged_a_second_time(agent, out, tmp_path
         with closing(Conversations(tmp_path / "chat.db")) as store:
             budget = store.budget("team", requests=9)
             assert (await run_until_it_runs_out(range(4), out, agent, budget)).requests == 4
+
+
+async def test_a_resumed_items_own_budget_and_usage_start_from_what_it_had_spent(agent, out):
+    async def until_it_runs_out(fork, item):
+        helper = Agent(None, fork.model, budget=Budget(requests=4))
+        with suppress(BudgetError):
+            while True:
+                await helper.ask("More.")
+                if helper.usage.requests == 2 and not crashes:
+                    crashes.append(1)
+                    raise AuthError("This stops the job.")
+        return [helper.usage.requests, fork.usage.requests]
+
+    crashes = []
+    with pytest.raises(AuthError):
+        await run_batch(until_it_runs_out, [1], out, agent=agent)
+    budget = Budget(requests=99)
+    summary = await run_batch(until_it_runs_out, [1], out, agent=agent, budget=budget)
+    assert results(out) == [[4, 4]]
+    assert len(agent.model.requests) == summary.usage.requests == budget.spent.requests == 4

@@ -71,7 +71,7 @@ async def test_only_the_pages_that_changed_are_embedded_again(tmp_path):
     assert [(await index.search(query))[0].page for query in ("puppy", "kitten")] == [1, 3]
 
 
-def test_without_the_extra_a_pdf_names_it_and_a_folders_html_is_plain_text(tmp_path):
+def test_without_the_extra_each_document_in_a_folder_names_it(tmp_path):
     write_pdf(tmp_path / "a.pdf", ["text"])
     (tmp_path / "b.html").write_text("<p>cat</p>")
     program = """
@@ -80,9 +80,9 @@ sys.modules["pypdfium2"] = sys.modules["bs4"] = None
 import anyio
 from espy.rag import Index
 index = Index(":memory:")
-anyio.run(lambda: index.add_folder(".", suffixes=[".pdf", ".html"]))
-print(anyio.run(index.search, "cat")[0].text)
+print(anyio.run(index.add_folder, "."))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path)
-    assert done.stdout == "<p>cat</p>\n"
+    assert done.stdout == "[]\n"
+    assert "b.html: Reading HTML needs the 'docs' extra" in done.stderr
     assert "a.pdf: Reading PDF needs the 'docs' extra" in done.stderr

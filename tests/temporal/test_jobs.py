@@ -8,10 +8,11 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from espy import Agent, AuthError, Budget, BudgetError, Price, ProviderError, ToolCall
+from espy import Agent, AuthError, Budget, BudgetError, Price, ProviderError, StorageError, ToolCall
+from espy.batch import run_batch
 from espy.errors import ungroup
 from espy.testing import ScriptedModel
-from tests.batch.jobs import results, rows
+from tests.batch.jobs import Path, results, rows
 from tests.batch.test_runner import echo, once, thrice
 from tests.loopback import KEY
 
@@ -189,3 +190,20 @@ async def test_a_workflow_ended_by_hand_fails_only_its_item(cluster, address, ou
     assert results(out) == [0, None]
     assert rows(out)[1]["error"].startswith("No worker finished this item")
     assert len(agent.model.requests) == 1
+
+
+async def test_an_item_that_is_with_temporal_is_never_started_over_unasked(address, out):
+    from espy.temporal import connect, submit_batch
+
+    with anyio.fail_after(30):  # No worker comes, so the item stays handed over.
+        async with anyio.create_task_group() as group:
+            group.start_soon(submit_batch, echo, [1], out, address)
+            while "started" not in "".join(map(Path.read_text, out.parent.glob("*.espy/0.jsonl"))):
+                await anyio.sleep(0.02)
+            group.cancel_scope.cancel()
+    with pytest.raises(StorageError, match="with Temporal"):
+        await run_batch(echo, [1], out, agent=shouting())
+    await submit_batch(echo, [1], out, await connect(address, namespace="other"))
+    assert rows(out)[0]["error"].startswith("Temporal no longer has this item")
+    await run_batch(echo, [1], out, agent=shouting(), retry_failed=True)
+    assert results(out) == [1]
