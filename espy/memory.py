@@ -14,6 +14,7 @@ import attrs
 from espy import (
     Agent,
     AgentListener,
+    ContextOverflowError,
     IncompleteReplyError,
     InvalidOutputError,
     Message,
@@ -74,6 +75,7 @@ class _Limit(AgentListener):
     def __init__(self, tokens: int, trigger: str | int | None) -> None:
         super().__init__(ModelStart if trigger is None else _checked(trigger))
         self.tokens = _count("tokens", tokens, least=1)
+        self._overflowed: deque[int] = deque(maxlen=1000)  # The hashes of the latest histories that did.
 
     async def async_method(self, subject: Agent | ModelStart, /) -> None:
         if not isinstance(subject, ModelStart):
@@ -86,12 +88,19 @@ class _Limit(AgentListener):
             subject.on_overflow.append(self._shrink)
 
     async def _shrink(self, event: ModelStart) -> None:
-        """`tokens` has proved too generous, and no server says by how much. So half of the history goes."""
+        """`tokens` has proved too generous, and few servers say by how much. So half of the history goes.
+
+        If that is not enough, a rollback brings the history back. Each time, a quarter as much then stays.
+        """
         history = _History(event.agent)
-        spare = history.spare(before=len(history.messages))
-        half = estimate_tokens(history.messages[place] for step in spare for place in step) // 2
-        if half:
-            await self._shorten(history, event, half, min(half, self.tokens))
+        steps = history.spare(before=len(history.messages))
+        spare = [history.messages[place] for step in steps for place in step]
+        size = estimate_tokens(spare)
+        identity = hash(tuple(message.text for message in spare))
+        kept = size // (2 * 4 ** self._overflowed.count(identity))
+        self._overflowed.append(identity)
+        if size:
+            await self._shorten(history, event, size - kept, min(kept, self.tokens))
 
     async def _shorten(self, history: _History, event: ModelStart, excess: int, room: int) -> None:
         """Take `excess` tokens or more out of the buffer. `room` is how many a request is taken to hold."""
@@ -206,6 +215,15 @@ class Summarize(_Limit):
 
     async def _summarize(self, transcript: str, model: Model, room: int) -> str:
         """Read the transcript a part at a time: a loaded history may be far longer than any context."""
+        while True:
+            try:
+                return await self._summarize_in_parts(transcript, model, room)
+            except ContextOverflowError:
+                if room <= _SMALLEST_PART:
+                    raise
+                room = min(room, estimate_tokens(transcript)) // 2
+
+    async def _summarize_in_parts(self, transcript: str, model: Model, room: int) -> str:
         parts = math.ceil(estimate_tokens(transcript) / max(room, _SMALLEST_PART))
         size = math.ceil(len(transcript) / parts)
         text = ""

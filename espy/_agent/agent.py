@@ -43,6 +43,7 @@ from espy._engine.state import State
 from espy._engine.stream import Stream
 from espy._engine.streamed_action import StreamedAction
 from espy._engine.toolbox import Toolbox, ToolLike, Tools
+from espy._private_data import Copier
 from espy._tools.notation import Function
 from espy._tools.tool import Tool, ToolOptions, legal_name
 from espy._values.messages import Message, ToolCall
@@ -368,6 +369,10 @@ class Agent(Generic[D]):
             wrapper.fork_made(self, self._core, core)
         fork = object.__new__(type(self))
         vars(fork).update(vars(self), _core=core, _tools=Toolbox(self._tools))
+        run = current()
+        if core.copier is None and run is not None and run.copier is not None:
+            core.copier = run.copier  # It is a sub-agent that serves one caller among many.
+            fork.data = run.copier.copy(self.data)
         return fork
 
     def adopt(self, fork: Agent) -> None:
@@ -457,10 +462,10 @@ class Agent(Generic[D]):
     ) -> Any:
         """Go on after `approve` or `deny`, or after a failure. It answers as `ask` does.
 
-        The `around` listeners that the pause ended, such as a vote, wrap the answer again.
+        The `around` listeners that were cut short, such as a vote, wrap the answer again.
 
         Raises:
-            EspyError: The pause ended an action that had called another, such as a `Chain`. Nothing has run.
+            EspyError: What was cut short is a flow, such as a `Chain`, or your own action. Nothing has run.
             Paused: A call is still undecided, unless `keep_pending` is set. The decided ones have run.
         """
         action, args = answering(output, options.pop("max_steps", None), with_tools=True)
@@ -500,8 +505,20 @@ class Agent(Generic[D]):
         if "messages" not in options:
             core.state.restore(saved.conversation)
         core.state.system_text = saved.system
+        core.state.note_failure(saved.unfinished)
         core.meter.total = saved.usage
         return agent
+
+
+_A = TypeVar("_A", bound=Agent[Any])
+
+
+def fork_for_caller(agent: _A) -> _A:
+    """A fork for one request or stored conversation. It and its sub-agents get copies of their `data`."""
+    fork = agent.fork()
+    copier = core_of(fork).copier = Copier()
+    fork.data = copier.copy(agent.data)
+    return fork
 
 
 core_of: Callable[[Agent], Core] = attrgetter("_core")

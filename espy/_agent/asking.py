@@ -57,23 +57,24 @@ def answering(output: Any, max_steps: int | None, *, with_tools: bool) -> tuple[
 
 
 def triggers_to_resume(core: Core, given: Triggers, per_call: Iterable[ListenerSpec]) -> Triggers:
-    """`given`, with the triggers of the `around` listeners that a pause ended.
+    """`given`, with the triggers of the `around` listeners that a pause or a failure ended.
 
     Raises:
         EspyError: The answer would pass for that of a flow which cannot go on.
     """
-    paused = core.state.blocking()
-    ended = list(dict.fromkeys(trigger for each in paused for trigger in each.triggers))
+    paused = [each.unfinished for each in core.state.waiting if each.ready or not each.deferred]
+    unfinished = sum(paused, core.state.unfinished())
+    ended = unfinished.triggers
     run = current()
     at_hand = [*core.registry.entries, *map(registration_of, per_call), *(run.listeners if run else ())]
     known = {each.key for each in at_hand if each.around}
-    lost = [each.flow for each in paused if each.flow]
+    lost = [unfinished.flow] if unfinished.flow else []
     lost += [f"the `around` listener {trigger!r}" for trigger in ended if trigger not in known]
     if lost:
         raise EspyError(
-            f"The pause ended {lost[0]}, which resume() cannot go on with. Nothing has run, and your "
-            "decisions stand. To finish only the step that paused, use agent.do_action(react). To keep a "
-            "flow going, catch Paused inside its step."
+            f"A pause or a failure ended {lost[0]}, which resume() cannot go on with. Nothing has run, and "
+            "your decisions stand. To finish only the step that stopped, use agent.do_action(react). To keep "
+            "a flow going, catch the error inside its step."
         )
     return list(dict.fromkeys([*ended, *triggers_of(given)])) if ended else given
 

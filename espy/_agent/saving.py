@@ -15,8 +15,8 @@ import attrs
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.buffer import MessageStack, is_context, mark_as_context
 from espy._engine.context import AgentView
-from espy._engine.listeners import triggers_of
 from espy._engine.state import State
+from espy._engine.unfinished import Unfinished
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request
 from espy._values.usage import Usage
@@ -43,6 +43,7 @@ class Saved:
     model_name: str
     model_params: dict[str, Any]
     standard_server: bool
+    unfinished: Unfinished
 
     def model(self) -> Model:
         """The saved model. A conversation with a private server must not go to the provider's own instead."""
@@ -65,6 +66,7 @@ def encode(agent: AgentView, usage: Usage, state: State) -> dict[str, Any]:
         "model": {"name": model.name, "params": params, "standard": has_standard_server(model)},
         "usage": usage.to_dict(),
         **_dump_state(conversation),
+        **state.unfinished().to_dict(),
     }
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
@@ -119,10 +121,7 @@ def dump_waiting(waiting: Waiting) -> dict[str, Any]:
         saved["alias"] = waiting.alias
     if waiting.deferred:
         saved["deferred"] = True
-    if waiting.flow is not None:
-        saved["flow"] = waiting.flow
-    if waiting.triggers:
-        saved["triggers"] = list(waiting.triggers)
+    saved |= waiting.unfinished.to_dict()
     if waiting.inner is not None:
         saved["sub_agent"] = _dump_state(waiting.inner)
     return saved
@@ -173,9 +172,7 @@ def load_waiting(saved: Mapping[str, Any]) -> Waiting:
     inner = _load_state(saved["sub_agent"]) if "sub_agent" in saved else None
     alias = str(saved.get("alias") or "") or None
     deferred = saved.get("deferred") is True
-    _expect(str | None, flow=saved.get("flow"))
-    triggers = tuple(triggers_of(saved.get("triggers")))
-    return Waiting(ToolCall(**saved["call"]), decision, inner, alias, deferred, saved.get("flow"), triggers)
+    return Waiting(ToolCall(**saved["call"]), decision, inner, alias, deferred, Unfinished.from_dict(saved))
 
 
 def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
@@ -195,7 +192,10 @@ def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
             check_params(params)
     except DAMAGE as error:
         raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.", path=path) from error
-    return Saved(data["name"], data["system"], usage, conversation, model["name"], params, standard)
+    unfinished = Unfinished.from_dict(data)
+    return Saved(
+        data["name"], data["system"], usage, conversation, model["name"], params, standard, unfinished
+    )
 
 
 def describe_damage(error: Exception) -> str:

@@ -24,6 +24,7 @@ from espy._engine.registry import Registration
 from espy._engine.stream import unfinished_reader
 from espy._engine.stream_reader import StreamReader
 from espy._engine.turn_lock import Turn
+from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
 from espy._values.messages import Content, Message
 from espy._warnings import UsersLine
 from espy.errors import ActionCancelledError, Paused, ungroup
@@ -85,6 +86,7 @@ class ActionRun(ActionScope):
         self.arounds: list[Registration] = []
         self.fired: list[Registration] = []
         self.watchers: list[Waiter] = []
+        self._committed_before: Snapshot | None = None
 
     @protected
     async def perform(self, prompt: Content | Message | None = None) -> Any:
@@ -92,6 +94,7 @@ class ActionRun(ActionScope):
         try:
             with self.limits, UsersLine():
                 await self._take_turn()
+                self._committed_before = self.core.state.committed
                 self.core.state.begin(self)
                 await self._announce_start(prompt)
                 await self._fire_listeners()
@@ -248,8 +251,10 @@ class ActionRun(ActionScope):
                         await self._wait_for_leftovers(stop=True)
             finally:
                 self.core.state.roll_back(self)
-                if isinstance(error, Paused):
-                    self._note_what_is_unfinished(error)
+                if isinstance(error, Paused) and error.agent is self.agent:
+                    self.core.state.note_pause(self.unfinished())
+                elif self.turn and self.core.state.committed is not self._committed_before:
+                    self.core.state.note_failure(self.unfinished())
                 self._settle()
             with grace(error):
                 try:
@@ -260,17 +265,13 @@ class ActionRun(ActionScope):
         finally:
             self._release()
 
-    def _note_what_is_unfinished(self, pause: Paused) -> None:
-        """`resume` can go on with the action that called the tool, but not with the code around that."""
-        is_innermost = not vars(pause).get("espy_left_action")
-        vars(pause)["espy_left_action"] = True
-        if is_innermost or pause.agent is not self.agent:
-            return
-        trigger = self.arounds[0].key if self.arounds else None
-        if isinstance(trigger, str | int):
-            self.core.state.note_unfinished(trigger=trigger)
-        else:
-            self.core.state.note_unfinished(flow=self.name)
+    def unfinished(self) -> Unfinished:
+        """`resume` can go on with a built-in way of answering, but with no other code around it."""
+        if self.arounds:
+            return Unfinished(triggers=[each.key for each in self.arounds if isinstance(each.key, str | int)])
+        module = getattr(_unwrapped(self.fn), "__module__", None) or ""
+        is_built_in = module == "espy" or module.startswith("espy._")
+        return NOTHING_UNFINISHED if is_built_in else Unfinished(self.name)
 
     async def _wait_for_leftovers(self, *, stop: bool = False) -> None:
         """Finish or stop the streams and nested actions that still run: they could change the buffer."""
@@ -338,9 +339,14 @@ def _parent_for(agent: Agent, origin: Run | None) -> Run | None:
     return None if left_behind else current()
 
 
-def _name_of(fn: Any) -> str:
+def _unwrapped(fn: Any) -> Any:
     while isinstance(fn, functools.partial):
         fn = fn.func
+    return fn
+
+
+def _name_of(fn: Any) -> str:
+    fn = _unwrapped(fn)
     return str(getattr(fn, "__name__", None) or type(fn).__name__)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from espy._engine.buffer import MessageStack
+from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
 from espy._values.messages import Content, Message, ToolCall
 
 INTERRUPTED = "interrupted, outcome unknown"
@@ -36,8 +37,7 @@ class Waiting:
         inner: If the call is to a sub-agent that has paused, that sub-agent's conversation.
         alias: Another id for the user, if two pending calls have the same one.
         deferred: Whether the conversation has gone on without it. Its result in the buffer is `AWAITING`.
-        flow: The name of an action that had more to do after this call's step, and that the pause ended.
-        triggers: Those of the `around` listeners that the pause ended.
+        unfinished: What its pause has cut short.
     """
 
     call: ToolCall
@@ -45,8 +45,7 @@ class Waiting:
     inner: Snapshot | None = None
     alias: str | None = None
     deferred: bool = False
-    flow: str | None = None
-    triggers: tuple[str | int, ...] = ()
+    unfinished: Unfinished = NOTHING_UNFINISHED
 
     @property
     def id(self) -> str:
@@ -223,7 +222,8 @@ def defer(messages: MessageStack, waiting: Sequence[Waiting]) -> tuple[Waiting, 
             kept.append(each)
         elif _is_open(messages, each.call):
             file_results(messages, each.call, [_stand_in_result(each)], last=False)
-            kept.append(attrs.evolve(each, deferred=True, flow=None, triggers=()))
+            listeners = attrs.evolve(each.unfinished, flow=None)  # The chat has gone on without the flow.
+            kept.append(attrs.evolve(each, deferred=True, unfinished=listeners))
     return tuple(kept)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Self
@@ -62,15 +64,20 @@ class Budget:
         return self  # A copy of an agent must not get the same money over again.
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the limits and what was spent. The calls in flight stay with the original."""
+        """In this process, all the copies of a budget keep one account."""
         state = dict(vars(self))
-        del state["_ledger"]
-        return {**state, "_accounts": (self._ledger.spent, self._ledger.spent_usd, self._ledger.process)}
+        ledger = state.pop("_ledger")
+        name = next((name for name, each in _pickled.items() if each is ledger), None) or os.urandom(8)
+        _pickled[name] = ledger
+        return {**state, "_accounts": (name, ledger.spent, ledger.spent_usd, ledger.process)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._ledger = Ledger(self, *vars(self).pop("_accounts"))
+        name, *accounts = vars(self).pop("_accounts")
+        self._ledger = _pickled.setdefault(name, Ledger(self, *accounts))
 
+
+_pickled: weakref.WeakValueDictionary[bytes, Ledger] = weakref.WeakValueDictionary()
 
 ledger_of: Callable[[Budget], Ledger] = attrgetter("_ledger")
 """The accounts behind a budget, for the engine."""

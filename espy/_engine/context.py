@@ -13,6 +13,8 @@ from espy._engine.budget import Budget
 from espy._engine.ledger import Hold
 from espy._engine.limits import Limits
 from espy._engine.registry import Registration, Registry
+from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
+from espy._private_data import Copier
 from espy._values.messages import Message
 from espy._values.request import Model
 from espy._values.usage import Tally, Usage
@@ -66,11 +68,13 @@ class Host:
         overruled: The ids of the actions whose chosen model it ignores, since it was given one inside them.
         wrappers: The `Wrapper`s that are attached to this agent, whichever task uses it.
         blocks: The `with` blocks of wrappers that it was made in; see `steps.active`.
+        copier: What made its `data`, if it serves one caller among many.
     """
 
     __slots__ = (
         "ancestors",
         "blocks",
+        "copier",
         "exempt",
         "labels",
         "meter",
@@ -92,6 +96,7 @@ class Host:
         self.overruled: tuple[str, ...] = ()
         self.wrappers: tuple[Any, ...] = ()
         self.blocks: tuple[Any, ...] = ()
+        self.copier: Copier | None = None
 
     def is_fork_of(self, other: Host) -> bool:
         return any(ancestor() is other.meter for ancestor in self.ancestors)
@@ -134,6 +139,7 @@ class Run:
         places: For each kind of wrapper, a name for this spot that is the same each time the program runs.
         wrappers: The `Wrapper`s of its agent, and of the agents of the runs around it.
         blocks: The blocks that those agents were made in, the outermost agent's first.
+        copier: That of the nearest of those agents that has one.
         preparing: Whether this is inside a `ModelStart` listener, whose calls are no part of the answer.
         speculative: Whether only repeatable tools may run.
         toolless: Whether this is inside a `ToolStart` listener, where no tool may run.
@@ -152,6 +158,7 @@ class Run:
     places: Mapping[type, str] = {}
     wrappers: tuple[Any, ...] = ()
     blocks: tuple[Any, ...] = ()
+    copier: Copier | None = None
     preparing = False
     speculative = False
     toolless = False
@@ -174,6 +181,7 @@ class Run:
             self.places = parent.places
             self.wrappers = parent.wrappers
             self.blocks = parent.blocks
+            self.copier = parent.copier
             self.speculative = parent.speculative
             self.toolless = parent.toolless
             self.preparing = parent.preparing
@@ -191,6 +199,7 @@ class Run:
         if self.parent is None or self.parent.agent is not self.agent:
             self.meters = tuple(dict.fromkeys([*self.meters, *self.host.meters()]))
             self.speculative |= self.host.speculative
+            self.copier = self.host.copier or self.copier
             if self.host.blocks:
                 self.blocks = tuple(dict.fromkeys([*self.blocks, *self.host.blocks]))
             if self.host.wrappers:
@@ -233,6 +242,10 @@ class ActionScope(Run):
         settled: Whether it has succeeded or failed, so that its transient messages are due to go.
         forks_made: How many forks of each agent have been made directly inside it.
     """
+
+    def unfinished(self) -> Unfinished:
+        """What `resume` would miss of it, if it ended now."""
+        return NOTHING_UNFINISHED
 
     def __init__(self, agent: AgentView, host: Host, parent: Run | None, name: str, limits: Limits) -> None:
         super().__init__(agent, host, parent)

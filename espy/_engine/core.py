@@ -27,6 +27,7 @@ class Core(Host):
         fork.speculative = self.speculative or speculative
         fork.seed_offset = offset_for_fork(self)
         fork.labels = self.labels
+        fork.copier = self.copier
         fork.wrappers = self.wrappers
         fork.exempt = self.exempt
         fork.overruled = self.overruled

@@ -66,6 +66,7 @@ class ModelCall(ModelStep):
         self.model = chosen_model(self, core, agent.model) if self.choices else agent.model
         self._first_model = self.model
         self._has_overflowed = False
+        self._offered: tuple[Schema, ...] = ()
         self._shortened: list[overflow.Shortened] = []
         self._wish: WishedOutput | None = None
         self._state = core.state
@@ -152,7 +153,8 @@ class ModelCall(ModelStep):
             await self._announce_end(began, None, error)
             raise
         assert reply is not None
-        yield _as_reply(await self._announce_end(began, reply, None), reply)
+        edited = _as_reply(await self._announce_end(began, reply, None), reply)
+        yield edited if edited is reply else with_offer(edited, self._offered)
 
     async def _ask(
         self, request: Request, start: ModelStart | None, rewrite: Callable[[Request], Request] | None
@@ -174,7 +176,8 @@ class ModelCall(ModelStep):
                             yield item
                         else:
                             overflow.remember(self._shortened, self.model)
-                            yield with_offer(item, () if final.tool_choice == "none" else final.tools)
+                            self._offered = () if final.tool_choice == "none" else final.tools
+                            yield with_offer(item, self._offered)
                 return
             except ContextOverflowError:
                 if has_spoken or self._has_overflowed or not await self._shorten(final, start):
@@ -186,7 +189,7 @@ class ModelCall(ModelStep):
         self._attempts = []
         self.replayed = False
         self.model = self._first_model
-        self._shortened = overflow.shorten_results(request.messages)
+        self._shortened = overflow.shorten_results(request.messages, self.model)
         if start is None:
             return bool(self._shortened)
         before = start.messages.copy()

@@ -12,9 +12,10 @@ from espy._values.messages import Message
 from espy._values.request import Model, Request
 from espy._values.tokens import estimate_tokens
 
-# No server says how much would fit. So a result is cut to a tenth of what did not, within these bounds.
+# Few servers say how much would fit. So a result is cut to a tenth of the request that did not, and to a
+# quarter of the longest result in it, within these bounds.
 _MOST_TOKENS = 2000
-_LEAST_TOKENS = 200
+_LEAST_TOKENS = 100
 
 _models_that_overflowed: set[str] = set()  # For any other model, no request needs to be looked through.
 
@@ -24,10 +25,18 @@ class Shortened(NamedTuple):
     short: Message
 
 
-def shorten_results(messages: Sequence[Message]) -> list[Shortened]:
-    """Each oversized result among the messages of a request that overflowed, with what to send instead."""
-    limit = max(_LEAST_TOKENS, min(_MOST_TOKENS, estimate_tokens(messages) // 10))
-    oversized = [each for each in messages if _is_result(each) and estimate_tokens(each) > 1.5 * limit]
+def shorten_results(messages: Sequence[Message], model: Model) -> list[Shortened]:
+    """Each oversized result among the messages of a request that overflowed, with what to send instead.
+
+    If the same results overflow again, as at the next prompt, they are cut further than the last time.
+    """
+    key = f"tokens tried on {model.name}"
+    results = list(filter(_is_result, messages))
+    longest = max((memo_of(each).get(key) or estimate_tokens(each) for each in results), default=0)
+    limit = max(_LEAST_TOKENS, min(_MOST_TOKENS, estimate_tokens(messages) // 10, longest // 4))
+    oversized = [each for each in results if estimate_tokens(each) > 1.5 * limit]
+    for each in oversized:
+        memo_of(each)[key] = limit
     return [Shortened(each, _cut(each, limit)) for each in oversized]
 
 

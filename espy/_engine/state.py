@@ -10,6 +10,7 @@ from espy._engine import approval
 from espy._engine.approval import Approval, Snapshot, Waiting
 from espy._engine.buffer import MessageStack, OutsideEdits, buffer_of
 from espy._engine.context import ActionScope
+from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, ToolCall
 
@@ -36,6 +37,7 @@ class State:
         "_marks",
         "_stand_ins",
         "_steps",
+        "_unfinished",
         "committed",
         "messages",
         "system_text",
@@ -55,6 +57,8 @@ class State:
         self._aside: dict[object, WaitingCalls] = {}
         # For each action that is running, what a failure rolls back to.
         self._marks: dict[ActionScope, Snapshot] = {}
+        # What a failure has cut short. It holds for as long as this message is the last.
+        self._unfinished: tuple[Message, Unfinished] | None = None
 
     # Copies
 
@@ -64,6 +68,7 @@ class State:
             memo_of(self.messages[-1])["forked"] = True
         fork = State(self.messages, self.waiting)
         fork.system_text = self.system_text
+        fork._unfinished = self._unfinished
         return fork
 
     def snapshot(self) -> Snapshot:
@@ -102,6 +107,7 @@ class State:
     def adopt(self, fork: State) -> None:
         self.restore(fork.snapshot())
         self.system_text = fork.system_text
+        self._unfinished = fork._unfinished
         if fork.committed is not None:
             self._commit(fork.committed)
 
@@ -174,20 +180,37 @@ class State:
         self._aside = {step: decided(waiting) for step, waiting in self._aside.items()}
         self._amend_marks(decided)
 
-    def note_unfinished(self, *, flow: str | None = None, trigger: str | int | None = None) -> None:
-        """Record on the paused calls that their pause has ended a flow, or an `around` listener."""
+    def note_pause(self, ended: Unfinished) -> None:
+        """Record on the paused calls what their pause has cut short."""
 
-        def noted(each: Waiting) -> Waiting:
-            triggers = each.triggers
-            if trigger is not None and trigger not in triggers:
-                triggers = (trigger, *triggers)
-            return attrs.evolve(each, flow=flow or each.flow, triggers=triggers)
+        def noted(waiting: WaitingCalls) -> WaitingCalls:
+            return tuple(
+                each if each.deferred else attrs.evolve(each, unfinished=each.unfinished + ended)
+                for each in waiting
+            )
 
-        def all_noted(waiting: WaitingCalls) -> WaitingCalls:
-            return tuple(each if each.deferred else noted(each) for each in waiting)
+        self.waiting = noted(self.waiting)
+        self._amend_marks(noted)
 
-        self.waiting = all_noted(self.waiting)
-        self._amend_marks(all_noted)
+    def note_failure(self, ended: Unfinished) -> None:
+        """Record what a failure has cut short, after a step that no rollback takes away."""
+        last = self._last_lasting()
+        if last is not None and ended != NOTHING_UNFINISHED:
+            self._unfinished = (last, self.unfinished() + ended)
+
+    def unfinished(self) -> Unfinished:
+        """What a failure has cut short, unless the conversation has gone on since."""
+        is_current = self._unfinished is not None and self._unfinished[0] is self._last_lasting()
+        return self._unfinished[1] if self._unfinished and is_current else NOTHING_UNFINISHED
+
+    def unfinished_if_interrupted(self, snapshot: Snapshot, ending: ActionScope | None) -> Unfinished:
+        """What would be cut short, if `snapshot` were all that a crash had left."""
+        running = [action.unfinished() for action in self._marks if action is not ending]
+        has_acted = bool(snapshot.messages) and snapshot.messages[-1].role == "tool"
+        return sum(running if has_acted else (), self.unfinished())
+
+    def _last_lasting(self) -> Message | None:
+        return next((each for each in reversed(self.messages) if not self.messages.is_transient(each)), None)
 
     def messages_to_send(self) -> tuple[Message, ...]:
         """The buffer, with each paused call refused. A call with no result would be sent as perhaps run."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
-from espy._concurrency import in_forked_child
+from espy._concurrency import in_forked_child, in_loop
 from espy._engine import interrupts
 from espy._engine.approval import Approval
 from espy._engine.context import ActionScope, AgentView, Host, Run, current
@@ -170,6 +171,12 @@ class Block:
     def __init__(self, wrapper: Wrapper | None = None) -> None:
         self.wrapper = wrapper
         self._process = os.getpid()
+        # A script's block, outside any event loop, is all that the program does until the block ends.
+        self.is_a_scripts = threading.current_thread() is threading.main_thread() and not in_loop()
+        self._older_threads = threading.enumerate() if self.is_a_scripts and wrapper else []
+
+    def has_started_this_thread(self) -> bool:
+        return threading.current_thread() not in self._older_threads
 
     def open_wrapper(self) -> Wrapper | None:
         return self.wrapper if self._process == os.getpid() else None
@@ -182,6 +189,7 @@ class Block:
 WRAPPERS: ContextVar[tuple[Wrapper, ...]] = ContextVar("espy.wrappers", default=())
 """The wrappers that are attached here, outermost first."""
 _BLOCKS: ContextVar[tuple[Block, ...]] = ContextVar("espy.blocks", default=())  # The innermost is first.
+_scripts_blocks: list[Block] = []  # Likewise.
 
 in_forked_child(lambda: WRAPPERS.set(tuple(each for each in WRAPPERS.get() if each.stays_after_fork())))
 
@@ -193,10 +201,14 @@ def attached(wrapper: Wrapper) -> Iterator[None]:
     block = Block(wrapper)
     token = WRAPPERS.set(_outermost_first([*others, wrapper]))
     blocks_token = _BLOCKS.set((block, *_BLOCKS.get()))
+    if block.is_a_scripts:
+        _scripts_blocks.insert(0, block)
     try:
         yield
     finally:
         block.wrapper = None
+        if block.is_a_scripts:
+            _scripts_blocks.remove(block)
         _BLOCKS.reset(blocks_token)
         WRAPPERS.reset(token)
 
@@ -205,6 +217,8 @@ def blocks_for_new_agent(parent: Host | None = None) -> tuple[Block, ...]:
     """The open blocks that an agent is in, if it is made here, as a fork of `parent` or of none."""
     run = current()
     blocks = _BLOCKS.get() + (run.blocks if run else ()) + (parent.blocks if parent else ())
+    if _scripts_blocks:
+        blocks += tuple(filter(Block.has_started_this_thread, _scripts_blocks.copy()))
     return tuple(dict.fromkeys(each for each in blocks if each.wrapper)) if blocks else ()
 
 

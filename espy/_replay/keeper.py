@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import attrs
 
-from espy._agent.agent import Agent, core_of
+from espy._agent.agent import Agent, core_of, fork_for_caller
 from espy._agent.saving import DAMAGE, describe_damage, dump_waiting, load_message, load_waiting
 from espy._concurrency import Waiter
 from espy._engine import approval
@@ -19,11 +19,20 @@ from espy._engine.buffer import MessageStack, buffer_of, is_context, mark_as_con
 from espy._engine.context import ActionScope, Run
 from espy._engine.core import Core
 from espy._engine.steps import ToolStep, Wrapper
+from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
 from espy._values.messages import Message, ToolCall
 from espy._values.usage import Usage
 from espy.errors import StorageError
 
-__all__ = ["DAMAGE", "Keeper", "Kept", "describe_damage", "dump_message", "restore_message"]
+__all__ = [
+    "DAMAGE",
+    "Keeper",
+    "Kept",
+    "describe_damage",
+    "dump_message",
+    "fork_for_caller",
+    "restore_message",
+]
 
 
 @attrs.frozen
@@ -38,6 +47,16 @@ class Kept:
     messages: Sequence[Message]
     waiting: list[dict[str, Any]]
     usage: Usage
+    unfinished: Unfinished = NOTHING_UNFINISHED
+
+    def state(self) -> dict[str, Any]:
+        """All but the messages, as JSON values."""
+        return {"waiting": self.waiting, "usage": self.usage.to_dict(), **self.unfinished.to_dict()}
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], state: dict[str, Any]) -> Kept:
+        """The inverse of `state`."""
+        return cls(messages, state["waiting"], Usage.from_dict(state["usage"]), Unfinished.from_dict(state))
 
     def pending(self) -> list[ToolCall]:
         return approval.undecided([load_waiting(each) for each in self.waiting])
@@ -87,6 +106,7 @@ class Keeper(Wrapper):
         if kept is not None:
             waiting = tuple(load_waiting(each) for each in kept.waiting)
             self._core.state.restore(Snapshot(MessageStack(kept.messages), waiting))
+            self._core.state.note_failure(kept.unfinished)
             self._core.meter.total = kept.usage
         self._written: Kept | None = self._now()  # It is `None` while a write is unfinished.
         self._latest = self._written
@@ -177,7 +197,9 @@ class Keeper(Wrapper):
         messages = buffer_of(stack).items
         if buffer_of(stack).transient:
             messages = [message for message in messages if not stack.is_transient(message)]
-        return Kept(messages, [dump_waiting(each) for each in snapshot.waiting], self._core.meter.total)
+        waiting = [dump_waiting(each) for each in snapshot.waiting]
+        unfinished = self._core.state.unfinished_if_interrupted(snapshot, ending)
+        return Kept(messages, waiting, self._core.meter.total, unfinished)
 
     async def _write(self, kept: Kept) -> None:
         written = self._written

@@ -122,10 +122,16 @@ class Job:
             if retry_failed and self.rows.failed:
                 self._mark_retries()
                 self._retried += self.rows.spent_on_failures
+                self._state["retries"] = self.retries + 1
                 self._save_state()
                 self.rows.drop_failed()
             self._find_begun()
             self._resources = stack.pop_all()
+
+    @property
+    def retries(self) -> int:
+        """How many times its failed items have been run again."""
+        return int(self._state.get("retries", 0))
 
     def _mark_retries(self) -> None:
         """The mark is in each item's journal, so that it outlasts a kill and reaches a Temporal worker."""

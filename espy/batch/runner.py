@@ -72,7 +72,12 @@ async def run_batch(
                 "submit_batch. To run them again from the start, add --retry-failed.",
                 path=output,
             )
-        recording = Recording(["batch", name, retry_failed], lambda: job.items.select(lambda index: True))
+        later_retry = (
+            [job.retries] if retry_failed and job.retries > 1 else []
+        )  # It must not replay the last.
+        recording = Recording(
+            ["batch", name, retry_failed, *later_retry], lambda: job.items.select(lambda index: True)
+        )
         runner = Runner(action, agent, timeout, recording)
         job.charge(budget)
         job.charge(runner.agent.budget)

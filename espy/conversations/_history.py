@@ -66,7 +66,7 @@ def read(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
     seen = known.decoded if known else {}  # Decoding takes far longer than reading.
     decoded = {body: seen.get(body) or restore_message(unpack(body)) for (body,) in bodies}
     messages = [decoded[body] for (body,) in bodies]
-    kept = Kept(messages, state["waiting"], Usage.from_dict(state["usage"]))
+    kept = Kept.of(messages, state)
     return Stored(revision, spans, kept, decoded, sum(map(len, decoded)))
 
 
@@ -107,7 +107,9 @@ def branch(sql: Connection, key: bytes, new_key: bytes) -> None:
     [(source, packed)] = sql.run("SELECT log, state FROM espy_conversations WHERE id = ?", key)
     log = new_number()
     _write_spans(sql, log, [], _spans_of(sql, source))
-    _write_state(sql, new_key, log, Kept([], unpack(packed)["waiting"], Usage()).without_approvals())
+    _write_state(
+        sql, new_key, log, attrs.evolve(Kept.of([], unpack(packed)), usage=Usage()).without_approvals()
+    )
 
 
 def delete(sql: Connection, key: bytes) -> None:
@@ -126,7 +128,7 @@ def _write_state(sql: Connection, key: bytes, log: int, kept: Kept) -> int:
         key,
         log,
         revision,
-        pack({"waiting": kept.waiting, "usage": kept.usage.to_dict()}),
+        pack(kept.state()),
         pack(pending) if pending else None,
     )
     return revision

@@ -16,8 +16,7 @@ from typing import Any, Literal, TypeVar
 import anyio
 
 from espy import ActionTimeoutError, Agent, Budget, StorageError, ToolCall
-from espy._private_data import private_copy
-from espy._replay.keeper import DAMAGE, Keeper, Kept, describe_damage
+from espy._replay.keeper import DAMAGE, Keeper, Kept, describe_damage, fork_for_caller
 from espy._replay.shared_budget import SharedBudget, wait_for_settlements
 from espy.conversations import _history
 from espy.conversations._database import Connection, Database, as_bytes, as_text, in_thread, unpack
@@ -69,8 +68,7 @@ class Conversations:
         if not isinstance(agent, Agent):
             raise TypeError(f"open takes an id and then an Agent, not {type(agent).__name__}.")
         async with self._holding(id, timeout) as holder:
-            chat = agent.fork()
-            chat.data = private_copy(agent.data)
+            chat = fork_for_caller(agent)
             keeper = await in_thread(functools.partial(holder.load, chat))
             async with keeper:
                 yield chat
@@ -103,11 +101,11 @@ class Conversations:
         key = _key_of(id)
         async with self._holding(id, timeout) as holder:
             await in_thread(functools.partial(self._delete, holder, key))
+        await in_thread(self._database.erase_deleted)  # Only now has its id left the queue.
 
     def _delete(self, holder: _Holder, key: bytes) -> None:
         holder.change(lambda sql: _history.delete(sql, key))
         self._recent.take(key)
-        self._database.erase_deleted()
 
     async def ids(self) -> list[str]:
         """The id of every conversation, sorted."""

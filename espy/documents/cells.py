@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from openpyxl.cell.rich_text import CellRichText  # type: ignore[import-untyped]
+from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
-from espy.documents.runs import Run, joined
+from espy.documents.runs import Run, in_font, joined
 
-# The parts of a number format that are not about the digits: quoted text, colours, escapes and padding.
-_DECORATION = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')
+# A piece of a number format: quoted text, a colour or a currency, an escape, padding, or one character.
+_PIECE = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|General|.')
+_DIGITS = {"0", "#", "?", "General"}
 _CODE = re.compile(r"0[0 -]*0")  # A format for a code with leading zeros, such as 000 or 00000-0000.
 _DECIMALS = re.compile(r"\.(0+)")
-_CURRENCY = re.compile(r"\[\$([^\]-]+)|(?<!\[)([$€£¥₹₩])")
-_WORDS = re.compile(r'((?:"[^"]*"|\\.| )*)([#0?.,]+|General)((?:"[^"]*"|\\.| )*)')
+_CONDITION = re.compile(r"\[[<>=]")
+_SIGNS = "-() "  # How a format says that a number is negative.
 
 
 def as_typed(cell: Any) -> str:
@@ -30,10 +33,14 @@ def as_typed(cell: Any) -> str:
     if isinstance(value, datetime.datetime | datetime.time) and not value.second:
         return value.replace(microsecond=0).isoformat().replace("T", " ").removesuffix(":00")
     if isinstance(value, int | float):
-        return _number(value, cell.number_format or "")
+        return _in_style(number_as_typed(value, cell.number_format or ""), cell.font)
     if isinstance(value, CellRichText):
         return rich_text(value)
-    return str(value)
+    return _in_style(unescape(str(value)), cell.font)
+
+
+def _in_style(text: str, font: Any) -> str:
+    return joined([Run(in_font(text, font.name), 0, bool(font.strike))])
 
 
 def rich_text(value: CellRichText) -> str:
@@ -46,15 +53,38 @@ def _run(piece: Any) -> Run:
     return Run(str(piece), shift, bool(getattr(font, "strike", False)))
 
 
-def _number(value: float, number_format: str) -> str:
-    """Excel keeps what was typed round the digits, such as zeros or a % sign, in the cell's format.
+class _Section(NamedTuple):
+    """The format of positive numbers, of negative ones or of zero. `digits` stands between two texts."""
+
+    before: str
+    digits: str
+    after: str
+
+    @property
+    def words(self) -> tuple[str, str]:
+        return self.before.strip(_SIGNS), self.after.strip(_SIGNS)
+
+
+def number_as_typed(value: float, number_format: str) -> str:
+    """Excel keeps what was typed round the digits, such as zeros, a unit or a % sign, in the cell's format.
 
     Nothing is rounded, since a format may hide digits that a question asks for.
     """
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel keeps 15 digits.
-    positive = number_format.partition(";")[0]
-    code = _DECORATION.sub("", positive.replace("\\-", "-").replace("\\ ", " ")).strip()
-    if _CODE.fullmatch(code) and number >= 0 and number == int(number):
+    section, *others = _sections_of(number_format)
+    sign = "-" if number < 0 else ""
+    own = others[:1] if number < 0 else others[1:2] if number == 0 else []
+    if own and own[0].words != section.words and re.search(r"[^\W\d]", "".join(own[0].words)):
+        section = own[0]
+        sign = "-" if sign and "-" in section.before else ""  # Otherwise its words say so, as "Cr" does.
+    before = section.before.removeprefix("-") if sign else section.before
+    if not section.digits and any(section.words):
+        return section.before.strip()
+    return f"{sign}{before}{_digits(abs(number), section.digits)}{section.after}".strip()
+
+
+def _digits(number: Decimal, code: str) -> str:
+    if _CODE.fullmatch(code) and number == int(number):
         digits = list(str(int(number)).zfill(code.count("0")))
         tail = [digits.pop() if mark == "0" else mark for mark in reversed(code)]
         return "".join([*digits, *reversed(tail)])
@@ -62,20 +92,39 @@ def _number(value: float, number_format: str) -> str:
     whole, _, fraction = f"{number.scaleb(2) if percent else number:f}".partition(".")
     decimals = _DECIMALS.search(code)
     fraction = fraction.ljust(len(decimals[1]) if decimals else 0, "0")
-    text = f"{whole}{'.' if fraction else ''}{fraction}{percent}"
-    currency = _CURRENCY.search(positive)
-    if currency is None:
-        return _with_words(text, positive)
-    sign = currency[1] or currency[2]
-    if "0" in positive[: currency.start()]:
-        return f"{text} {sign}"
-    return f"-{sign}{text[1:]}" if text.startswith("-") else f"{sign}{text}"
+    return f"{whole}{'.' if fraction else ''}{fraction}{percent}"
 
 
-def _with_words(number: str, number_format: str) -> str:
-    """The number, with the words that its format puts before and after it, such as a unit."""
-    words = _WORDS.fullmatch(re.sub(r"\[[^\]]*\]|[_*].", "", number_format))
-    if words is None or re.search(r",$", words[2]):  # A closing comma shows thousands, with a unit to match.
-        return number
-    before, after = (re.sub(r'["\\]', "", each) for each in (words[1], words[3]))
-    return f"{before}{number}{after}".strip()
+@functools.lru_cache(maxsize=256)
+def _sections_of(number_format: str) -> list[_Section]:
+    if _CONDITION.search(number_format):  # Its sections are for other cases than the three usual ones.
+        return [_Section("", "0", "")]
+    sections: list[list[str]] = [[]]
+    for piece in _PIECE.findall(number_format[:255]):
+        if piece == ";":
+            sections.append([])
+        else:
+            sections[-1].append(piece)
+    return list(map(_section, sections))
+
+
+def _section(pieces: list[str]) -> _Section:
+    places = [place for place, piece in enumerate(pieces) if piece in _DIGITS]
+    if not places:
+        return _Section("".join(map(_shown, pieces)), "", "")
+    before = "".join(map(_shown, pieces[: places[0]]))
+    digits = "".join(piece.removeprefix("\\") for piece in pieces[places[0] : places[-1] + 1])
+    rest = pieces[places[-1] + 1 :]
+    if rest[:1] == [","]:  # It shows thousands or millions, so its unit does not fit the whole number.
+        rest = [piece for piece in rest if piece.startswith("[")]
+    percent = "%" if "%" in pieces else ""
+    return _Section(before, digits + percent, "".join(map(_shown, rest)))
+
+
+def _shown(piece: str) -> str:
+    """The text that a piece of a format puts beside the digits."""
+    if piece.startswith("[$"):
+        return piece[2:-1].partition("-")[0]
+    if piece[0] in "[_*%.,@":
+        return ""
+    return piece[1:] if piece[0] == "\\" else piece.strip('"')

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+
+from openpyxl.styles.numbers import is_date_format  # type: ignore[import-untyped]
+from openpyxl.utils.datetime import from_excel  # type: ignore[import-untyped]
 
 from espy.documents import markdown
+from espy.documents.cells import number_as_typed
 from espy.documents.equations import equation
 from espy.documents.numerals import numeral, whole_number
 from espy.documents.package import Element, Part, attribute, child, children, name_of
@@ -17,10 +22,12 @@ _PUNCTUATION = {"ParenBoth": "({})", "ParenR": "{})", "Plain": "{}"}
 def texts_of(shape: Element, part: Part) -> Iterator[str]:
     """The blocks of text in a shape, or in all the shapes under an element."""
     name = name_of(shape)
-    if name == "txBody":
+    if attribute(shape.find("*/{*}cNvPr"), "hidden") in ("1", "true") and name in ("sp", "grpSp"):
+        yield markdown.mark("hidden shape")
+    elif name == "txBody":
         yield markdown.literal(part.package.allowance.take(body_text(shape)))
     elif name == "tbl":
-        yield part.package.allowance.take(_table(shape))
+        yield part.package.allowance.take(_table(shape, part.package.allowance))
     elif name == "pic":
         yield markdown.mark("picture", description_of(shape))
     elif name == "chart":
@@ -76,7 +83,7 @@ def _run(element: Element) -> Run:
     return Run(text, (baseline > 0) - (baseline < 0), attribute(look, "strike") not in (None, "noStrike"))
 
 
-def _table(table: Element) -> str:
+def _table(table: Element, allowance: markdown.Allowance) -> str:
     rows: list[dict[int, str]] = []
     for line in table.iterfind("{*}tr"):
         above = rows[-1] if rows else {}
@@ -85,6 +92,9 @@ def _table(table: Element) -> str:
             for column, cell in enumerate(line.iterfind("{*}tc"))
         ]
         rows.append(markdown.row_of(cells))
+        spans = (whole_number(cell.get("gridSpan"), 1) for cell in line.iterfind("{*}tc"))
+        widths = {column: min(span, len(cells) - column) for column, span in enumerate(spans)}
+        markdown.spread(rows[-1], widths, allowance)
     return markdown.table(rows)
 
 
@@ -103,7 +113,9 @@ def _chart(part: Part | None) -> str:
             " ".join(each.text or "" for each in series.iterfind("{*}tx//{*}v")) or f"Series {column}"
         )
         categories = _points(series, "cat", "xVal")
+        sizes = _points(series, "bubbleSize")
         for index, value in _points(series, "val", "yVal").items():
+            value += f" (size {sizes[index]})" if index in sizes else ""
             category = categories.get(index, "")
             rows.setdefault((index, category), markdown.row_of([category]))[column] = value
     table = markdown.table([header, *rows.values()]) if rows else ""
@@ -114,9 +126,20 @@ def _points(series: Element, *tags: str) -> dict[int, str]:
     """The values by their index. Categories may have several levels, which are joined."""
     points: dict[int, list[str]] = {}
     for tag in tags:
+        code = series.findtext(f"{{*}}{tag}//{{*}}formatCode") or ""
         for point in series.iterfind(f"{{*}}{tag}//{{*}}pt"):
-            points.setdefault(whole_number(point.get("idx"), 0), []).append(point.findtext("{*}v") or "")
+            text = _in_format(point.findtext("{*}v") or "", code[:200])
+            points.setdefault(whole_number(point.get("idx"), 0), []).append(text)
     return {index: " ".join(reversed(texts)) for index, texts in points.items()}
+
+
+def _in_format(value: str, code: str) -> str:
+    """A chart stores a date as Excel's count of days, and a percentage as a fraction."""
+    with suppress(ValueError, OverflowError):
+        if is_date_format(code):
+            return str(from_excel(float(value))).removesuffix(" 00:00:00")
+        return number_as_typed(float(value), code)
+    return value
 
 
 def _diagram(part: Part | None) -> str:

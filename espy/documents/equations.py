@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from espy.documents.package import Element, child, children, name_of, value_at
 
 _FORMS = {
@@ -39,6 +41,8 @@ def equation(element: Element) -> str:
 
     if name == "f" and setting("type", "") == "noBar":
         return f"{arguments['num']} over {arguments['den']}"
+    if name.startswith("sS") and re.search(r"\w\s*[-+−×·/]\s*\w+$", arguments["e"]):  # noqa: RUF001
+        arguments["e"] = f"({arguments['e']})"
     if name in _FORMS:
         return _FORMS[name].format_map(arguments)
     if name == "d":

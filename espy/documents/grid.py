@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
 import attrs
 
 from espy.documents.markdown import Row
+
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 @attrs.define
@@ -58,18 +62,21 @@ def _begins_a_table(block: list[Line], above: list[Line], columns: set[int]) -> 
     last = above[-1]
     if len(last.cells) < 2 and len(above) > 2:
         last = above[-2]
-    full_rows = (line for line in above if len(line.cells) > 1)
-    if len(list(islice(full_rows, 2))) < 2:  # It is a title or a header, with a gap under it.
+    first_rows = list(islice((line for line in above if len(line.cells) > 1), 2))
+    if len(first_rows) < 2:  # It is a title or a header, with a gap under it.
         return False
     if not header.cells.keys() <= columns:
         return True
-    if header.is_bold and not last.is_bold and header is not block[-1]:
+    has_figures = any(not _YEAR.fullmatch(header.cells[column]) for column in header.numeric)
+    if has_figures or header is block[-1] or (first_rows[0].is_bold and not header.is_bold):
+        return False
+    if header.is_bold and not last.is_bold:
         return True
-    if header.numeric or header is block[-1]:
+    if header.numeric:
         return False
     below = block[-1]
     has_words_over_numbers = bool(header.cells.keys() & (last.numeric | below.numeric))
-    is_narrower = {column for line in block for column in line.cells} != columns
+    is_narrower = 2 * len({column for line in block for column in line.cells}) <= len(columns)
     return has_words_over_numbers or is_narrower or header.number > above[-1].number + 2
 
 
@@ -86,14 +93,20 @@ def _side_by_side(lines: list[Line]) -> list[list[Line]]:
         for column in line.cells:
             spans.setdefault(column, [line.number, 0])[1] = line.number
 
+    counts = Counter(column for line in lines for column in line.cells)
+    gappy = {column for column, (first, last) in spans.items() if counts[column] <= last - first}
+
     def extent(group: list[int]) -> tuple[int, int]:
         return min(spans[each][0] for each in group), max(spans[each][1] for each in group)
 
     side_of: dict[int, int] = dict.fromkeys(groups[0], 0)
     side = 0
     for left, right in pairwise(groups):
-        has_own_labels = right[0] not in numeric
-        if len(left) > 1 and len(right) > 1 and (has_own_labels or extent(left) != extent(right)):
+        # Splitting one table would part its rows from their labels, so the signs must be clear.
+        has_own_labels = right[0] not in numeric and right[0] not in gappy
+        are_alike = has_own_labels and numeric.intersection(left) and numeric.intersection(right)
+        start_apart = abs(extent(left)[0] - extent(right)[0]) > (0 if has_own_labels else 1)
+        if len(left) > 1 and len(right) > 1 and (are_alike or start_apart):
             side += 1
         side_of |= dict.fromkeys(right, side)
     if not side:

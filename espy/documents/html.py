@@ -37,14 +37,22 @@ _FORMULAS = {
     "mfrac": "({0})/({1})",
     "mroot": "root({1})({0})",
 }
-_SHIFT = re.compile(r"vertical-align\s*:\s*(sup|sub)")
+_LOOKS = {
+    "sup": re.compile(r"vertical-align\s*:\s*sup|relative.{0,80}\btop\s*:\s*-0?\.\d+em"),
+    "sub": re.compile(r"vertical-align\s*:\s*sub"),
+    "del": re.compile(r"text-decoration[\w-]*\s*:[^;]{0,80}line-through"),
+}
+_HIDDEN = re.compile(r"display\s*:\s*none")
+_CLASS_SELECTOR = re.compile(r"\w*\.([\w-]+)")
+# lxml's parser waits for these to be closed, though they never are.
+_VOID = re.compile(r"<(embed|source|track|wbr)\b[^<>]*>", re.IGNORECASE)
 _BREAK = "\0"  # It stands between blocks. A page that holds one itself is refused.
 _BREAKS = re.compile(r"\0[\0 \n]*")
 _FINISHED = "\x02"  # It starts each line that is Markdown already, which must not be trimmed or escaped.
 
 
 def read(file: BinaryIO, encoding: str | None) -> Iterator[Page]:
-    markup = b"<html>" + _decoded(file.read(), encoding).encode()
+    markup = b"<html>" + _VOID.sub(r"\g<0></\1>", _decoded(file.read(), encoding)).encode()
     if count_elements(markup) > MAX_ELEMENTS:
         raise UnreadableError(f"it has over {MAX_ELEMENTS:,} elements. Split it")
     parser = etree.HTMLParser(target=_Reader(), huge_tree=True, encoding="utf-8")
@@ -58,7 +66,8 @@ def _decoded(data: bytes, encoding: str | None) -> str:
         # A label that could be read as ASCII is not in UTF-16, whatever it says.
         encoding = "utf-8" if declared.startswith("utf") else browser_encoding(declared)
     try:
-        text = data.decode(encoding or marked or "utf-8")
+        # A browser passes over the five bytes that Windows-1252 has no character for.
+        text = data.decode(encoding or marked or "utf-8", "ignore" if encoding == "cp1252" else "strict")
     except UnicodeDecodeError as error:
         raise UnreadableError(
             f"byte {error.start:,} is not {error.encoding}. Save it as UTF-8, or name its encoding, as in "
@@ -77,6 +86,7 @@ class _Table:
     cells: list[str] = attrs.field(factory=list)
     is_layout: bool = False
     _spans: dict[int, tuple[int, str]] = attrs.field(factory=dict)  # By column: its last row, and its text.
+    widths: list[dict[int, int]] = attrs.field(factory=list)  # For each row, those of its wide cells.
     _column: int = 0
     _size: int = 0
 
@@ -85,6 +95,7 @@ class _Table:
         self._spans = {column: span for column, span in self._spans.items() if span[0] >= len(self.rows)}
         self._count(len(self._spans))
         self.rows.append({column: text for column, (_, text) in self._spans.items() if text})
+        self.widths.append({})
         self._column = 0
 
     def add_cell(self, text: str, width: int, height: int) -> None:
@@ -97,6 +108,8 @@ class _Table:
         text = text.replace(_FINISHED, "").replace(_BREAK, " ").strip()
         if text:
             self.rows[-1][self._column] = text
+        if width > 1:
+            self.widths[-1][self._column] = width
         if height > 1:
             last = len(self.rows) + height - 2
             self._spans |= dict.fromkeys(range(self._column, self._column + width), (last, ""))
@@ -121,6 +134,7 @@ class _Element:
     attributes: Mapping[str, str]
     texts: list[str]
     is_unseen: bool = False
+    is_hidden: bool = False
     is_preformatted: bool = False
     table: _Table | None = None
     items: _Element | None = None
@@ -135,14 +149,15 @@ class _Reader:
         self._title = ""
         self._has_h1 = False
         self._copied = 0
+        self._class_looks: dict[str, str] = {}  # The tag that each class makes its text look like.
         self._allowance = markdown.Allowance()
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
         if len(self._open) > MAX_DEPTH:
             raise UnreadableError("its parts are nested too deeply")
         parent = self._open[-1]
-        shift = _SHIFT.search(attributes.get("style", "")) if tag in ("span", "font", "a") else None
-        element = attrs.evolve(parent, tag=shift[1] if shift else tag, attributes=attributes)
+        look = self._look_of(attributes) if tag in ("span", "font", "a", "small") else None
+        element = attrs.evolve(parent, tag=look or tag, attributes=attributes)
         if hasattr(self, f"_end_{element.tag}") or tag in _HEADINGS or {tag, parent.tag} & _FORMULAS.keys():
             element.texts = []
         elif tag in _BLOCKS or tag in _SET_APART:
@@ -150,8 +165,12 @@ class _Reader:
         if tag in _LEFT_OUT and not parent.is_unseen:
             parent.texts.append(f" {markdown.mark(_LEFT_OUT[tag], attributes.get('title', ''))} ")
         element.is_unseen |= tag in _UNSEEN or tag in _LEFT_OUT
+        element.is_unseen |= attributes.get("class") == "katex-html"  # It draws the equation before it again.
+        element.is_hidden = "hidden" in attributes or bool(_HIDDEN.search(attributes.get("style", "")))
+        if element.is_hidden and element.texts is parent.texts and tag not in ("tr", "tbody"):
+            element.texts = []
         element.is_preformatted |= tag in ("pre", "textarea")
-        if parent.table is not None and (tag == "table" or tag in _HEADINGS):
+        if parent.table is not None and (tag == "table" or (tag in _HEADINGS and parent.tag != "th")):
             parent.table.is_layout = True
         if tag == "table":
             element.table = _Table()
@@ -162,8 +181,24 @@ class _Reader:
             element.number = whole_number(attributes.get("start"), 1)
         self._open.append(element)
 
+    def _look_of(self, attributes: Mapping[str, str]) -> str | None:
+        by_class = map(self._class_looks.get, attributes.get("class", "").split())
+        return _look_in(attributes.get("style", "")) or next(filter(None, by_class), None)
+
+    def _read_styles(self, sheet: str) -> None:
+        """Only the rules for a plain class are followed, which is how editors export raised text."""
+        for rule in sheet.split("}"):
+            selectors, _, style = rule.partition("{")
+            look = _look_in(style)
+            for selector in selectors.split(",") if look else ():
+                named = _CLASS_SELECTOR.fullmatch(selector.strip()[:200])
+                if named and look:
+                    self._class_looks[named[1]] = look
+
     def data(self, text: str) -> None:
         element = self._open[-1]
+        if element.tag == "style":
+            self._read_styles(text)
         if element.is_unseen or element.tag in _FORMULAS:
             return
         text = text.replace(_FINISHED, "")
@@ -178,7 +213,10 @@ class _Reader:
         if element.is_unseen:
             return
         if element.texts is not parent.texts:
-            parent.texts.append(self._text_of(element))
+            text = self._text_of(element)
+            if element.is_hidden and text.strip(f"{_BREAK} \n"):  # A click may show it, so it is kept.
+                text = f" {markdown.mark('hidden')} {text} {markdown.mark('end of hidden')} "
+            parent.texts.append(text)
             self._copied += len(parent.texts[-1])
             if self._copied > _MAX_COPIED:
                 raise UnreadableError("its parts are nested too deeply")
@@ -198,6 +236,8 @@ class _Reader:
         if element.tag in _HEADINGS:
             self._has_h1 |= element.tag == "h1"
             title = text.replace(_BREAK, " ").strip()
+            if self._open[-1].tag == "th":
+                return f" {title} "
             return _as_block(markdown.heading(title, int(element.tag[1]))) if title else _BREAK
         finish = getattr(self, f"_end_{element.tag}", None)
         return text if finish is None else str(finish(element, text))
@@ -283,7 +323,7 @@ class _Reader:
         if element.table is None:
             return f" {text} "
         width = max(whole_number(element.attributes.get("colspan"), 1), 1)
-        height = max(whole_number(element.attributes.get("rowspan"), 1), 1)
+        height = whole_number(element.attributes.get("rowspan"), 1) or MAX_ELEMENTS  # 0 means all the rest.
         element.table.add_cell(text, min(width, 10_000), height)
         return ""
 
@@ -295,9 +335,15 @@ class _Reader:
         assert table is not None
         if table.is_layout:
             return _BREAK.join(["", text, *table.cells, ""])
+        for row, widths in zip(table.rows, table.widths, strict=True):
+            markdown.spread(row, widths, self._allowance)
         laid_out = markdown.table(table.rows)
         self._allowance.use(max(len(laid_out) - sum(map(len, table.cells)), 0))
         return f"{_BREAK}{text}{_as_block(laid_out)}"
+
+
+def _look_in(style: str) -> str | None:
+    return next((tag for tag, pattern in _LOOKS.items() if pattern.search(style)), None) if style else None
 
 
 def _protected(text: str) -> str:

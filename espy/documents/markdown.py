@@ -95,6 +95,15 @@ def table(rows: Sequence[Row]) -> str:
     return "\n\n".join([*titles, "\n".join(lines)])
 
 
+def spread(row: dict[int, str], widths: Mapping[int, int], allowance: Allowance) -> None:
+    """Repeat a cell in each column that it spans. One that is alone in its row is a title, and stays so."""
+    if len(row) > 1:
+        for column, text in list(row.items()):
+            more = range(column + 1, column + widths.get(column, 1))
+            allowance.use(len(more) * len(text))
+            row.update(dict.fromkeys(more, text))
+
+
 def row_of(cells: Sequence[str]) -> dict[int, str]:
     return {column: cell for column, cell in enumerate(cells) if cell.strip()}
 

@@ -26,6 +26,7 @@ MAX_SECONDS = 60  # Of CPU time, for one page.
 
 _PAGES_AT_ONCE = 100  # PDFium keeps all that it has parsed until the file is closed.
 _SPLIT_WORD = dict.fromkeys([0x02, 0xFFFE])  # PDFium leaves these where it joins a word that was hyphenated.
+_REAL_HYPHEN = re.compile("[\x02\ufffe](?=[A-Z0-9])")  # No syllable of a word begins like this.
 _ALEF_LAM = re.compile("[\u0627\u0622\u0623\u0625]\u0644")
 # The same function, with addresses as plain numbers, which can be compared.
 _TEXT_OBJECT_AT: Any = ctypes.cast(
@@ -114,7 +115,7 @@ def _runs_of(page: Any, document: Any) -> list[tuple[str, int]]:
         entry = f" {value} " if place is not None else f"\n{name}: {value}" if name else f"\n{value}"
         after.setdefault(len(texts) if place is None else place, []).append(entry)
     runs: list[tuple[list[str], int]] = []
-    for place, piece in enumerate([*zip(texts, shifts, strict=True), ("", 0)]):
+    for place, piece in enumerate([("", 0), *zip(texts, shifts, strict=True), ("", 0)], -1):
         for text, shift in (piece, *((entry, 0) for entry in after.get(place, ()))):
             if not runs or runs[-1][1] != shift:
                 runs.append(([], shift))
@@ -129,6 +130,7 @@ def _spans_of(layer: Any, page: Box, *, by_character: bool) -> Iterator[Span]:
     places = range(layer.count_chars())
     letters = "".join([chr(raw.FPDFText_GetUnicode(layer.raw, place) or 0xFFFD) for place in places])
     letters = _ALEF_LAM.sub(lambda pair: _in_reading_order(pair, layer), letters)
+    letters = _REAL_HYPHEN.sub("-", letters)
     owner_of = partial(_TEXT_OBJECT_AT, ctypes.addressof(layer.raw.contents))
     end = 0
     for _, group in groupby(places, None if by_character else owner_of):
@@ -184,7 +186,7 @@ def _shifts_of(spans: list[Span], texts: list[str]) -> list[int]:
             is_beside = abs(span.box[0] - spans[last].box[2]) < 0.2 * base.size
             is_small = span.size < 0.9 * base.size and not _is_accent(span)
             rise = (span.baseline - base.baseline) / base.size
-            if is_small and is_beside and (0.15 < rise < 0.7 or -0.4 < rise < -0.08):
+            if is_small and is_beside and (0.15 < rise < 0.7 or -0.55 < rise < -0.08):
                 shifts[place] = 1 if rise > 0 else -1
             is_back_on_line = shifts[last] and abs(rise) < 0.08
             if place > last + 1 and (shifts[place] or is_back_on_line):
@@ -232,7 +234,10 @@ def _value_of(note: Any, form: Any) -> str:
         and raw.FPDFAnnot_GetFormFieldFlags(form, note) & _PASSWORD_FIELD
     ):
         return ""
-    return _string(raw.FPDFAnnot_GetFormFieldValue, form, note)
+    options = range(raw.FPDFAnnot_GetOptionCount(form, note))
+    chosen = [index for index in options if raw.FPDFAnnot_IsOptionSelected(form, note, index)]
+    labels = [_string(raw.FPDFAnnot_GetOptionLabel, form, note, index) for index in chosen]
+    return ", ".join(labels) or _string(raw.FPDFAnnot_GetFormFieldValue, form, note)
 
 
 def _string(getter: Any, *arguments: Any) -> str:
@@ -249,7 +254,7 @@ def _label_before(box: Any, spans: list[Span]) -> int | None:
     before = [place for place in beside if spans[place].box[2] <= box.left + 2]
     if before:
         return max(before, key=lambda place: spans[place].box[2])
-    return beside[0] - 1 if beside and beside[0] else None
+    return beside[0] - 1 if beside else None
 
 
 def _has_picture(page: Any) -> bool:

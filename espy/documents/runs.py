@@ -9,10 +9,19 @@ from typing import NamedTuple
 from espy.documents import markdown
 
 # What the Symbol font shows for these codes. It shows digits and most punctuation as any font does.
-_SYMBOL = str.maketrans(
-    "abcdefghiklmnopqrstuwxyzDFGLPQSWXY\xa3\xa5\xac\xae\xb3\xb4\xb7\xb8\xb9\xbb\xd2\xd3\xd4\xd6\xe5",
-    "αβχδεφγηικλμνοπθρστυωξψζΔΦΓΛΠΘΣΩΞΨ≤∞←→≥×•÷≠≈®©™√∑",  # noqa: RUF001
-)
+_SYMBOL = {
+    code: shown
+    for first, characters in {
+        0x22: "∀#∃%&∋",
+        0x40: "≅ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥",
+        0x61: "αβχδεφγηιϕκλμνοπθρστυϖωξψζ{|}∼",  # noqa: RUF001
+        0xA0: "€ϒ′≤⁄∞ƒ♣♦♥♠↔←↑→↓°±″≥×∝∂•÷≠≡≈…⏐⎯↵",  # noqa: RUF001
+        0xC0: "ℵℑℜ℘⊗⊕∅∩∪⊃⊇⊄⊂⊆∈∉∠∇®©™∏√⋅¬∧∨⇔⇐⇑⇒⇓",  # noqa: RUF001
+        0xE0: "◊⟨®©™∑⎛⎜⎝⎡⎢⎣⎧⎨⎩⎪ ⟩∫⌠⎮⌡⎞⎟⎠⎤⎥⎦⎫⎬⎭",
+    }.items()
+    for code, shown in enumerate(characters, first)
+}
+_WINGDINGS_2 = {"O": "✗", "P": "✓", "Q": "☒", "R": "☑", "S": "☒", "T": "☒", "\xa3": "☐"}
 _WINGDINGS = {
     **dict.fromkeys("\x6f\x70\x71\x72\xa8", "☐"),
     **dict.fromkeys("\x6c\x6e\x9f\xa7", "•"),
@@ -54,5 +63,5 @@ def in_font(text: str, font: str | None) -> str:
     codes = "".join(chr(ord(each) & 0xFF) if "\uf000" <= each <= "\uf0ff" else each for each in text)
     if font == "symbol":
         return codes.translate(_SYMBOL)
-    known = _WINGDINGS if font == "wingdings" else {}
+    known = {"wingdings": _WINGDINGS, "wingdings 2": _WINGDINGS_2}.get(font, {})
     return "".join(each if each.isspace() else known.get(each, markdown.mark("symbol")) for each in codes)

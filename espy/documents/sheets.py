@@ -16,7 +16,7 @@ from espy.documents import drawings, markdown
 from espy.documents.cells import as_typed, rich_text
 from espy.documents.grid import Line, tables_in
 from espy.documents.numerals import whole_number
-from espy.documents.package import Package, Part, child, children, count_elements, name_of
+from espy.documents.package import Package, Part, attribute, child, children, count_elements, name_of
 from espy.documents.page import Page, UnreadableError
 
 # These are Excel's own limits.
@@ -49,7 +49,9 @@ def read(file: BinaryIO) -> Iterator[Page]:
         count_elements(package.zip.read(each.name)) > MAX_STYLE_ELEMENTS for each in book.related("styles")
     ):
         raise UnreadableError("it has more cell formats than Excel allows")
-    all_extras = {title: _extras_of(part) for title, part in parts.items() if part}
+    # A program that writes formulas may give each the result 0, and ask Excel to work them all out.
+    is_uncalculated = attribute(child(book.read(), "calcPr"), "fullCalcOnLoad") in ("1", "true")
+    all_extras = {title: _extras_of(part, is_uncalculated) for title, part in parts.items() if part}
     with closing(_open(file, values=True)) as values:
         formulas = None
         for title, part in parts.items():
@@ -59,7 +61,8 @@ def read(file: BinaryIO) -> Iterator[Page]:
                 extras = all_extras[title]
                 if extras.has_unsaved_formulas:
                     formulas = formulas or _open(file, values=False)
-                lines = _lines_of(values[title], formulas[title] if formulas else None, package.allowance)
+                written = formulas[title] if formulas else None
+                lines = _lines_of(values[title], written, is_uncalculated, package.allowance)
                 for (row, column), text in extras.styled.items():
                     if text.strip():
                         lines[row].cells[column - 1] = text
@@ -77,9 +80,10 @@ def _open(file: BinaryIO, *, values: bool) -> Any:
     return openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False, rich_text=True)
 
 
-def _extras_of(sheet: Part) -> _Extras:
+def _extras_of(sheet: Part, is_uncalculated: bool) -> _Extras:
     """This also refuses a sheet that is larger than Excel allows, before openpyxl builds any of it."""
     extras = _Extras()
+    no_results = (None, "", "0") if is_uncalculated else (None, "")
     rows = columns = 0
     tags = ("{*}c", "{*}row", "{*}mergeCell")
     with sheet.package.zip.open(sheet.name) as stream:
@@ -89,7 +93,7 @@ def _extras_of(sheet: Part) -> _Extras:
                 if child(element, "is", "r") is not None:
                     place = coordinate_to_tuple(element.get("r")) if element.get("r") else (rows + 1, columns)
                     extras.styled[place] = rich_text(CellRichText.from_tree(child(element, "is")))
-                if child(element, "f") is not None and not element.findtext("{*}v"):
+                if child(element, "f") is not None and element.findtext("{*}v") in no_results:
                     extras.has_unsaved_formulas = True
             elif name_of(element) == "row":
                 rows = max(rows + 1, whole_number(element.get("r"), 0))
@@ -104,7 +108,9 @@ def _extras_of(sheet: Part) -> _Extras:
     return extras
 
 
-def _lines_of(values: Any, formulas: Any, allowance: markdown.Allowance) -> dict[int, Line]:
+def _lines_of(
+    values: Any, formulas: Any, is_uncalculated: bool, allowance: markdown.Allowance
+) -> dict[int, Line]:
     lines = {}
     count = 0
     written = _rows_of(formulas) if formulas is not None else iter(())
@@ -114,7 +120,8 @@ def _lines_of(values: Any, formulas: Any, allowance: markdown.Allowance) -> dict
         texts = [allowance.take(as_typed(cell)) for cell in row]
         for column, cell in enumerate(next(written, ())):
             # A formula whose saved result is empty text has the type "str". One with no result has none.
-            if cell.data_type == "f" and not texts[column] and row[column].data_type == "n":
+            has_result = texts[column] and not (is_uncalculated and row[column].value == 0)
+            if cell.data_type == "f" and not has_result and row[column].data_type == "n":
                 texts[column] = allowance.take(str(getattr(cell.value, "text", cell.value)))
         cells = markdown.row_of(texts)
         if cells:
@@ -129,18 +136,22 @@ def _rows_of(sheet: Any) -> Iterator[Any]:
 
 
 def _fill_merged_cells(lines: dict[int, Line], merged: list[str], allowance: markdown.Allowance) -> None:
-    """A cell that spans rows is repeated in each of them that has something else in it."""
+    """A merged cell is repeated in each of its rows and columns, where the row has something else in it."""
+    widths: dict[int, dict[int, int]] = {}  # By row, and then by column.
     last = max(lines, default=0)
     count = 0
     for area in merged:
-        left, top, _, bottom = range_boundaries(area)
+        left, top, right, bottom = range_boundaries(area)
         text = lines[top].cells.get(left - 1) if top in lines and left else None
         if text:
-            rows = range(top + 1, min(bottom, last) + 1)
-            count += len(rows)
+            rows = range(top, min(bottom, last) + 1)
+            count += len(rows) * (right - left + 1)
             markdown.check_cells(count)
             for line in filter(None, map(lines.get, rows)):
                 line.cells[left - 1] = allowance.take(text)
+                widths.setdefault(line.number, {})[left - 1] = right - left + 1
+    for number, of_row in widths.items():
+        markdown.spread(lines[number].cells, of_row, allowance)
 
 
 def _comment_marks(sheet: Part) -> list[str]:

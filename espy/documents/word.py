@@ -15,6 +15,7 @@ from espy.documents.word_styles import Lists, Styles, is_on
 
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _DELETED = ("del", "moveFrom")
+_MAX_COLUMNS = 63  # Word's own limit.
 
 
 class _Block(NamedTuple):
@@ -105,10 +106,14 @@ class _Document:
             if child(line, "trPr", "del") is not None:
                 continue
             row = {}
+            widths = {}
             column = whole_number(value_at(line, "trPr", "gridBefore"), 0)
             for cell in _inside(line, "tc"):
                 blocks = list(self._blocks(cell))
-                contents += blocks
+                if not rows and len(blocks) == 1 and blocks[0].text.startswith("#"):  # It heads a column.
+                    contents.append(blocks[0]._replace(is_structure=False))
+                else:
+                    contents += blocks
                 text = " ".join(
                     block.text.lstrip("# ") if block.is_structure else block.text for block in blocks
                 )
@@ -117,9 +122,14 @@ class _Document:
                     text = self._allowance.take(rows[-1].get(column, ""))
                 if text:
                     row[column] = text
-                column += max(whole_number(value_at(cell, "tcPr", "gridSpan"), 1), 1)
+                widths[column] = min(
+                    max(whole_number(value_at(cell, "tcPr", "gridSpan"), 1), 1), _MAX_COLUMNS
+                )
+                column += widths[column]
+            markdown.spread(row, widths, self._allowance)
             rows.append(row)
-        if any(block.is_structure for block in contents):  # It lays out the page, so it is read cell by cell.
+        is_banner = len(rows) == 1 and any(block.text.startswith("#") for block in contents)
+        if is_banner or any(block.is_structure for block in contents):  # It lays out the page.
             yield from contents
         elif contents:
             text = markdown.table(rows)
@@ -147,6 +157,9 @@ class _Document:
             return self._styles.look_up(None, paragraph_style, "rPr", name) if found is None else found
 
         shift = {"superscript": 1, "subscript": -1}.get(attribute(look("vertAlign"), "val") or "", 0)
+        if not shift and len(run.findtext("{*}t") or "") <= 3:  # A longer text is moved only to line it up.
+            half_points = whole_number(attribute(look("position"), "val"), 0)
+            shift = (half_points >= 4) - (half_points <= -4)
         is_struck = is_on(look("strike")) or is_on(look("dstrike"))
         is_hidden = is_on(look("vanish"))
         for element in children(run):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import anyio
@@ -144,9 +145,10 @@ def is_survivable(error: Exception) -> bool:
 
 
 def was_cut(agent: Agent, fork: Agent) -> bool:
-    """Whether `max_tokens` cut off the last reply that the fork has got since it was made from `agent`."""
-    last = _last_reply(fork)
-    return last is not None and last.finish_reason == "length" and last is not _last_reply(agent)
+    """Whether `max_tokens` cut off a reply that the fork has got since it was made from `agent`."""
+    inherited = _last_reply(agent)
+    own = takewhile(lambda message: message is not inherited, reversed(fork.messages))
+    return any(message.finish_reason == "length" for message in own)
 
 
 def cut_error(fork: Agent) -> IncompleteReplyError:

@@ -185,7 +185,7 @@ class Endpoint:
         if self.borrowed:
             headers = {**_own_headers_of(self._client), **headers}
             query += sorted((name, str(value)) for name, value in self._client.default_query.items())
-            key = getattr(self._client, "api_key", None) or getattr(self._client, "auth_token", None)
+            key = _credentials_of(self._client)
         facts = [
             sorted((name.lower(), value) for name, value in headers.items()),
             query,
@@ -377,15 +377,29 @@ class Endpoint:
             await self._transport.aclose()
 
 
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+
+
 def _own_headers_of(client: Any) -> dict[str, str]:
     """The headers of an SDK's client, without its key and those that name the SDK's version."""
-    left_out = ("x-stainless", "user-agent", "authorization", "x-api-key", "api-key")
+    left_out = ("x-stainless", "user-agent", *_KEY_HEADERS)
     headers = client.default_headers.items()
     return {
         name: value
         for name, value in headers
         if isinstance(value, str) and not name.lower().startswith(left_out)
     }
+
+
+def _credentials_of(client: Any) -> str:
+    """All the text by which an SDK's client can say who is calling. The SDKs have no one place for it."""
+    settings = [
+        value for name, value in vars(client).items() if isinstance(value, str) and name != "_version"
+    ]
+    headers = [value for name, value in client.default_headers.items() if name.lower() in _KEY_HEADERS]
+    http = vars(client)["_client"]
+    own = [each for each in http.headers.multi_items() if each[0] != "user-agent"]
+    return repr([settings, [each for each in headers if isinstance(each, str)], own, str(http.params)])
 
 
 def _as_short_sentence(text: str) -> str:

@@ -17,7 +17,8 @@ MAX_BYTES = 32 * 2**20
 TEXT_SUFFIXES = (".md", ".markdown", ".txt", ".rst")
 ALL_SUFFIXES = (*TEXT_SUFFIXES, *SUFFIXES)
 # Documents of the kinds that espy cannot read. `add_folder` names them, so that nobody takes them as indexed.
-UNREAD_SUFFIXES = (".doc", ".ppt", ".xls", ".odt", ".odp", ".ods", ".rtf", ".epub")
+UNREAD_SUFFIXES: tuple[str, ...] = (".doc", ".ppt", ".xls", ".odt", ".odp", ".ods", ".rtf", ".epub")
+UNREAD_SUFFIXES += (".docm", ".pptm", ".ppsx", ".xlsb", ".xhtml", ".mht", ".mhtml", ".pages", ".numbers")
 # It is part of a document's digest. Raise it when a reader's text changes, so that indexes read files again.
 _READERS = 2
 _MARKDOWN = (*TEXT_SUFFIXES, ".mdx")  # In other text, such as code, a line that starts with # is no heading.

@@ -25,7 +25,7 @@ from espy.rag.metadata import Metadata, stored, tags_of
 from espy.rag.passage import Passage, check_count
 from espy.rag.reranking import CANDIDATES, Reranker, reranked
 from espy.rag.spool import Spool
-from espy.rag.store import Document, Origin, Store, fingerprint
+from espy.rag.store import Document, Origin, Store, fingerprint, from_another_folder
 
 _BATCH = 128  # The number of chunks in one call of the embedder.
 _LONGEST_QUERY = 3000  # In characters. In any script, this many fit into an embedding model's 8,192 tokens.
@@ -46,6 +46,7 @@ class _Prepared:
 
     chunks: int
     document: Document | None
+    is_changed: bool = True  # It is not, if only its folder is to be recorded.
 
 
 class Index:
@@ -179,20 +180,25 @@ class Index:
             warn(f"{root} has no {' or '.join(suffixes)} file; see suffixes=.")
         sources = [prefix + storable(file.relative_to(root).as_posix()) for file in paths]
         origin = Origin(self._store.name_of(root), labels)
-        foreign = set() if replace else await self._from_other_folders(origin)
-        _refuse_to_replace(foreign.intersection(sources), root)
+        origins = {} if replace else await self._store.origins()
+        foreign = {source for source, each in origins.items() if each.is_foreign_to(origin)}
+        if foreign.intersection(sources):
+            raise from_another_folder(min(foreign.intersection(sources)))
         added: list[str] = []
         batch: list[Document] = []
         reported = 0
         for done, (file, source) in enumerate(zip(paths, sources, strict=True), 1):
             try:
-                prepared = await self._prepare_file(file, root, encoding, source, labels)
+                content = await run_sync(files.content_of_file, file, encoding, root)
+                prepared = await self._prepare(content, source, labels, origin.folder)
             except (OSError, DocumentError, MissingExtraError) as error:
                 reason = error.reason if isinstance(error, DocumentError) else str(error).rstrip(".")
                 warn(f"Skipped {source}: {reason}.")
             else:
                 if prepared.document is not None:
-                    batch.append(attrs.evolve(prepared.document, folder=origin.folder))
+                    batch.append(attrs.evolve(prepared.document, takes_over=replace))
+                if prepared.is_changed:
+                    added.append(source)
             # Small files share a request and a transaction.
             if (
                 not batch
@@ -200,7 +206,6 @@ class Index:
                 or sum(len(each.chunks or ()) or 1 for each in batch) >= _BATCH
             ):
                 await self._write(batch)
-                added += [each.source for each in batch]
                 for number in range(reported, done):
                     if progress is not None:
                         progress(number + 1, len(paths), sources[number])
@@ -210,18 +215,6 @@ class Index:
             ours = {s for s in await self.sources() if s.startswith(prefix) and s.lower().endswith(suffixes)}
             await self._store.remove(sorted(ours - set(sources) - foreign))
         return added
-
-    async def _from_other_folders(self, own: Origin) -> set[str]:
-        """The sources that other folders added. One that is gone and had this metadata has only moved."""
-        origins = await self._store.origins()
-        others = {each for each in set(origins.values()) if each.folder not in (None, own.folder)}
-        moved = {
-            each
-            for each in others
-            if each.metadata == own.metadata and not self._store.has_folder(each.folder or "")
-        }
-        foreign = others - moved
-        return {source for source, origin in origins.items() if origin in foreign}
 
     async def remove(self, source: str, *others: str) -> bool:
         """Remove documents, and say whether there was any. The file is rewritten, with no trace of them."""
@@ -281,19 +274,21 @@ class Index:
         await self._write([prepared.document] if prepared.document else [])
         return prepared.chunks
 
-    async def _prepare_file(
-        self, file: Path, root: Path, encoding: str | None, source: str, metadata: str
+    async def _prepare(
+        self, content: Content, source: str, metadata: str, folder: str | None = None
     ) -> _Prepared:
-        content = await run_sync(files.content_of_file, file, encoding, root)
-        return await self._prepare(content, source, metadata)
-
-    async def _prepare(self, content: Content, source: str, metadata: str) -> _Prepared:
         """Read and cut the whole document, if it has changed. So nothing is paid for one that is damaged."""
         digest = f"{content.digest} {self.chunk_size} {self.overlap}"
         held = await self._store.held(source)
-        document = functools.partial(Document, source, digest, metadata, replaces=held is not None)
+        document = functools.partial(
+            Document, source, digest, metadata, replaces=held is not None, folder=folder
+        )
         if held is not None and held.digest == digest:
-            return _Prepared(held.chunks, None if held.metadata == metadata else document(None))
+            if held.metadata == metadata and folder not in (None, held.folder):
+                return _Prepared(held.chunks, document(None), is_changed=False)
+            if held.metadata == metadata:
+                return _Prepared(held.chunks, None, is_changed=False)
+            return _Prepared(held.chunks, document(None))
         chunks = await run_sync(self._cut, content, abandon_on_cancel=True)
         return _Prepared(len(chunks), document(chunks))
 
@@ -344,14 +339,6 @@ class Index:
 
 def _start_and_end(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}\n{text[-most // 2 :]}"
-
-
-def _refuse_to_replace(sources: set[str], root: Path) -> None:
-    if sources:
-        raise ValueError(
-            f"The index has {min(sources)} from another folder, so nothing of {root} was added. To keep "
-            "both, give this folder its own prefix=. To put it in the other's place, pass replace=True."
-        )
 
 
 def _name_of(embedder: Embedder | None) -> str | None:

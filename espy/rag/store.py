@@ -29,6 +29,7 @@ from espy.storage import check_format
 if TYPE_CHECKING:
     from espy.rag.vectors import Matrix
 
+_LABELS = {1: "'{}', NULL", 2: "metadata, NULL", 3: "metadata, folder"}  # A source's, in each version.
 _LONGEST_STRUCTURE = 1000  # Bytes. A level takes at least two.
 _WORD_MATCHES = 500  # How many of the best matches by words are fused with the vectors.
 
@@ -43,6 +44,7 @@ class Document:
         chunks: It is `None` if the file has these chunks already, and only the metadata is new.
         replaces: Whether the file has an earlier text from this source.
         folder: The folder that `add_folder` found it in, as `Store.name_of` gives that.
+        takes_over: Whether it may replace a source from another folder.
     """
 
     source: str
@@ -51,6 +53,7 @@ class Document:
     chunks: Spool[Chunk] | None
     replaces: bool
     folder: str | None = None
+    takes_over: bool = True
 
 
 @attrs.frozen
@@ -59,6 +62,7 @@ class Held:
 
     digest: str
     metadata: str
+    folder: str | None
     chunks: int
 
 
@@ -68,6 +72,19 @@ class Origin:
 
     folder: str | None
     metadata: str
+
+    def is_foreign_to(self, own: Origin) -> bool:
+        """Where no folder was recorded, only other metadata shows that the source is someone else's."""
+        if self.folder is None:
+            return self.metadata not in ("{}", own.metadata)
+        return self.folder != own.folder
+
+
+def from_another_folder(source: str) -> ValueError:
+    return ValueError(
+        f"The index has {source} from another folder, or with other metadata. To keep both, give this folder "
+        "its own prefix=. To put it in the other's place, pass replace=True."
+    )
 
 
 def fingerprint(text: str) -> bytes:
@@ -104,18 +121,13 @@ class Store:
         """A folder's path from the index's own, so that the two can be moved together."""
         return storable(os.path.relpath(folder.resolve(), self._home()))
 
-    def has_folder(self, name: str) -> bool:
-        """Whether the folder that `name_of` gave this name is still there."""
-        return os.path.isdir(os.path.normpath(self._home() / name))
-
     def _home(self) -> Path:
         return Path(os.sep) if self.path == MEMORY else Path(self.database.absolute_path).resolve().parent
 
     async def origins(self) -> dict[str, Origin]:
         def look_up(db: sqlite3.Connection) -> dict[str, Origin]:
-            columns = {1: "NULL, '{}'", 2: "NULL, metadata"}.get(schema.version_of(db, self.path))
-            rows = db.execute(f"SELECT name, {columns or 'folder, metadata'} FROM sources")
-            return {name: Origin(folder, metadata) for name, folder, metadata in rows}
+            rows = db.execute(f"SELECT name, {_LABELS[schema.version_of(db, self.path)]} FROM sources")
+            return {name: Origin(folder, metadata) for name, metadata, folder in rows}
 
         return await self.database.read(look_up)
 
@@ -124,9 +136,9 @@ class Store:
 
         def look_up(db: sqlite3.Connection) -> Held | None:
             _check_embedder(db, self.path, self._embedder)
-            metadata = "metadata" if schema.version_of(db, self.path) > 1 else "'{}'"
+            labels = _LABELS[schema.version_of(db, self.path)]
             count = "SELECT count(*) FROM chunks WHERE source = name"
-            row = db.execute(f"SELECT digest, {metadata}, ({count}) FROM sources WHERE name = ?", (source,))
+            row = db.execute(f"SELECT digest, {labels}, ({count}) FROM sources WHERE name = ?", (source,))
             return next((Held(*fields) for fields in row.fetchall()), None)
 
         return await self.database.read(look_up)
@@ -179,6 +191,7 @@ class Store:
         unused = iter(vectors)
         checked_size = None
         for document in documents:
+            _check_origin(db, document)
             if document.chunks is None:
                 self._check_unchanged(db, document)
                 _label(db, document)
@@ -276,6 +289,14 @@ def _by_words(db: sqlite3.Connection, query: str, scope: Scope | None, count: in
         sql += " AND rowid BETWEEN :first AND :last AND substr(:mask, rowid - :first + 2, 1) = x'01'"
         values |= scope._asdict()
     return db.execute(f"{sql} ORDER BY score DESC, rowid LIMIT :count", values).fetchall()
+
+
+def _check_origin(db: sqlite3.Connection, document: Document) -> None:
+    """`add_folder` has looked before it began, but another writer may have come since."""
+    rows = db.execute("SELECT folder, metadata FROM sources WHERE name = ?", (document.source,)).fetchall()
+    own = Origin(document.folder, document.metadata)
+    if not document.takes_over and any(Origin(*row).is_foreign_to(own) for row in rows):
+        raise from_another_folder(document.source)
 
 
 def _label(db: sqlite3.Connection, document: Document) -> None:

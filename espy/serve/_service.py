@@ -10,10 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from espy import Agent
-from espy._agent.agent import listeners_of
+from espy._agent.agent import fork_for_caller, listeners_of
 from espy._engine.events import Trigger
 from espy._engine.listeners import triggers_of
-from espy._private_data import private_copy
 from espy.serve._refusals import Refusal
 
 DEFAULT_NAME = "espy"
@@ -64,8 +63,7 @@ class Service:
     async def fork(self, name: str, request: Request | None) -> Agent:
         """A fresh fork, which `prepare` has accepted. Over stdio there is no request and no `prepare`."""
         # Forks made in one context get different seeds. A request's must not depend on the ones before it.
-        fork = contextvars.copy_context().run(self.agents[name].fork)
-        fork.data = private_copy(fork.data)
+        fork = contextvars.copy_context().run(fork_for_caller, self.agents[name])
         if self._prepare is not None:
             assert request is not None
             result = self._prepare(request, fork)

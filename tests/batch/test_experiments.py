@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+import espy
 from espy import Agent, Budget, Message, ReplayError, StorageError, ToolCall, journal
 from espy.batch import run_batch
 from espy.flows import SelfConsistency
 from espy.testing import ScriptedModel
+from tests.helpers import scripted
 
 
 async def solve(agent, item):
@@ -111,3 +113,14 @@ async def test_a_retry_with_another_model_never_pays_again(tmp_path, monkeypatch
     (tmp_path / "out.espy/0.jsonl").unlink()
     await run("strong", [ToolCall("2", "pay", {"who": who}), "Done."])
     assert paid == ["ann", "Ann"]
+
+
+async def test_each_retry_under_a_journal_asks_afresh(tmp_path):
+    async def count(agent, item):
+        return int(await agent.ask(item))
+
+    agent = scripted("many", "lots", "7")
+    for retry in (False, True, True):
+        with espy.journal(tmp_path / "journal"):
+            summary = await run_batch(count, ["How many?"], tmp_path / "out", agent=agent, retry_failed=retry)
+    assert summary.succeeded == 1

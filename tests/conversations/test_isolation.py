@@ -15,7 +15,9 @@ import attrs
 import pydantic
 import pytest
 
+from espy import Agent, ToolCall, ToolContext
 from espy.conversations import Conversations
+from espy.testing import ScriptedModel
 from tests.helpers import bytes_in, echoing
 
 
@@ -34,6 +36,49 @@ class Profile:
 
 class Settings(pydantic.BaseModel):
     tenant: str = ""
+    _seen: list = pydantic.PrivateAttr(default_factory=list)
+
+
+class Cart:
+    def __init__(self, lock=None):
+        self.items = []
+        self.lock = lock
+
+    def add(self, item):
+        self.items.append(item)
+
+
+class SharedCart(Cart):
+    def __copy__(self):
+        return self
+
+
+@pytest.mark.parametrize("address", ["sqlite"], indirect=True)
+async def test_an_object_is_copied_unless_it_holds_a_resource_or_asks_to_be_shared(store):
+    agent = echoing(data=[Cart(), Cart(threading.Lock()), SharedCart()])
+    async with store.open("ada", agent) as ada:
+        for cart in ada.data:
+            cart.add("pen")
+    assert [cart.items for cart in agent.data] == [[], ["pen"], ["pen"]]
+
+
+@pytest.mark.parametrize("address", ["sqlite"], indirect=True)
+async def test_a_sub_agents_own_data_is_copied_too(store):
+    def remember(context: ToolContext) -> int:
+        """Count this call."""
+        context.data.append(1)
+        return len(context.data)
+
+    def calling(name, args):
+        return ScriptedModel(
+            lambda said: said[-1].text if said[-1].role == "tool" else ToolCall("1", name, args)
+        )
+
+    clerk = Agent(None, calling("remember", {}), name="clerk", tools=[remember], data=[])
+    agent = Agent(None, calling("clerk", {"prompt": "Go."}), tools=[clerk.as_tool()])
+    for name in ("ada", "bo"):
+        async with store.open(name, agent) as chat:
+            assert [await chat.ask("Go."), await chat.ask("Go.")] == ["1", "2"]
 
 
 @pytest.mark.parametrize("address", ["sqlite"], indirect=True)
@@ -43,8 +88,9 @@ async def test_records_in_data_are_copied_and_services_are_shared(store):
     async with store.open("ada", agent) as ada:
         ada.data.profile.tags.append("private")
         ada.data.settings[0].tenant = "acme"
+        ada.data.settings[0]._seen.append("private")
         assert ada.data.profile.client is lock and ada.data.store is store
-    assert (agent.data.profile.tags, agent.data.settings[0].tenant) == ([], "")
+    assert (agent.data.profile.tags, agent.data.settings) == ([], (Settings(),))
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -80,7 +126,7 @@ def pieces_stored_in(path):
 
 async def test_deleted_text_is_in_none_of_sqlites_files(tmp_path):
     rng = random.Random(0)
-    names = list("abcdefghijkl")
+    names = [f"{letter}@example.com" for letter in "abcdefghijkl"]
     with closing(Conversations(tmp_path / "chat.db")) as store:
         for name in names * 2:
             async with store.open(name, echoing()) as chat:
@@ -92,7 +138,7 @@ async def test_deleted_text_is_in_none_of_sqlites_files(tmp_path):
             deleted = before - pieces_stored_in(tmp_path / "chat.db")
             assert deleted and all(piece in on_disk for piece in deleted)
             on_disk = bytes_in(tmp_path)
-            assert not any(piece in on_disk for piece in deleted)
+            assert not any(piece in on_disk for piece in [*deleted, name.encode()])
 
 
 async def test_a_closed_block_frees_its_history_without_the_garbage_collector(store):

@@ -107,6 +107,12 @@ def test_a_spreadsheets_cells_read_as_they_were_typed(tmp_path):
         (-3, '"$"#,##0', "-$3"),
         (9, "#,##0.00\\ [$€-407]", "9.00 €"),
         (9, "[$-409]0", "9"),
+        (-50, '0.00" Dr";0.00" Cr"', "50.00 Cr"),
+        (-3, '_($* #,##0_);_($* \\(#,##0\\);_($* "-"_)', "-$3"),
+        (2.5, '"HK$"0.0"M"', "HK$2.5M"),
+        (1500, '$0,"K"', "$1500"),
+        (7, '"INV-"0000', "INV-0007"),
+        (0, '"Yes";;"No"', "No"),
         (True, "General", "TRUE"),
         (datetime.date(2026, 3, 1), "mm-dd-yy", "2026-03-01"),
         (datetime.datetime(2026, 3, 1, 9, 30), "m/d/yy h:mm", "2026-03-01 09:30"),
@@ -139,7 +145,7 @@ def test_html_keeps_what_a_reader_sees(tmp_path):
     </table><img alt="A chart" src="data:image/png;base64,AAAA"><pre># a comment</pre>"""
     assert text_of(html(tmp_path, source)) == (
         "# Help\n\n[navigation]\n\n## Fees & costs\n\nSee this.\n\n"
-        "Prices\n\n| Plan | Cost |  |\n| --- | --- | --- |\n"
+        "Prices\n\n| Plan | Cost | Cost |\n| --- | --- | --- |\n"
         "| A | 1 | 2 |\n| A | 3 | 4 |\n\nA chart\n\n```\n# a comment\n```"
     )
 

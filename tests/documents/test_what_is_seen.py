@@ -112,6 +112,11 @@ def field(code, result):
         (f"<w:moveFrom>{run('there')}</w:moveFrom><w:moveTo>{run('here')}</w:moveTo>", "here"),
         (field(run("IF ") + field(run("REF a"), run("inner")), run("May")) + run(" 1"), "May 1"),
         (run("$9", "<w:strike/>") + run(" $7"), "~~$9~~ $7"),
+        (run("10") + run("5", '<w:position w:val="8"/>'), "10^{5}"),
+        (
+            '<w:r><w:sym w:font="Symbol" w:char="F0CE"/><w:sym w:font="Wingdings 2" w:char="F052"/></w:r>',
+            "∈☑",
+        ),
         (run("shown") + run(" hidden", "<w:vanish/>"), "shown"),
         ('<w:r><w:t>5 </w:t><w:sym w:font="Symbol" w:char="F06D"/><w:t>g</w:t></w:r>', "5 μg"),
         ("<w:r><w:t>A</w:t><w:noBreakHyphen/><w:t>7</w:t></w:r>", "A-7"),
@@ -156,6 +161,11 @@ def test_a_slides_chart_is_a_table_of_its_values(tmp_path):
     [
         ("<math><mfrac><mi>a</mi><mn>2</mn></mfrac></math>", "(a)/(2)"),
         ("<del>$9</del> $7", "~~$9~~ $7"),
+        ("<embed src=a.pdf><p>Re<wbr>funds", "[embedded object]\n\nRefunds"),
+        ("<style>.c1{vertical-align:super}</style>10<span class='c0 c1'>5</span>", "10^{5}"),
+        ("$10 <span hidden>$99</span>", "$10 [hidden] $99 [end of hidden]"),
+        ("<math><mn>2</mn></math><span class=katex-html>2</span>", "2"),
+        ("<table><tr><th><h3>A</h3><th>B<tr><td><td>1</table>", "| A | B |\n| --- | --- |\n|  | 1 |"),
         ("Sum <input value=1840> <input type=checkbox checked> paid", "Sum 1840 ☒ paid"),
         ("<img src=a.png><iframe title=Map></iframe>", "[picture] [frame: Map]"),
         ("<ol start=3 type=a><li>x<li value=9>y</ol>", "c. x\ni. y"),
@@ -208,6 +218,15 @@ def test_a_pdf_forms_entries_stand_after_their_labels(tmp_path):
     assert text == "Deposit: 1840\nPets: ☒\nPIN:\ntenant: Ada"
 
 
+def test_a_pdf_forms_choices_read_as_they_are_shown(tmp_path):
+    fields = [
+        "/FT/Btn/T(a)/V/Yes/AS/Yes/AP<</N<</Yes 4 0 R>>>>/Rect[50 696 62 708]",
+        "/FT/Ch/Ff 131072/T(b)/Opt[[(SE)(Sweden)][(NO)(Norway)]]/V(NO)/Rect[150 696 350 712]",
+    ]
+    path = write_drawn_pdf(tmp_path / "a.pdf", "BT /F 11 Tf 70 700 Td (Lives in) Tj ET", fields=fields)
+    assert text_of(path) == "☒ Lives in Norway"
+
+
 def test_a_scanned_page_among_others_is_marked(tmp_path):
     path = write_drawn_pdf(tmp_path / "a.pdf", "BT /F 9 Tf 9 9 Td (One) Tj ET", "612 0 0 792 0 0 cm /Scan Do")
     assert [page.text for page in read_document(path)] == ["One", "[picture: this page has no text layer]"]
@@ -230,6 +249,33 @@ def test_a_merged_cell_is_in_each_of_its_rows(tmp_path):
     workbook.active.merge_cells("A2:A3")
     workbook.save(path)
     assert text_of(path).endswith("| Core | Ada |\n| Core | Bo |")
+
+
+def test_a_merged_cell_is_in_each_of_its_columns_and_a_placeholder_is_no_result(tmp_path):
+    import xlsxwriter
+
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.merge_range("A1:C1", "Plans")
+        sheet.write_row("A2", ["Item", "Basic", "Pro"])
+        sheet.write_row("A3", ["Price", 5, "=B3*2"])
+        sheet.write("A4", "SSO", workbook.add_format({"font_strikeout": True}))
+        sheet.merge_range("B4:C4", "yes")
+    assert text_of(tmp_path / "a.xlsx").endswith(
+        "Plans\n\n| Item | Basic | Pro |\n| --- | --- | --- |\n| Price | 5 | =B3*2 |\n| ~~SSO~~ | yes | yes |"
+    )
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["Name", "Team", None, "Boss", "Town"], ["Al", "IT", None, "Zed", "Oslo"], ["Bo", "HR"]],
+        [["Line", "Q1", None, "Q1", "Q2"], ["Sales", 1, None, 2, 3], ["Other", 4]],
+        [["Name", "Team", "Note"], ["Al", "IT", "lead"], [], ["Bo", "HR"], ["Cy", "HR"]],
+    ],
+)
+def test_a_spacer_does_not_part_rows_from_their_labels(tmp_path, rows):
+    assert text_of(write_sheet(tmp_path / "a.xlsx", rows)).count("\n| ---") == 1
 
 
 def test_a_formula_with_no_saved_result_reads_as_the_formula(tmp_path):

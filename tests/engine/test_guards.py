@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import anyio
+import attrs
 import pytest
 
 from espy import ModelEnd, ModelStart, Paused, ToolCall, ToolEnd, react_text, tool
@@ -113,3 +114,16 @@ async def test_the_model_is_told_of_other_arguments_that_were_approved(amount, t
     agent.approve("1", {"amount": amount})
     await agent.resume()
     assert agent.model.requests[-1].messages[-1].text == f"{told}paid"
+
+
+async def test_a_hidden_tool_does_not_run_for_a_call_that_a_listener_has_rebuilt():
+    agent = bank(ToolCall("1", "wipe"), "ok")
+    agent.on(ModelStart, hide_wipe)
+
+    @agent.on(ModelEnd)
+    def rebuild(event):
+        calls = [ToolCall(call.id, call.name) for call in event.message.tool_calls]
+        event.message = attrs.evolve(event.message, tool_calls=calls)
+
+    await agent.ask("Go.")
+    assert agent.data == []

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from espy import Agent, ContextOverflowError, ToolCall, estimate_tokens, journal
+from espy import Agent, ContextOverflowError, Message, ToolCall, estimate_tokens, journal
 from espy.memory import Summarize, Window
 from espy.testing import ScriptedModel
 from tests.providers.driving import results
@@ -66,3 +66,26 @@ async def test_a_journal_replays_a_call_that_overflowed(tmp_path):
     for model in (model_that_reads(3000), ScriptedModel([])):
         with journal(tmp_path / "journal"):
             assert await Agent(None, model, tools=[read]).ask("Read it.") == "ok"
+
+
+async def test_results_that_overflow_again_are_cut_further_at_the_next_prompt():
+    agent = Agent(None, model_that_reads(3000), tools=[read])
+    calls = [ToolCall(str(number), "read") for number in range(5)]
+    agent.messages.push(Message("assistant", "", tool_calls=calls))
+    await agent.run_tools(calls)
+    with pytest.raises(ContextOverflowError):
+        await agent.ask("And?")
+    assert await agent.ask("And?") == "ok"
+
+
+async def test_a_history_that_overflows_again_shrinks_further_at_the_next_prompt():
+    history = [Message(role, "word " * 200) for role in ("user", "assistant") * 25]
+    agent = Agent(None, model_that_reads(3000), messages=history, listeners=[Window(100_000)])
+    with pytest.raises(ContextOverflowError):
+        await agent.ask("And?")
+    assert await agent.ask("And?") == "ok"
+
+
+async def test_a_summary_that_overflows_is_made_in_smaller_parts():
+    agent = Agent(None, model_that_reads(5000), tools=[read], listeners=[Summarize(9000)])
+    assert [await agent.ask(prompt) for prompt in ("Read it.", "And?", "And?", "And?")] == ["ok"] * 4

@@ -17,7 +17,7 @@ import pytest
 
 from espy import Agent, Budget, BudgetError, StorageError, ToolCall, journal, stream_completion
 from espy.testing import ScriptedModel
-from tests.helpers import echoing
+from tests.helpers import echoing, scripted
 
 
 def in_child(work):
@@ -78,8 +78,8 @@ def test_a_child_has_none_of_its_parents_turns_or_holds():
     try:
         entered.wait()
         assert in_child(lambda: agent.ask_sync("Second")) == "ok"
-        copy = pickle.loads(pickle.dumps(agent.budget))
-        assert Agent(None, ScriptedModel(["ok"]), budget=copy).ask_sync("Third", timeout=30) == "ok"
+        pickled = pickle.dumps(agent.budget)
+        assert in_child(lambda: scripted("ok", budget=pickle.loads(pickled)).ask_sync("Third")) == "ok"
     finally:
         leave.set()
         busy.join()
@@ -216,3 +216,12 @@ def test_an_event_loop_that_was_never_closed_is_not_kept_alive(server):
     for _ in range(3):  # Finalizers hold it through the first collection.
         gc.collect()
     assert held() is None
+
+
+def test_the_copies_of_a_budget_in_one_process_keep_one_account():
+    pickled = pickle.dumps(Budget(requests=1))
+    first = pickle.loads(pickled)
+    echoing(budget=first).ask_sync("Hi")
+    for other in (pickle.loads(pickled), copy.copy(first)):
+        with pytest.raises(BudgetError):
+            echoing(budget=other).ask_sync("Hi")

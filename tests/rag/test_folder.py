@@ -1,8 +1,9 @@
 import os
+from contextlib import suppress
 
 import pytest
 
-from espy import ProviderError
+from espy import ProviderError, run_together
 from espy.rag import Index
 from tests.rag.embedders import Bag
 
@@ -157,12 +158,34 @@ async def test_pruning_leaves_another_folders_sources(tmp_path):
     assert await index.sources() == ["docs/other.md", "docs/plan.md"]
 
 
-async def test_a_folder_that_has_moved_is_still_the_same_one(tmp_path):
+async def test_a_folder_that_has_moved_takes_its_sources_over_once(tmp_path):
     index = Index(tmp_path / "index.db")
     await index.add_folder(tenants_folder(tmp_path, "acme"))
     (tmp_path / "acme").rename(tmp_path / "moved")
-    (tmp_path / "moved/docs/plan.md").write_text("The new plan.")
-    assert await index.add_folder(tmp_path / "moved/docs") == ["docs/plan.md"]
+    with pytest.raises(ValueError, match="replace=True"):
+        await index.add_folder(tmp_path / "moved/docs")
+    assert await index.add_folder(tmp_path / "moved/docs", replace=True) == []
+    assert await index.add_folder(tmp_path / "moved/docs") == []
+
+
+async def test_a_source_with_no_recorded_folder_is_known_by_its_metadata(tmp_path):
+    index = Index(":memory:")
+    await index.add("The plan of acme.", "docs/plan.md", metadata={"tenant": "acme"})
+    with pytest.raises(ValueError, match="with other metadata"):
+        await index.add_folder(tenants_folder(tmp_path, "bolt"), metadata={"tenant": "bolt"})
+
+
+async def test_of_two_folders_that_are_added_at_once_only_one_gets_a_source(tmp_path):
+    index = Index(":memory:")
+    added = []
+
+    async def add(tenant):
+        with suppress(ValueError):
+            await index.add_folder(tenants_folder(tmp_path, tenant))
+            added.append(f"The plan of {tenant}.")
+
+    await run_together([lambda: add("acme"), lambda: add("bolt")])
+    assert [each.text for each in await index.search("plan")] == added
 
 
 async def test_every_kind_is_read_by_default_and_one_that_cannot_be_is_named(tmp_path):

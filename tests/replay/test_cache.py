@@ -245,8 +245,17 @@ async def test_a_version_1_cache_is_hit(path):
                 base_url=server.url, api_key=KEY, default_headers={"x-tenant": tenant, "connection": "close"}
             ),
         ),
+        lambda server, tenant: CompletionModel(
+            "openai-chat:test",
+            client=openai.AsyncAzureOpenAI(
+                azure_endpoint=server.root,
+                api_version="1",
+                azure_ad_token=tenant,
+                default_headers={"connection": "close"},
+            ),
+        ),
     ],
-    ids=["a header", "the query", "a gateway's key", "a client's header"],
+    ids=["a header", "the query", "a gateway's key", "a client's header", "a client's token"],
 )
 async def test_models_that_a_server_can_tell_apart_share_no_reply(server, path, route):
     server.respond = lambda request: f"Reply {len(server.requests)}"

@@ -45,6 +45,7 @@ from espy import (
 from espy.flows import SelfConsistency, TreeOfThought, fan_out
 from espy.testing import ScriptedModel
 from tests.forked import run_python
+from tests.helpers import scripted
 from tests.loopback import KEY, STALL, WIRES
 from tests.mutating import mutated
 from tests.rounds import rounds
@@ -766,3 +767,19 @@ def test_an_agent_made_in_the_block_is_journalled_in_a_thread_pool(tmp_path):
     assert sorted(paid) == ["Ada", "Bo", "Cy"]
     agent.ask_sync("Ada")  # The block has ended.
     assert len(paid) == 4
+
+
+def test_a_scripts_journal_covers_an_agent_that_its_pools_thread_makes(tmp_path):
+    model = ScriptedModel(lambda said: said[-1].text.upper())
+    for _ in range(2):
+        with journal(tmp_path / "journal"), ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(lambda text: Agent(None, model).ask_sync(text), "abc")) == ["A", "B", "C"]
+    assert len(model.requests) == 3
+
+
+def test_a_journal_leaves_alone_a_thread_that_was_running_before_it(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with journal(tmp_path / "journal"):
+            pool.submit(lambda: scripted("Another's reply.").ask_sync("Hi")).result()
+    assert "Another's" not in (tmp_path / "journal").read_text()

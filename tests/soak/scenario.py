@@ -207,7 +207,7 @@ class Life:
                         for call in chat.pending:
                             chat.approve(call.id)
                         with suppress(espy.Paused):
-                            await chat.resume(listeners=[(Event, self.tick)])
+                            await chat.do_action(espy.react, listeners=[(Event, self.tick)])
 
         await fan_out(agent, attempt, ORDERS)
 
