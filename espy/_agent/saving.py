@@ -190,9 +190,9 @@ def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
         _expect(str, model=model["name"])
         if standard:
             check_params(params)
+        unfinished = Unfinished.from_dict(data)
     except DAMAGE as error:
         raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.", path=path) from error
-    unfinished = Unfinished.from_dict(data)
     return Saved(
         data["name"], data["system"], usage, conversation, model["name"], params, standard, unfinished
     )

@@ -22,7 +22,7 @@ from espy import (
     tool,
 )
 from espy.testing import ScriptedModel
-from tests.helpers import edited
+from tests.helpers import edited, scripted
 from tests.loopback import KEY, WIRES
 from tests.mutating import mutated
 from tests.rounds import rounds
@@ -255,3 +255,9 @@ def test_damaged_data_is_refused_or_loads_as_a_sound_agent(saved):
     assert [m.text for m in again.messages] == [m.text for m in agent.messages]
     assert [call.id for call in again.pending] == [call.id for call in agent.pending]
     assert all(isinstance(m.name, str | None) and isinstance(m.echo, dict | None) for m in agent.messages)
+
+
+@pytest.mark.parametrize("damage", [{"flow": 7}, {"triggers": "vote"}])
+def test_a_damaged_mark_of_what_was_cut_short_is_named(damage):
+    with pytest.raises(StorageError, match="damaged agent"):
+        Agent.from_dict({**scripted().to_dict(), **damage})
