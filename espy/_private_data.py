@@ -89,13 +89,11 @@ def _shallow_copy(value: Any) -> Any:
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
-    items = (
-        value.values()
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list | tuple | deque)
-        else ()
-    )
+    items: Iterable[Any] = ()
+    if isinstance(value, dict):
+        items = value.values()
+    elif isinstance(value, list | tuple | deque):
+        items = value
     return [*items, *(item for _, item in _attributes_of(value))]
 
 

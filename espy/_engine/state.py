@@ -200,14 +200,17 @@ class State:
 
     def unfinished(self) -> Unfinished:
         """What a failure has cut short, unless the conversation has gone on since."""
-        is_current = self._unfinished is not None and self._unfinished[0] is self._last_lasting()
-        return self._unfinished[1] if self._unfinished and is_current else NOTHING_UNFINISHED
+        if self._unfinished is None:
+            return NOTHING_UNFINISHED
+        last, ended = self._unfinished
+        return ended if last is self._last_lasting() else NOTHING_UNFINISHED
 
     def unfinished_if_interrupted(self, snapshot: Snapshot, ending: ActionScope | None) -> Unfinished:
         """What would be cut short, if `snapshot` were all that a crash had left."""
-        running = [action.unfinished() for action in self._marks if action is not ending]
         has_acted = bool(snapshot.messages) and snapshot.messages[-1].role == "tool"
-        return sum(running if has_acted else (), self.unfinished())
+        if not has_acted:
+            return self.unfinished()
+        return sum((action.unfinished() for action in self._marks if action is not ending), self.unfinished())
 
     def _last_lasting(self) -> Message | None:
         return next((each for each in reversed(self.messages) if not self.messages.is_transient(each)), None)

@@ -72,12 +72,10 @@ async def run_batch(
                 "submit_batch. To run them again from the start, add --retry-failed.",
                 path=output,
             )
-        later_retry = (
-            [job.retries] if retry_failed and job.retries > 1 else []
-        )  # It must not replay the last.
-        recording = Recording(
-            ["batch", name, retry_failed, *later_retry], lambda: job.items.select(lambda index: True)
-        )
+        key = ["batch", name, retry_failed]
+        if retry_failed and job.retries > 1:  # A journal round the job must not replay the last retry.
+            key.append(job.retries)
+        recording = Recording(key, lambda: job.items.select(lambda index: True))
         runner = Runner(action, agent, timeout, recording)
         job.charge(budget)
         job.charge(runner.agent.budget)

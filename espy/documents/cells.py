@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from openpyxl.cell.rich_text import CellRichText  # type: ignore[import-untyped]
 from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 
-from espy.documents.runs import Run, in_font, joined
+from espy.documents.runs import SHIFTS, Run, in_font, joined
 
 # A piece of a number format: quoted text, a colour or a currency, an escape, padding, or one character.
 _PIECE = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|General|.')
@@ -49,7 +49,7 @@ def rich_text(value: CellRichText) -> str:
 
 def _run(piece: Any) -> Run:
     font = getattr(piece, "font", None)
-    shift = {"superscript": 1, "subscript": -1}.get(getattr(font, "vertAlign", ""), 0)
+    shift = SHIFTS.get(getattr(font, "vertAlign", ""), 0)
     return Run(str(piece), shift, bool(getattr(font, "strike", False)))
 
 

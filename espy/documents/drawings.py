@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from openpyxl.styles.numbers import is_date_format  # type: ignore[import-untyped]
-from openpyxl.utils.datetime import from_excel  # type: ignore[import-untyped]
-
 from espy.documents import markdown
-from espy.documents.cells import number_as_typed
 from espy.documents.equations import equation
 from espy.documents.numerals import numeral, whole_number
 from espy.documents.package import Element, Part, attribute, child, children, name_of
@@ -135,6 +131,12 @@ def _points(series: Element, *tags: str) -> dict[int, str]:
 
 def _in_format(value: str, code: str) -> str:
     """A chart stores a date as Excel's count of days, and a percentage as a fraction."""
+    # openpyxl is slow to load, and a Word or PowerPoint file needs it only for a chart.
+    from openpyxl.styles.numbers import is_date_format  # type: ignore[import-untyped]
+    from openpyxl.utils.datetime import from_excel  # type: ignore[import-untyped]
+
+    from espy.documents.cells import number_as_typed
+
     with suppress(ValueError, OverflowError):
         if is_date_format(code):
             return str(from_excel(float(value))).removesuffix(" 00:00:00")

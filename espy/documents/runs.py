@@ -36,6 +36,10 @@ _WINGDINGS = {
 }
 
 
+SHIFTS = {"superscript": 1, "subscript": -1}
+"""By the names that Word and Excel have for them."""
+
+
 class Run(NamedTuple):
     """`shift` is above 0 for raised text, and below 0 for lowered text."""
 

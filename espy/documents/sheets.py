@@ -41,7 +41,8 @@ class _Extras:
 def read(file: BinaryIO) -> Iterator[Page]:
     package = Package(file)
     book = package.main_part()
-    entries = list(children(child(book.read(), "sheets")))
+    workbook = book.read()
+    entries = list(children(child(workbook, "sheets")))
     parts = {entry.get("name"): book.linked(entry) for entry in entries}
     if len({part.name for part in parts.values() if part}) < len(entries):
         raise ValueError("a sheet is missing, or is listed twice")
@@ -50,7 +51,7 @@ def read(file: BinaryIO) -> Iterator[Page]:
     ):
         raise UnreadableError("it has more cell formats than Excel allows")
     # A program that writes formulas may give each the result 0, and ask Excel to work them all out.
-    is_uncalculated = attribute(child(book.read(), "calcPr"), "fullCalcOnLoad") in ("1", "true")
+    is_uncalculated = attribute(child(workbook, "calcPr"), "fullCalcOnLoad") in ("1", "true")
     all_extras = {title: _extras_of(part, is_uncalculated) for title, part in parts.items() if part}
     with closing(_open(file, values=True)) as values:
         formulas = None

@@ -10,7 +10,7 @@ from espy.documents.equations import equation
 from espy.documents.numerals import whole_number
 from espy.documents.package import Element, Package, Part, attribute, child, children, name_of, value_at
 from espy.documents.page import Page
-from espy.documents.runs import Run, in_font, joined
+from espy.documents.runs import SHIFTS, Run, in_font, joined
 from espy.documents.word_styles import Lists, Styles, is_on
 
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
@@ -156,7 +156,7 @@ class _Document:
             found = self._styles.look_up(own, style, "rPr", name)
             return self._styles.look_up(None, paragraph_style, "rPr", name) if found is None else found
 
-        shift = {"superscript": 1, "subscript": -1}.get(attribute(look("vertAlign"), "val") or "", 0)
+        shift = SHIFTS.get(attribute(look("vertAlign"), "val") or "", 0)
         if not shift and len(run.findtext("{*}t") or "") <= 3:  # A longer text is moved only to line it up.
             half_points = whole_number(attribute(look("position"), "val"), 0)
             shift = (half_points >= 4) - (half_points <= -4)

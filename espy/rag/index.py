@@ -182,8 +182,9 @@ class Index:
         origin = Origin(self._store.name_of(root), labels)
         origins = {} if replace else await self._store.origins()
         foreign = {source for source, each in origins.items() if each.is_foreign_to(origin)}
-        if foreign.intersection(sources):
-            raise from_another_folder(min(foreign.intersection(sources)))
+        taken = foreign.intersection(sources)
+        if taken:
+            raise from_another_folder(min(taken))
         added: list[str] = []
         batch: list[Document] = []
         reported = 0
@@ -284,11 +285,9 @@ class Index:
             Document, source, digest, metadata, replaces=held is not None, folder=folder
         )
         if held is not None and held.digest == digest:
-            if held.metadata == metadata and folder not in (None, held.folder):
-                return _Prepared(held.chunks, document(None), is_changed=False)
-            if held.metadata == metadata:
-                return _Prepared(held.chunks, None, is_changed=False)
-            return _Prepared(held.chunks, document(None))
+            is_changed = held.metadata != metadata
+            needs_labels = is_changed or folder not in (None, held.folder)
+            return _Prepared(held.chunks, document(None) if needs_labels else None, is_changed)
         chunks = await run_sync(self._cut, content, abandon_on_cancel=True)
         return _Prepared(len(chunks), document(chunks))
 

@@ -191,7 +191,8 @@ class Store:
         unused = iter(vectors)
         checked_size = None
         for document in documents:
-            _check_origin(db, document)
+            if not document.takes_over:
+                _check_origin(db, document)
             if document.chunks is None:
                 self._check_unchanged(db, document)
                 _label(db, document)
@@ -295,7 +296,7 @@ def _check_origin(db: sqlite3.Connection, document: Document) -> None:
     """`add_folder` has looked before it began, but another writer may have come since."""
     rows = db.execute("SELECT folder, metadata FROM sources WHERE name = ?", (document.source,)).fetchall()
     own = Origin(document.folder, document.metadata)
-    if not document.takes_over and any(Origin(*row).is_foreign_to(own) for row in rows):
+    if any(Origin(*row).is_foreign_to(own) for row in rows):
         raise from_another_folder(document.source)
 
 
