@@ -98,9 +98,11 @@ class Journal(PlacingWrapper):
         entry = self.book.get(kind, key)
         assert entry is not None
         self.book.unmet.meet_inside(key)
-        self._order.arrived(run)
+        calls_around = self._order.arrived(run)
         with self._guard.busy():
             await self._order.take_turn(self.book.number_of(kind, key))
+        for call in calls_around:  # Their listeners go on, perhaps with a search that takes real time.
+            self._order.expect(call)
         if run is not None:
             self._count(run, entry)
 

@@ -36,11 +36,16 @@ class ReplayOrder:
         with LOCK:
             self._preparing.add(call)
 
-    def arrived(self, run: Run | None) -> None:
-        """`run` has turned up, so neither it nor the calls whose listeners made it are waited for."""
+    def arrived(self, run: Run | None) -> list[Run]:
+        """`run` has turned up, so neither it nor the calls whose listeners made it are waited for.
+
+        Returns those of them that were.
+        """
         with LOCK:
-            for each in run.lineage() if run and self._preparing else ():
-                self._preparing.discard(each)
+            lineage = run.lineage() if run and self._preparing else ()
+            calls = [each for each in lineage if each in self._preparing]
+            self._preparing.difference_update(calls)
+        return calls
 
     async def take_turn(self, number: int) -> None:
         queue = self._queues[threading.get_ident()]

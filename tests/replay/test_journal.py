@@ -14,6 +14,7 @@ import attrs
 import pytest
 from hypothesis import given, settings
 
+import espy
 from espy import (
     ActionTimeoutError,
     Agent,
@@ -783,3 +784,30 @@ def test_a_journal_leaves_alone_a_thread_that_was_running_before_it(tmp_path):
         with journal(tmp_path / "journal"):
             pool.submit(lambda: scripted("Another's reply.").ask_sync("Hi")).result()
     assert "Another's" not in (tmp_path / "journal").read_text()
+
+
+async def test_a_replay_waits_for_a_listener_that_goes_on_after_a_recorded_step(tmp_path):
+    model = ScriptedModel(lambda said: said[-1].text)
+
+    async def run(delays):
+        jobs = iter("abc")
+
+        async def note():
+            return "A note."
+
+        async def look_up(event):
+            await espy.recorded("note", note)
+            await anyio.sleep(delays.get(event.messages[-1].text, 0))
+
+        async def work(fork, first):
+            await fork.ask(first)
+            for job in jobs:
+                await fork.ask(job)
+
+        with journal(tmp_path / "journal"):
+            await fan_out(Agent(None, model, listeners=[(ModelStart, look_up)]), work, ["x", "y"])
+
+    await run({"y": 0.2})
+    paid = len(model.requests)
+    await run({"x": 0.2})
+    assert len(model.requests) == paid
