@@ -1,13 +1,17 @@
 """A typed answer after tools: in the same requests where the provider allows that, and else restated."""
 
+import shutil
+from pathlib import Path
+
 import attrs
 import pytest
 
-from espy import Agent, CompletionModel, ModelStart, ToolCall, tool
+from espy import Agent, CompletionModel, ModelStart, ToolCall, ToolEnd, journal, tool
 from espy.testing import ScriptedModel
 from tests.loopback import Reply
 
 CALL = Reply(tool_calls=[("add", {"a": 1, "b": 2}, "c1")])
+VERSION_1_JOURNAL = Path(__file__).parents[1] / "samples/typed-journal-v1.jsonl"
 
 
 @attrs.frozen
@@ -72,3 +76,16 @@ async def test_the_model_that_a_listener_picks_decides(server):
     agent.on(ModelStart, lambda event: setattr(event, "model", own))
     assert await agent.ask("1 + 2?", output=Sum) == Sum(3)
     assert [bool(request.output) for request in own.requests] == [False, False, True]
+
+
+@pytest.mark.parametrize("live", [False, True])
+async def test_a_version_1_journal_replays_its_restated_answer(server, tmp_path, live):
+    """The release that wrote the sample always asked for the value in a request of its own."""
+    path = shutil.copy(VERSION_1_JOURNAL, tmp_path)
+    ran = []
+    agent = Agent(None, server.model("openai"), tools=[add])
+    agent.on(ToolEnd, lambda event: ran.append(not event.replayed))
+    with journal(path, live=live):
+        assert await agent.ask("1 + 2?", output=Sum) == Sum(3)
+    assert [message.text for message in agent.messages] == ["1 + 2?", "", "3", "It is 3.", '{"total": 3}']
+    assert (server.requests, ran) == ([], [False])

@@ -68,6 +68,19 @@ async def test_tools_run_between_replies_and_the_buffer_is_that_of_ask():
     assert [(end.name, end.result) for end in ends] == [("react", "It is 3.")]
 
 
+async def test_no_tool_starts_before_the_reader_has_reached_it():
+    started = []
+    agent = scripted(["Let me add.", ADD], "It is 3.", tools=[add])
+    agent.on(ToolStart, started.append)
+    async with await agent.ask_stream("1 + 2?") as stream:
+        for expected in ("Let ", "me ", "add."):
+            assert await anext(stream) == expected
+            await anyio.wait_all_tasks_blocked()  # A task that read ahead would have got to the tool by now.
+            assert started == []
+        await anext(stream)
+        assert len(started) == 1
+
+
 async def test_a_direct_answer_is_streamed_too():
     agent = scripted(ADD, tools=[tool(add, return_direct=True)])
     pieces, stream = await read(agent.ask_stream("1 + 2?"))

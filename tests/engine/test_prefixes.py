@@ -105,6 +105,19 @@ async def test_a_batch_pays_for_its_system_prompt_once(server, billing, spec, tm
     assert not any(bill.written for bill in billing.bills[1:])
 
 
+@pytest.mark.parametrize("spec", MARKED)
+async def test_forks_that_queue_for_a_budget_have_their_shared_part_marked(server, billing, spec):
+    async def ask(fork, question):
+        fork.messages.extend(HISTORY)  # They did not part here, so only the queue shows that this is shared.
+        await fork.ask(question)
+
+    agent = agent_on(server, spec)
+    agent.budget = Budget(concurrency=1)
+    await fan_out(agent, ask, QUESTIONS)
+    assert_paid_once(billing)
+    assert [bill.written for bill in billing.bills] == [billing.bills[1].read, 0, 0, 0]
+
+
 async def test_long_documents_that_are_asked_about_once_are_not_cached(server, billing):
     await fan_out(agent_on(server), Agent.ask, [question + LONG for question in QUESTIONS])
     assert billing.share == 1

@@ -3,6 +3,7 @@ import json
 import socket
 import time
 import traceback
+import weakref
 from email.utils import formatdate
 
 import anyio
@@ -123,19 +124,22 @@ async def test_a_429_does_not_hold_up_a_later_model_at_the_same_memory_address()
     async def be_refused():
         model = ScriptedModel([RateLimitError("slow down", retryable=True, retry_after=100)])
         model.max_retries = 1
-        addresses.add(id(model))
+        refused[id(model)] = weakref.ref(model)
         with pytest.raises(ActionTimeoutError):
             await Agent(None, model).ask("go", timeout=0.05)
 
-    addresses = set()
+    refused = {}
     async with anyio.create_task_group() as group:
         for _ in range(50):
             group.start_soon(be_refused)
     gc.collect()
 
-    for model in [ScriptedModel(["ok"]) for _ in range(5000)]:
-        if id(model) in addresses:
-            assert await Agent(None, model).ask("go", timeout=20) == "ok"
+    later = [ScriptedModel(["ok"]) for _ in range(5000)]
+    at_old_address = [model for model in later if id(model) in refused]
+    none_was_freed = all(model() is not None for model in refused.values())
+    assert at_old_address or none_was_freed, "An address was freed, and no later model tried it."
+    for model in at_old_address or later[:50]:
+        assert await Agent(None, model).ask("go", timeout=20) == "ok"
 
 
 async def test_a_401_in_one_branch_comes_out_plain(server):
