@@ -30,7 +30,7 @@ PEERS = {
     "langchain": "LangChain",
     "pydantic_ai": "pydantic-ai",
 }
-TITLES = {"espy": "espy", "espy_httpcore": "espy on httpcore", **SDKS, **PEERS}
+TITLES = {"espy": "espy", **SDKS, **PEERS}
 PACKAGES = ("openai", "agno", "openai-agents", "langchain", "pydantic-ai-slim")
 LAST_RELEASE = "f2ff6df"  # 0.1.0
 MOST_SLOW_SAMPLES = 3

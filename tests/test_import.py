@@ -14,7 +14,6 @@ def test_building_an_agent_loads_nothing_heavy():
         "numpy",
         "mcp",
         "trio",
-        "httptools",
         # What the extras install.
         *("bs4", "lxml", "openpyxl", "pypdfium2", "pptx"),
         *("gguf", "huggingface_hub", "onnxruntime", "tokenizers", "xllamacpp"),

@@ -16,8 +16,8 @@ from espy.errors import IncompleteReplyError, ProviderError, mark_unsent
 from espy.providers import failures
 from espy.providers.endpoint import Endpoint
 from espy.providers.http import sse
+from espy.providers.http.connection import ON_SENT
 from espy.providers.http.pool import BODY, Pool
-from espy.providers.http.sockets import ON_SENT
 from espy.providers.wires.wire import Decoder
 
 MAX_REPLY_BYTES = 128 * 2**20

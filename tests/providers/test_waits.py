@@ -9,7 +9,7 @@ import pytest
 
 from espy import ActionTimeoutError, Agent, Budget, EmbeddingModel, ProviderError, RateLimitError
 from espy._engine import retries
-from espy.providers.http import pool, sockets
+from espy.providers.http import connection, pool
 from espy.testing import ScriptedModel
 from tests.loopback import KEY, STALL, Raw
 from tests.providers.driving import HI, agent_on
@@ -170,7 +170,7 @@ class TestAForkedProcess:
         parent = threading.Thread(target=anyio.run, args=(stay_connected,))
         parent.start()
         connected.wait()
-        streams = list(sockets.OPEN_STREAMS)
+        streams = list(connection._open_streams)
         outcome = in_a_forked_process(work)
         done.set()
         parent.join()

@@ -19,7 +19,7 @@ import sniffio
 from espy._concurrency import in_forked_child
 from espy.providers.failures import is_network_error
 from espy.providers.http.connecting import Connector
-from espy.providers.http.sockets import Connection
+from espy.providers.http.connection import Connection
 
 MAX_CONNECTIONS = 1000
 MAX_ERROR_BYTES = 2**20
@@ -152,7 +152,7 @@ class Pool:
             if received is not None:
                 break
             await self._close(connection)  # The server had hung up on it, so try the next.
-        body = _Lease(received.body, self, connection, user)
+        body = _Lease(received.stream, self, connection, user)
         response = httpx2.Response(
             received.status, headers=received.headers, stream=body, extensions={BODY: body}
         )

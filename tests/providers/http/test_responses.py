@@ -1,4 +1,4 @@
-"""Responses, byte for byte. asyncio and trio use different HTTP parsers, and must read each alike."""
+"""Responses, byte for byte."""
 
 import asyncio
 import gc
@@ -31,6 +31,7 @@ def chunk(data, after_size=b""):
 
 READABLE = {
     "a length": WHOLE,
+    "the length twice": OK + LENGTH + LENGTH + b"\r\n" + BODY,
     "no reason": WHOLE.replace(b" OK", b""),
     "bare line feeds": WHOLE.replace(b"\r\n", b"\n"),
     "interim responses": b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nlink: </a>\r\n\r\n" + WHOLE,
@@ -91,7 +92,6 @@ async def test_a_connection_that_the_server_means_to_close_is_not_used_again(ser
     assert [(await model.complete(HI)).text for _ in range(2)] == ["ok", "next"]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("pause", [0, 0.01])
 async def test_a_response_that_nobody_asked_for_is_not_the_next_reply(server, pause):
     extra = WHOLE.replace(b'"ok"', b'"no"')
@@ -180,15 +180,6 @@ async def test_an_idle_connection_keeps_no_agent_alive(server):
     await asyncio.sleep(0)
     gc.collect()
     assert (gone(), server.open_connections) == (None, 1)
-
-
-async def test_a_server_that_states_the_length_twice_costs_at_most_one_retry(server):
-    server.respond = lambda _: Raw([OK + LENGTH + LENGTH + b"\r\n" + BODY], status=None)
-    agent = Agent(None, server.model())
-    for _ in range(3):
-        assert await agent.ask("go") == "ok"
-        await agent.model.aclose()
-    assert len(server.requests) <= 4
 
 
 async def test_the_timeout_is_for_each_silence_and_not_for_the_whole_stream(server):
