@@ -6,15 +6,11 @@ from espy._actions.completions import (
     partial_completion,
     stream_completion,
 )
-from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react
 from espy._actions.react_text import react_text
 from espy._agent.agent import Agent
-from espy._agent.event_stream import EventStream
 from espy._concurrency import Signal, run_together
-from espy._engine.budget import Budget
 from espy._engine.buffer import MessageStack
-from espy._engine.embedding import EmbeddingModel
 from espy._engine.events import (
     ActionEnd,
     ActionStart,
@@ -30,16 +26,21 @@ from espy._engine.events import (
     ToolStart,
 )
 from espy._engine.listeners import AgentListener, Handle
-from espy._engine.stream import Stream
+from espy._engine.tool_call import ToolContext
 from espy._engine.toolbox import Toolbox
 from espy._exports import publish as _publish
+from espy._layers.budget.limits import Budget
+from espy._layers.embedding import EmbeddingModel
 from espy._replay.block import journal
-from espy._replay.book import JournalStore
 from espy._replay.cache import cache
 from espy._replay.recorded import recorded
+from espy._replay.records import JournalStore
+from espy._streams.events import EventStream
+from espy._streams.partial import PartialStream
+from espy._streams.stream import Stream
 from espy._tools.notation import Function
 from espy._tools.provider_tool import ProviderTool
-from espy._tools.tool import Tool, ToolContext, tool
+from espy._tools.tool import Tool, tool
 from espy._values.messages import Citation, Message, ToolCall
 from espy._values.parts import File, Image
 from espy._values.prices import Price

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
-    from espy._agent.agent import Agent
     from espy._values.messages import Message, ToolCall
     from espy._values.usage import Allowance, Usage
 
@@ -198,7 +197,7 @@ class Paused(EspyError):
         calls: The calls that wait.
     """
 
-    def __init__(self, agent: Agent, calls: Sequence[ToolCall]) -> None:
+    def __init__(self, agent: Any, calls: Sequence[ToolCall]) -> None:
         names = ", ".join(f"{call.name} ({call.id})" for call in calls)
         super().__init__(
             f"Waiting for approval of {names}. Call agent.approve(call_id) or agent.deny(call_id, reason), "

@@ -47,10 +47,6 @@ def test_the_sample_of_version_2_opens():
     check(Agent.load(SAMPLE).messages)
 
 
-def test_an_agent_without_them_is_still_version_1():
-    assert Agent(None, ScriptedModel([]), messages=[Message("user", "hi")]).to_dict()["version"] == 1
-
-
 @pytest.mark.parametrize(
     "damage",
     [

@@ -7,8 +7,8 @@ import json
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast, overload
 
-from espy._actions.partial_stream import PartialStream
-from espy._engine.stream import Stream
+from espy._streams.partial import PartialStream
+from espy._streams.stream import Stream
 from espy._tools.json_schema import Mismatch
 from espy._tools.notation import Function
 from espy._tools.output import Output, read_json
@@ -75,7 +75,7 @@ async def function_completion(agent: Agent, target: Any) -> Any:
     return await valid_value(agent, form_of(target))
 
 
-async def valid_value(agent: Agent, form: Form, first_try: Message | None = None) -> Any:
+async def valid_value(agent: Agent, form: Form, first_try: Message | None = None, **params: Any) -> Any:
     """What `function_completion` does. `first_try` is a reply that has come, and is not pushed yet."""
     detour: list[Message] = []  # The invalid replies and their corrections, which are not kept.
     try:
@@ -85,9 +85,9 @@ async def valid_value(agent: Agent, form: Form, first_try: Message | None = None
             if first_try is not None and not tries:
                 reply = first_try
             elif isinstance(form, Output):
-                reply = await agent.complete(output=form.schema)
+                reply = await agent.complete(output=form.schema, **params)
             else:
-                reply = await agent.complete(tools=[form.schema], tool_choice=form.name)
+                reply = await agent.complete(tools=[form.schema], tool_choice=form.name, **params)
             try:
                 value = form.read(reply.text) if isinstance(form, Output) else _arguments(form, reply)
             except Mismatch as error:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from espy._actions.completions import form_of, valid_value
-from espy._engine.approval import without_note_of_edit
-from espy._engine.model_call import WishedOutput
+from espy._engine.model_call import OptionalOutput
+from espy._engine.tool_results import without_note_of_edit
 from espy._tools.output import Output
 from espy._values.messages import Message
 from espy._warnings import warn
@@ -32,6 +32,8 @@ _CALL_AS_TEXT = re.compile(
 
 
 MAX_STEPS = 25
+Step: TypeAlias = Callable[[], Awaitable[Message | None]]
+"""Gives the model's next reply, or `None` if the model must be asked again."""
 
 
 async def react(agent: Agent, *, max_steps: int = MAX_STEPS) -> str:
@@ -60,31 +62,41 @@ async def _react(agent: Agent, max_steps: int, **options: Any) -> str:
 async def react_to_value(agent: Agent, target: Any, *, max_steps: int = MAX_STEPS) -> Any:
     """The tool loop, with a typed answer. A model that cannot take tools and a schema at once restates it."""
     form = form_of(target)  # A type that no model can be asked for should fail before any tool runs.
-    wish = WishedOutput(form.schema) if isinstance(form, Output) else None
-    await _react(agent, max_steps, output=wish)
-    is_typed = wish is not None and wish.sent and agent.messages[-1].role == "assistant"
-    return await valid_value(agent, form, agent.messages.pop() if is_typed else None)
+    output = OptionalOutput(form.schema) if isinstance(form, Output) else None
+    await _react(agent, max_steps, output=output)
+    return await valid_value(agent, form, typed_reply(agent, output))
 
 
-async def loop(agent: Agent, step: Callable[[], Awaitable[Message | None]], name: str, max_steps: int) -> str:
-    """Alternate `step` and tools. `step` gives the next reply, or `None` if the model must be asked again."""
+def typed_reply(agent: Agent, output: OptionalOutput | None) -> Message | None:
+    """Take the tool loop's answer out of the buffer to be checked, if it was asked for as the value."""
+    is_typed = output is not None and output.sent and agent.messages[-1].role == "assistant"
+    return agent.messages.pop() if is_typed else None
+
+
+async def loop(agent: Agent, step: Step, name: str, max_steps: int) -> str:
+    """Go on with any paused calls, and then take steps until there is an answer."""
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
     resumed = await agent.run_tools()
     answer = _direct_answer(agent) if resumed else None
     if answer is not None:
         return answer
+    return (await take_steps(agent, step, name, max_steps)).text
+
+
+async def take_steps(agent: Agent, step: Step, name: str, max_steps: int) -> Message:
+    """Alternate `step` and tools, and return the answer. One from a `return_direct` tool is not pushed."""
     for _ in range(max_steps):
         reply = await step()
         if reply is None:
             continue
         agent.messages.push(reply)
         if not reply.tool_calls:
-            return reply.text
+            return reply
         await agent.run_tools(reply.tool_calls)
         answer = _direct_answer(agent)
         if answer is not None:
-            return answer
+            return Message("assistant", answer)
     raise StepLimitError(
         f"{name} took {max_steps} steps without a final answer. To allow more, "
         f"pass max_steps={2 * max_steps} to ask, "

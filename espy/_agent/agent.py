@@ -6,14 +6,11 @@ import functools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
 
 from typing_extensions import TypeVar
 
 from espy._actions.completions import FunctionCompletion, PartialCompletion
-from espy._actions.partial_stream import PartialStream
-from espy._actions.react import react
 from espy._agent import saving, subagent
 from espy._agent.asking import (
     ActionOptions,
@@ -25,30 +22,32 @@ from espy._agent.asking import (
     ask_stream,
     triggers_to_resume,
 )
-from espy._agent.event_stream import EventStream, watch
 from espy._agent.sync import run_blocking
 from espy._concurrency import Signal
-from espy._engine import choices, listeners, steps, tool_call
+from espy._engine import choices, listeners, tool_call, wrappers
 from espy._engine.action import ActionRun
 from espy._engine.approval import Approval
-from espy._engine.budget import Budget
 from espy._engine.buffer import MessageStack
-from espy._engine.context import Run, current, current_action
+from espy._engine.conversation import Conversation
 from espy._engine.core import Core
-from espy._engine.events import Note, Trigger
-from espy._engine.listeners import Handle, Key, ListenerSpec
+from espy._engine.events import Event, Note, Trigger
+from espy._engine.listeners import Around, Handle, HasAround, Key, ListenerSpec
 from espy._engine.model_call import ModelCall
 from espy._engine.registry import Registration
-from espy._engine.state import State
-from espy._engine.stream import Stream
-from espy._engine.streamed_action import StreamedAction
+from espy._engine.run import Run, current, current_action, current_context
 from espy._engine.toolbox import Toolbox, ToolLike, Tools
+from espy._layers.budget.limits import Budget
+from espy._layers.order import LAYERS
 from espy._private_data import Copier
+from espy._streams.action import StreamedAction
+from espy._streams.events import EventStream, watch
+from espy._streams.partial import PartialStream
+from espy._streams.stream import Stream
 from espy._tools.notation import Function
 from espy._tools.tool import Tool, ToolOptions, legal_name
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request, Schema
-from espy._values.usage import Usage
+from espy._values.usage import Tally, Usage
 from espy.providers.model import as_model, default_model
 
 if TYPE_CHECKING:
@@ -56,6 +55,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 A = TypeVar("A")
+E = TypeVar("E", bound=Event)
 D = TypeVar("D", default=Any)
 
 
@@ -98,8 +98,7 @@ class Agent(Generic[D]):
         self.name = name
         self.data = cast(D, data)
         self._model = default_model() if model is None else as_model(model)
-        self._core = Core(State(messages))
-        self._core.blocks = steps.blocks_for_new_agent()
+        self._core = Core(Conversation(messages))
         self._tools = Toolbox(tools)
         for listener in (*listeners, *_observers(verbose)):
             self.insert_listener(listener)
@@ -107,11 +106,11 @@ class Agent(Generic[D]):
     @property
     def messages(self) -> MessageStack:
         """The buffer."""
-        return self._core.state.messages
+        return self._core.conversation.messages
 
     @messages.setter
     def messages(self, messages: Iterable[Message]) -> None:
-        self._core.state.replace_messages(messages)
+        self._core.conversation.replace_messages(messages)
 
     @property
     def model(self) -> Model:
@@ -213,7 +212,7 @@ class Agent(Generic[D]):
             keep_pending: Go on while calls await approval, and leave them pending. Otherwise a prompt
                 refuses them.
         """
-        run = ActionRun(self, core_of, fn, args, trigger, timeout, cancel, listeners)
+        run = ActionRun(self, fn, args, trigger, timeout, cancel, listeners)
         choices.choose(run, model, params, keep_pending, prompted=prompt is not None)
         return await run.perform(prompt)
 
@@ -251,7 +250,7 @@ class Agent(Generic[D]):
 
         Tools run as it is read. Under an `around` listener, such as a vote, it gives only the final answer.
         """
-        return await ask_stream(self, core_of, prompt, trigger, output, **options)
+        return await ask_stream(self, prompt, trigger, output, **options)
 
     @overload
     def ask_sync(
@@ -305,11 +304,10 @@ class Agent(Generic[D]):
             rewrite: A last change to the request, after the `ModelStart` listeners'.
             **params: Model parameters for this call, such as `temperature`.
         """
-        call = ModelCall(self, self._core)
-        request = call.request(tools, tool_choice, output, params)
+        call = ModelCall(self, LAYERS, tools, tool_choice, output, rewrite, params)
         if isinstance(call.parent, StreamedAction):
-            return await call.parent.relay(call, request, rewrite)
-        async with aclosing(call.items(request, rewrite)) as items:
+            return await call.parent.relay(call)
+        async with aclosing(call.items()) as items:
             async for item in items:
                 reply = item
         assert isinstance(reply, Message)
@@ -325,9 +323,7 @@ class Agent(Generic[D]):
         **params: Any,
     ) -> Stream:
         """The same call as `complete`, streamed. It pushes nothing; the reply is the stream's `.message`."""
-        call = ModelCall(self, self._core)
-        request = call.request(tools, tool_choice, output, params)
-        return Stream(functools.partial(call.items, request, rewrite))
+        return Stream(ModelCall(self, LAYERS, tools, tool_choice, output, rewrite, params).items)
 
     async def run_tools(
         self, calls: Iterable[ToolCall] | None = None, *, tools: Tools | None = None
@@ -342,16 +338,16 @@ class Agent(Generic[D]):
             Paused: A call awaits approval. The others have finished.
         """
         toolbox = self.tools if tools is None else Toolbox(tools)
-        return await tool_call.run_tools(self, self._core, None if calls is None else list(calls), toolbox)
+        return await tool_call.run_tools(self, None if calls is None else list(calls), toolbox)
 
     async def note(self, name: str, /, **data: Any) -> None:
         """Attach JSON values to the running action or tool call, as a `Note` event, which traces keep."""
         target = current()
-        run = Run(self, self._core, target)
+        run = Run(self, target)
         if target is not None:  # The event carries the ids of the run that the note is about.
             run.id = target.id
             run.parent = next((outer for outer in target.lineage() if outer.id != target.id), None)
-        heard = listeners.hearing(run, Note)
+        heard = listeners.listeners_for(run, Note)
         if heard:
             await listeners.emit(run, heard, Note(**run.ids(), name=name, data=data))
 
@@ -364,43 +360,43 @@ class Agent(Generic[D]):
         away, so it, its own forks and its sub-agents refuse tools that are not `repeatable`.
         """
         core = self._core.fork(speculative=speculative)
-        core.blocks = steps.blocks_for_new_agent(self._core)
-        for wrapper in steps.active(core):
-            wrapper.fork_made(self, self._core, core)
         fork = object.__new__(type(self))
         vars(fork).update(vars(self), _core=core, _tools=Toolbox(self._tools))
-        run = current()
-        if core.copier is None and run is not None and run.copier is not None:
-            core.copier = run.copier  # It is a sub-agent that serves one caller among many.
-            fork.data = run.copier.copy(self.data)
+        for wrapper in reversed(wrappers.active(core.blocks)):
+            wrapper.fork_made(self, fork)
+        copier = current_context().copier
+        if core.copier is None and copier is not None:
+            core.copier = copier  # It is a sub-agent that serves one caller among many.
+            fork.data = copier.copy(self.data)
         return fork
 
     def adopt(self, fork: Agent) -> None:
         """Take a fork's buffer, with its pending calls and side effects, as this agent's own."""
-        self._core.state.adopt(core_of(fork).state)
+        self._core.conversation.adopt(fork._core.conversation)
 
     def as_tool(
         self, name: str | None = None, description: str | None = None, **options: Any
     ) -> Tool[[str], Any]:
         """This agent as a tool that takes a `prompt`, and answers each on a fresh fork; see `Tool`."""
-
-        def start() -> subagent.Delegate:
-            fork = self.fork()
-            return subagent.Delegate(fork, core_of(fork), fork.ask, lambda: fork.do_action(react))
-
         defaults: ToolOptions = {
             "name": name or legal_name(self.name or "agent"),
             "description": description or f"Ask {self.name or 'another agent'} to do a task.",
             "repeatable": all(each.repeatable for each in self.tools),
         }
-        return subagent.as_tool(start, **{**defaults, **options})
+        return subagent.as_tool(self, **{**defaults, **options})
 
     # Listeners
 
     @overload
-    def on(self, key: Key, fn: Callable[[Any], object], *, transient: bool = False) -> Handle: ...
+    def on(self, key: type[E], fn: Callable[[E], object], *, transient: bool = False) -> Handle: ...
     @overload
-    def on(self, key: Key, *, transient: bool = False) -> Callable[[Callable[[Any], object]], Handle]: ...
+    def on(self, key: Trigger | None, fn: Callable[[Self], object], *, transient: bool = False) -> Handle: ...
+    @overload
+    def on(self, key: type[E], *, transient: bool = False) -> Callable[[Callable[[E], object]], Handle]: ...
+    @overload
+    def on(
+        self, key: Trigger | None, *, transient: bool = False
+    ) -> Callable[[Callable[[Self], object]], Handle]: ...
     def on(self, key: Key, fn: Callable[[Any], object] | None = None, *, transient: bool = False) -> Any:
         """Call `fn(agent)` before each action with this trigger, or `fn(event)` at each such event.
 
@@ -414,9 +410,9 @@ class Agent(Generic[D]):
         return self._register(Registration(key, fn, owner=owner))
 
     @overload
-    def around(self, trigger: Trigger, fn: Any) -> Handle: ...
+    def around(self, trigger: Trigger, fn: Around[Self] | HasAround[Self]) -> Handle: ...
     @overload
-    def around(self, trigger: Trigger) -> Callable[[Callable[[Any, Any], object]], Handle]: ...
+    def around(self, trigger: Trigger) -> Callable[[Around[Self]], Handle]: ...
     def around(self, trigger: Trigger, fn: Any = None) -> Any:
         """Call `fn(agent, action)`, or `fn.around(agent, action)`, in place of actions with this trigger.
 
@@ -439,15 +435,15 @@ class Agent(Generic[D]):
     @property
     def pending(self) -> list[ToolCall]:
         """The paused calls that are not yet approved or denied, those of paused sub-agents included."""
-        return self._core.state.pending()
+        return self._core.conversation.pending()
 
     def approve(self, call_id: str, args: Mapping[str, Any] | None = None) -> None:
         """Let a pending call run, with other `args` if given, at the next `resume`."""
-        self._core.state.decide(call_id, Approval(None if args is None else dict(args)))
+        self._core.conversation.decide(call_id, Approval(None if args is None else dict(args)))
 
     def deny(self, call_id: str, reason: str = "") -> None:
         """Refuse a pending call. The model is told `reason` at the next `resume`."""
-        self._core.state.decide(call_id, str(reason or ""))
+        self._core.conversation.decide(call_id, str(reason or ""))
 
     @overload
     async def resume(
@@ -479,7 +475,7 @@ class Agent(Generic[D]):
 
     def to_dict(self) -> dict[str, Any]:
         """The system prompt, model name, buffer, usage and pending calls, as versioned JSON values."""
-        return saving.encode(self, self.usage, self._core.state)
+        return saving.encode(self)
 
     @classmethod
     def from_dict(
@@ -501,11 +497,11 @@ class Agent(Generic[D]):
     def _from_saved(cls, saved: saving.Saved, model: Model | str | None, options: dict[str, Any]) -> Self:
         system = options.pop("system", saved.system)
         agent = cls(system, saved.model() if model is None else model, **{"name": saved.name, **options})
-        core = core_of(agent)
+        core = agent._core
         if "messages" not in options:
-            core.state.restore(saved.conversation)
-        core.state.system_text = saved.system
-        core.state.note_failure(saved.unfinished)
+            core.conversation.restore(saved.conversation)
+        core.conversation.system_text = saved.system
+        core.conversation.note_failure(saved.unfinished)
         core.meter.total = saved.usage
         return agent
 
@@ -516,18 +512,19 @@ _A = TypeVar("_A", bound=Agent[Any])
 def fork_for_caller(agent: _A) -> _A:
     """A fork for one request or stored conversation. It and its sub-agents get copies of their `data`."""
     fork = agent.fork()
-    copier = core_of(fork).copier = Copier()
-    fork.data = copier.copy(agent.data)
+    fork._core.copier = Copier()
+    fork.data = fork._core.copier.copy(agent.data)
     return fork
-
-
-core_of: Callable[[Agent], Core] = attrgetter("_core")
-"""An agent's private half, for the engine."""
 
 
 def listeners_of(agent: Agent) -> tuple[Registration, ...]:
     """The listeners that the agent has now."""
-    return core_of(agent).registry.entries
+    return agent._core.registry.entries
+
+
+def tally_of(agent: Agent) -> Tally:
+    """The agent's usage, and what budgets were charged for it."""
+    return agent._core.meter.tally()
 
 
 def _observers(verbose: bool) -> list[ListenerSpec]:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from espy._actions.completions import form_of, function_completion, io_completion
-from espy._actions.partial_stream import PartialStream
 from espy._actions.react import react, react_to_value
 from espy._concurrency import Signal
 from espy._engine.choices import choose
-from espy._engine.context import current
 from espy._engine.core import Core
 from espy._engine.events import Trigger
 from espy._engine.listeners import ListenerSpec, registration_of, triggers_of
-from espy._engine.stream import Stream
-from espy._engine.streamed_action import StreamedAction
+from espy._engine.run import current_context
+from espy._streams.action import StreamedAction
+from espy._streams.partial import PartialStream
+from espy._streams.stream import Stream
 from espy._tools.json_schema import as_content
 from espy._tools.output import Output
 from espy._values.messages import Content, Message
@@ -62,11 +62,10 @@ def triggers_to_resume(core: Core, given: Triggers, per_call: Iterable[ListenerS
     Raises:
         EspyError: The answer would pass for that of a flow which cannot go on.
     """
-    paused = [each.unfinished for each in core.state.waiting if each.ready or not each.deferred]
-    unfinished = sum(paused, core.state.unfinished())
+    paused = [each.unfinished for each in core.conversation.waiting if each.ready or not each.deferred]
+    unfinished = sum(paused, core.conversation.unfinished())
     ended = unfinished.triggers
-    run = current()
-    at_hand = [*core.registry.entries, *map(registration_of, per_call), *(run.listeners if run else ())]
+    at_hand = [*core.registry.entries, *map(registration_of, per_call), *current_context().listeners]
     known = {each.key for each in at_hand if each.around}
     lost = [unfinished.flow] if unfinished.flow else []
     lost += [f"the `around` listener {trigger!r}" for trigger in ended if trigger not in known]
@@ -81,7 +80,6 @@ def triggers_to_resume(core: Core, given: Triggers, per_call: Iterable[ListenerS
 
 async def ask_stream(
     agent: Any,
-    core_of: Callable[[Any], Core],
     prompt: Prompt,
     trigger: Triggers,
     output: Any,
@@ -99,7 +97,7 @@ async def ask_stream(
     if not isinstance(form, Output | None):
         raise TypeError("ask_stream takes a type as its output. For a tool or a Function, use ask.")
     action, args = answering(output, max_steps, with_tools=bool(agent.tools))
-    run = StreamedAction(agent, core_of, action, args, trigger, timeout, cancel, listeners)
+    run = StreamedAction(agent, action, args, trigger, timeout, cancel, listeners)
     choose(run, model, params, keep_pending, prompted=True)
     run.results = []
     if form is not None:

@@ -8,22 +8,23 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
-from espy._engine.approval import Approval, Snapshot, Waiting
+from espy._engine.approval import Approval, PausedCall, Snapshot
 from espy._engine.buffer import MessageStack, is_context, mark_as_context
-from espy._engine.context import AgentView
-from espy._engine.state import State
-from espy._engine.unfinished import Unfinished
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request
+from espy._values.unfinished import Unfinished
 from espy._values.usage import Usage
 from espy.errors import StorageError
 from espy.providers.catalog import PARAMS, check_params
 from espy.providers.model import CompletionModel, has_standard_server
 from espy.storage import check_format, peek_header, write_atomically
+
+if TYPE_CHECKING:
+    from espy._agent.agent import Agent
 
 VERSION = 2
 # Not extra_body, which may hold anything, a key included.
@@ -54,32 +55,22 @@ class Saved:
         return _Missing(self.model_name, self.model_params)
 
 
-def encode(agent: AgentView, usage: Usage, state: State) -> dict[str, Any]:
-    conversation = state.to_save()
+def encode(agent: Agent) -> dict[str, Any]:
+    conversation = agent._core.conversation
     model = agent.model
     params = {name: value for name, value in getattr(model, "params", {}).items() if name in _SAVED_PARAMS}
     saved = {
         "format": "espy-agent",
-        "version": _oldest_version_for(conversation),
+        "version": VERSION,
         "name": agent.name,
-        "system": state.system_text if callable(agent.system) else agent.system,
+        "system": conversation.system_text if callable(agent.system) else agent.system,
         "model": {"name": model.name, "params": params, "standard": has_standard_server(model)},
-        "usage": usage.to_dict(),
-        **_dump_state(conversation),
-        **state.unfinished().to_dict(),
+        "usage": agent.usage.to_dict(),
+        **_dump_snapshot(conversation.to_save()),
+        **conversation.unfinished().to_dict(),
     }
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
-
-
-def _oldest_version_for(state: Snapshot) -> int:
-    """Version 2 added files, citations, logprobs and deferred calls. With none, espy 0.1 can open it."""
-    if any(waiting.deferred for waiting in state.waiting):
-        return 2
-    if any(message.files or message.citations or message.logprobs for message in state.messages):
-        return 2
-    inner = [waiting.inner for waiting in state.waiting if waiting.inner is not None]
-    return max(map(_oldest_version_for, inner), default=1)
 
 
 @attrs.frozen
@@ -99,11 +90,11 @@ class _Missing:
         )
 
 
-def _dump_state(state: Snapshot) -> dict[str, Any]:
-    lasting = [message for message in state.messages if not state.messages.is_transient(message)]
+def _dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:
+    lasting = [message for message in snapshot.messages if not snapshot.messages.is_transient(message)]
     saved: dict[str, Any] = {
         "messages": [message.to_dict() for message in lasting],
-        "pending": [dump_waiting(waiting) for waiting in state.waiting],
+        "pending": [dump_waiting(waiting) for waiting in snapshot.waiting],
     }
     context = [index for index, message in enumerate(lasting) if is_context(message)]
     if context:
@@ -111,7 +102,7 @@ def _dump_state(state: Snapshot) -> dict[str, Any]:
     return saved
 
 
-def dump_waiting(waiting: Waiting) -> dict[str, Any]:
+def dump_waiting(waiting: PausedCall) -> dict[str, Any]:
     saved: dict[str, Any] = {"call": waiting.call.to_dict()}
     if isinstance(waiting.decision, str):
         saved["denied"] = waiting.decision
@@ -123,7 +114,7 @@ def dump_waiting(waiting: Waiting) -> dict[str, Any]:
         saved["deferred"] = True
     saved |= waiting.unfinished.to_dict()
     if waiting.inner is not None:
-        saved["sub_agent"] = _dump_state(waiting.inner)
+        saved["sub_agent"] = _dump_snapshot(waiting.inner)
     return saved
 
 
@@ -147,7 +138,7 @@ def load_message(saved: Mapping[str, Any]) -> Message:
     return message
 
 
-def _load_state(saved: Mapping[str, Any]) -> Snapshot:
+def _load_snapshot(saved: Mapping[str, Any]) -> Snapshot:
     _expect(list, messages=saved["messages"], pending=saved["pending"])
     messages = MessageStack(map(load_message, saved["messages"]))
     context = saved.get("context", [])
@@ -159,7 +150,7 @@ def _load_state(saved: Mapping[str, Any]) -> Snapshot:
     return Snapshot(messages, tuple(map(load_waiting, saved["pending"])))
 
 
-def load_waiting(saved: Mapping[str, Any]) -> Waiting:
+def load_waiting(saved: Mapping[str, Any]) -> PausedCall:
     decision: Approval | str | None = None
     if "denied" in saved:
         decision = str(saved["denied"])
@@ -169,10 +160,12 @@ def load_waiting(saved: Mapping[str, Any]) -> Waiting:
         _expect(dict | None, args=args)
         _expect(bool, used=used)
         decision = Approval(args, used)
-    inner = _load_state(saved["sub_agent"]) if "sub_agent" in saved else None
+    inner = _load_snapshot(saved["sub_agent"]) if "sub_agent" in saved else None
     alias = str(saved.get("alias") or "") or None
     deferred = saved.get("deferred") is True
-    return Waiting(ToolCall(**saved["call"]), decision, inner, alias, deferred, Unfinished.from_dict(saved))
+    return PausedCall(
+        ToolCall(**saved["call"]), decision, inner, alias, deferred, Unfinished.from_dict(saved)
+    )
 
 
 def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
@@ -181,7 +174,7 @@ def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
     check_format(data, "agent", VERSION, source)
     try:
         data = copy.deepcopy(data)
-        conversation = _load_state(data)
+        conversation = _load_snapshot(data)
         usage = Usage.from_dict(data["usage"])
         model = data["model"]
         params = {key: model["params"][key] for key in _SAVED_PARAMS if key in model["params"]}

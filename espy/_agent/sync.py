@@ -12,7 +12,7 @@ import anyio
 import sniffio
 
 from espy._concurrency import ABANDONED, LOOP_ENDS_SOON, Signal, in_forked_child, in_loop, on_cancel
-from espy._engine.limits import Limits
+from espy._concurrency.limits import Limits
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._warnings import UsersLine
 

@@ -1,1 +1,1 @@
-"""What runs an action: turns, rollback, listeners, budgets, model calls and tool calls."""
+"""What runs an action, a model call and a tool call. It names no policy: those are in `_layers`."""

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import time
 import types
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from espy._concurrency import Signal, Waiter
-from espy._engine import listeners, steps
+from espy._concurrency.interrupts import interruptible, protected
+from espy._concurrency.limits import Limits
+from espy._engine import listeners, wrappers
 from espy._engine.approval import Snapshot
-from espy._engine.buffer import OutsideEdits
 from espy._engine.choices import keeping_pending
-from espy._engine.context import CURRENT, ActionScope, Run, current
 from espy._engine.core import Core
 from espy._engine.events import ActionEnd, ActionStart
-from espy._engine.interrupts import interruptible, protected
-from espy._engine.limits import Limits
-from espy._engine.listeners import ListenerSpec, emit, grace, hearing
+from espy._engine.listeners import ListenerSpec, emit, listeners_for, reporting
 from espy._engine.registry import Registration
-from espy._engine.stream import unfinished_reader
-from espy._engine.stream_reader import StreamReader
-from espy._engine.turn_lock import Turn
-from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
+from espy._engine.run import CURRENT, Run, current
+from espy._engine.turn_lock import TurnLock
 from espy._values.messages import Content, Message
+from espy._values.unfinished import NOTHING_UNFINISHED, Unfinished
 from espy._warnings import UsersLine
 from espy.errors import ActionCancelledError, Paused, ungroup
 
@@ -37,23 +35,50 @@ _NO_AROUND = (
 )
 
 
-class ActionRun(ActionScope):
+class OpenStream(Protocol):
+    """A stream, as an action knows one."""
+
+    done: bool
+
+    def extend(self, action: ActionRun) -> None:
+        """Make an action that has returned this stream last until the stream ends."""
+
+    async def finish(self) -> None: ...
+    async def stop(self, reason: Exception) -> None: ...
+    async def aclose(self) -> None: ...
+
+
+class StreamedResult:
+    """The base of the results that are read from a stream."""
+
+    _reader: OpenStream
+
+
+def open_stream_of(result: object) -> OpenStream | None:
+    """The stream behind an action's result, if it has one that has not ended."""
+    return result._reader if isinstance(result, StreamedResult) and not result._reader.done else None
+
+
+class ActionRun(Run):
     """One action, from waiting for its turn to its end.
 
     Attributes:
-        turn: The lock that it holds, once it does.
-        inner: The lock at which the actions nested in this one, on the same agent, take turns.
+        outer: The action around this one, on any agent.
+        lock: The lock that it holds, once it has its turn.
+        nested_lock: The lock at which the actions nested in this one, on the same agent, take turns.
+        began: When it got its turn, by `time.perf_counter`. It is `None` before that, and after its end.
         arounds: The `around` listeners that are to wrap it, outermost first.
         fired: The other listeners that it has fired.
+        forks_made: How many forks of each agent have been made directly inside it.
+        streams: The streams that were opened inside it. It does not end before they do.
+        settled: Whether it has succeeded or failed, so that its transient messages are due to go.
+        cleanups: Functions to call once it has settled.
         watchers: The tasks that wait for it to end.
     """
-
-    agent: Agent
 
     def __init__(
         self,
         agent: Agent,
-        core_of: Callable[[Agent], Core],
         fn: Callable[..., Any],
         args: Any = (),
         trigger: Any = None,
@@ -61,32 +86,39 @@ class ActionRun(ActionScope):
         cancel: Signal | None = None,
         per_call: Iterable[ListenerSpec] = (),
     ) -> None:
-        """`core_of` gives an agent's private half. An `around` listener may run the action on any agent."""
         if not callable(fn):
             raise TypeError(
                 f"An action is an async function of the agent, not {fn!r:.80}. For text, use ask()."
             )
         origin = CURRENT.get()
-        name = _name_of(fn)
-        self.core = core_of(agent)
-        super().__init__(agent, self.core, _parent_for(agent, origin), name, Limits(name, timeout, cancel))
-        self._wrappers = steps.begin(self)
-        self.core_of = core_of
+        super().__init__(agent, _parent_for(agent, origin))
+        self.outer: ActionRun | None = self.action
+        self.action = self
+        self.name = _name_of(fn)
+        self.limits = Limits(self.name, timeout, cancel)
+        self.thread = threading.get_ident()
         self.fn = fn
         self.args = args
         self.trigger = trigger
+        self.lock: TurnLock | None = None
+        self.nested_lock = TurnLock()
+        self.began: float | None = None
+        self.arounds: list[Registration] = []
+        self.fired: list[Registration] = []
+        self.forks_made: dict[Core, int] = {}
+        self.streams: dict[OpenStream, None] = {}
+        self.settled = False
+        self.cleanups: list[Callable[[], object]] = []
+        self.watchers: list[Waiter] = []
+        self._committed_before: Snapshot | None = None
+        wrappers.begin(self)
         self.triggers = listeners.triggers_of(trigger)
-        self.muted = origin.muted if origin else ()  # This holds for a task that outlives its listener too.
+        if origin is not None and origin is not self.parent:
+            self.update(muted=origin.context.muted)  # This holds for a task that outlives its listener too.
         for spec in per_call:
             registration = listeners.registration_of(spec)
             registration.owner = self
-            self.listeners += (registration,)
-        self.turn: Turn | None = None
-        self.inner = Turn()
-        self.arounds: list[Registration] = []
-        self.fired: list[Registration] = []
-        self.watchers: list[Waiter] = []
-        self._committed_before: Snapshot | None = None
+            self.update(listeners=(*self.context.listeners, registration))
 
     @protected
     async def perform(self, prompt: Content | Message | None = None) -> Any:
@@ -94,20 +126,20 @@ class ActionRun(ActionScope):
         try:
             with self.limits, UsersLine():
                 await self._take_turn()
-                self._committed_before = self.core.state.committed
-                self.core.state.begin(self)
+                self._committed_before = self.core.conversation.committed
+                self.core.conversation.begin(self)
                 await self._announce_start(prompt)
                 await self._fire_listeners()
                 self.limits.check()
                 result = await self._act()
-                reader = unfinished_reader(result)
-                if reader is None:
-                    return await self._succeed(result)
-                self._last_until_end_of(reader)
+                stream = open_stream_of(result)
+                if stream is None:
+                    return await self.succeed(result)
+                stream.extend(self)
                 return result
         except BaseException as raised:
             error = ungroup(raised)
-            await self._fail(error)
+            await self.fail(error)
             if error is raised:
                 raise
         finally:
@@ -120,17 +152,17 @@ class ActionRun(ActionScope):
         outer = self.outer
         while outer is not None and (outer.agent is not self.agent or outer.ended):
             outer = outer.outer
-        turn = outer.inner if isinstance(outer, ActionRun) else self.core.turn
-        await turn.take(self)
-        self.turn = turn
+        lock = self.core.lock if outer is None else outer.nested_lock
+        await lock.take(self)
+        self.lock = lock
 
     async def _announce_start(self, prompt: Content | Message | None) -> None:
         pushed = None
         if prompt is not None:
-            keep = bool(self.choices and keeping_pending(self, self.core))
-            pushed = self.core.state.push_prompt(prompt, keep_pending=keep)
+            keep = keeping_pending(self.core) is not None
+            pushed = self.core.conversation.push_prompt(prompt, keep_pending=keep)
         self.began = time.perf_counter()
-        heard = hearing(self, ActionStart)
+        heard = listeners_for(self, ActionStart)
         if heard:
             event = ActionStart(
                 **self.ids(), name=self.name, trigger=self.trigger, args=self.args, prompt=pushed
@@ -138,7 +170,7 @@ class ActionRun(ActionScope):
             await emit(self, heard, event)
 
     async def _fire_listeners(self) -> None:
-        if not (self.triggers or self.listeners or self.core.registry.entries):
+        if not (self.triggers or self.context.listeners or self.core.registry.entries):
             return
         in_reach = listeners.in_reach(self)
         listeners.warn_if_unknown(self.triggers, in_reach)
@@ -151,7 +183,7 @@ class ActionRun(ActionScope):
             await listeners.call(self, registration, self.agent)
 
     def _is_due(self, registration: Registration) -> bool:
-        if registration in self.muted:
+        if registration in self.context.muted:
             return False
         if registration.key is not None:
             return registration.key in self.triggers
@@ -175,22 +207,22 @@ class ActionRun(ActionScope):
 
     async def _go_around(self) -> Any:
         """Call the outermost `around` listener. It gets the action, wrapped in the other ones."""
-        mark = self.core.state.mark_of(self)
+        mark = self.core.conversation.mark_of(self)
         # The forks that stand in for this agent, each with its latest side effect from before the action.
         stand_ins: list[tuple[Agent, Snapshot | None]] = []
 
         async def action(agent: Agent) -> Any:
-            core = self.core_of(agent)
+            core = agent._core
             if core.is_fork_of(self.core) and not core.speculative:
-                stand_ins.append((agent, core.state.committed))
-                self.core.state.add_stand_in(self, core.state)
-            run = ActionRun(agent, self.core_of, self.fn, self.args)
+                stand_ins.append((agent, core.conversation.committed))
+                self.core.conversation.add_stand_in(self, core.conversation)
+            run = ActionRun(agent, self.fn, self.args)
             run.arounds = self.arounds[1:]
-            run.muted = self.muted
+            run.update(muted=self.context.muted)
             result = await run.perform()
-            reader = unfinished_reader(result)
-            if reader is not None:
-                await reader.aclose()
+            stream = open_stream_of(result)
+            if stream is not None:
+                await stream.aclose()
                 raise TypeError(_NO_AROUND)
             return result
 
@@ -198,8 +230,8 @@ class ActionRun(ActionScope):
         try:
             return await listeners.call(self, self.arounds[0], self.agent, action)
         except BaseException as error:
-            acted = [fork for fork, before in stand_ins if self.core_of(fork).state.committed is not before]
-            if acted and self.core.state.mark_of(self) is mark:
+            acted = [fork for fork, before in stand_ins if fork._core.conversation.committed is not before]
+            if acted and self.core.conversation.mark_of(self) is mark:
                 self._keep_effects(acted, error)
             raise
 
@@ -211,57 +243,40 @@ class ActionRun(ActionScope):
         else:
             self.agent.adopt(forks[0])
 
-    def _last_until_end_of(self, reader: StreamReader) -> None:
-        """The action has returned a stream, so it keeps its turn until that ends."""
-        assert self.turn is not None
-        edits = OutsideEdits(self.agent.messages, self)
-        reader.extend(self, functools.partial(self._end_with_stream, edits))
-        self.turn.hold_for_stream(reader.hurry)
-
     # Ending
 
-    async def _end_with_stream(self, edits: OutsideEdits, text: str, error: Exception | None) -> None:
-        self.core.state.keep_edits(self, edits)
-        if error is not None:
-            await self._fail(error)
-            return
-        try:
-            await self._succeed(text)
-        except BaseException as later:
-            await self._fail(later)
-            raise
-
-    async def _succeed(self, result: Any) -> Any:
+    async def succeed(self, result: Any) -> Any:
         """End the action, and return its result as the `ActionEnd` listeners have left it."""
         await self._wait_for_leftovers()
         self.limits.check()
         self._settle()
         result = await self._announce_end(result, None)
         await self._wait_for_leftovers()
-        for wrapper in self._wrappers:
-            await wrapper.action_ending(self)
+        for callback in self.on_end:
+            await callback(self)
         self._release()
         return result
 
-    async def _fail(self, error: BaseException) -> None:
+    async def fail(self, error: BaseException) -> None:
+        """Roll back, and end the action."""
         try:
             try:
-                if self.streams or self.inner.holder:
-                    with grace(error):
+                if self.streams or self.nested_lock.holder:
+                    with reporting(error):
                         await self._wait_for_leftovers(stop=True)
             finally:
-                self.core.state.roll_back(self)
+                self.core.conversation.roll_back(self)
                 if isinstance(error, Paused) and error.agent is self.agent:
-                    self.core.state.note_pause(self.unfinished())
-                elif self.turn and self.core.state.committed is not self._committed_before:
-                    self.core.state.note_failure(self.unfinished())
+                    self.core.conversation.note_pause(self.unfinished())
+                elif self.lock and self.core.conversation.committed is not self._committed_before:
+                    self.core.conversation.note_failure(self.unfinished())
                 self._settle()
-            with grace(error):
+            with reporting(error):
                 try:
                     await self._announce_end(None, error)
                 finally:
-                    for wrapper in self._wrappers if self.turn else ():
-                        await wrapper.action_ending(self)
+                    for callback in self.on_end if self.lock else ():
+                        await callback(self)
         finally:
             self._release()
 
@@ -275,7 +290,7 @@ class ActionRun(ActionScope):
 
     async def _wait_for_leftovers(self, *, stop: bool = False) -> None:
         """Finish or stop the streams and nested actions that still run: they could change the buffer."""
-        while self.streams or self.inner.holder:
+        while self.streams or self.nested_lock.holder:
             if self.streams:
                 stream = next(iter(self.streams))
                 if stop:
@@ -285,8 +300,8 @@ class ActionRun(ActionScope):
                     await stream.finish()
                 self.streams.pop(stream, None)
             else:
-                nested = self.inner.holder
-                assert isinstance(nested, ActionRun)
+                nested = self.nested_lock.holder
+                assert nested is not None
                 waiter = Waiter()
                 nested.watchers.append(waiter)
                 if stop:
@@ -304,7 +319,7 @@ class ActionRun(ActionScope):
         if began is None:  # Its start was never announced, or its end already has been.
             return result
         self.began = None
-        heard = hearing(self, ActionEnd)
+        heard = listeners_for(self, ActionEnd)
         if heard:
             event = ActionEnd(
                 **self.ids(),
@@ -324,11 +339,11 @@ class ActionRun(ActionScope):
         self.ended = True
         self.forks_made.clear()
         self.action = self.outer  # It no longer refers to itself, so it is freed at once.
-        self.core.state.end(self)
-        turn = self.turn
-        self.turn = None
-        if turn is not None:
-            turn.release()
+        self.core.conversation.end(self)
+        lock = self.lock
+        self.lock = None
+        if lock is not None:
+            lock.release()
         for waiter in self.watchers:
             waiter.wake()
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, MutableSequence
-from operator import attrgetter
-from typing import Any, NamedTuple, overload
+from collections.abc import Iterable, Iterator, MutableSequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 import attrs
 
-from espy._engine.context import ActionScope, current, current_action
+from espy._engine.run import current, current_action
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, Role
+
+if TYPE_CHECKING:
+    from espy._engine.action import ActionRun
 
 
 class MessageStack(MutableSequence[Message]):
@@ -21,7 +23,7 @@ class MessageStack(MutableSequence[Message]):
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         if type(messages) is MessageStack:
             self._buffer = Buffer([])
-            self._buffer.become(buffer_of(messages))
+            self._buffer.become(messages._buffer)
         else:
             self._buffer = Buffer(_checked(messages) if messages else [])
 
@@ -49,10 +51,10 @@ class MessageStack(MutableSequence[Message]):
             return self.pop(role=index)
         if role is None:
             return self._buffer.writable().pop(index)
-        places = [place for place, message in enumerate(self) if message.role == role]
-        if not places:
+        indexes = [at for at, message in enumerate(self) if message.role == role]
+        if not indexes:
             raise IndexError(f"The buffer holds no {role} message.")
-        return self._buffer.writable().pop(places[index])
+        return self._buffer.writable().pop(indexes[index])
 
     def filter(self, role: Role) -> MessageStack:
         """A new stack of the messages with this role."""
@@ -126,10 +128,6 @@ class MessageStack(MutableSequence[Message]):
         return False
 
 
-buffer_of: Callable[[MessageStack], Buffer] = attrgetter("_buffer")
-"""The storage behind a stack, for the engine."""
-
-
 def is_context(message: Message) -> bool:
     """Whether a listener added this message to a prompt, as retrieval adds passages."""
     return "context" in memo_of(message)
@@ -151,7 +149,14 @@ class Transient(NamedTuple):
     """A message that goes when `owner` ends. With no owner, the next action takes it on."""
 
     message: Message
-    owner: ActionScope | None
+    owner: ActionRun | None
+
+
+class Watcher(Protocol):
+    """Is told of the pushes to a buffer, and of each time that it is cleared."""
+
+    def note_pushed(self, messages: list[Message]) -> None: ...
+    def note_cleared(self) -> None: ...
 
 
 class Buffer:
@@ -163,7 +168,7 @@ class Buffer:
         self.items = items
         self.shared = False
         self.transient: tuple[Transient, ...] = ()
-        self.watchers: tuple[OutsideEdits, ...] = ()
+        self.watchers: tuple[Watcher, ...] = ()
 
     def writable(self) -> list[Message]:
         if self.shared:
@@ -201,12 +206,12 @@ class Buffer:
                 watcher.note_cleared()
                 watcher.note_pushed(self.items)
 
-    def mark_transient(self, message: Message, owner: ActionScope | None) -> None:
+    def mark_transient(self, message: Message, owner: ActionRun | None) -> None:
         self.transient += (Transient(message, owner),)
         if owner is not None:
             owner.cleanups.append(self._drop_expired)
 
-    def claim_transient(self, action: ActionScope) -> None:
+    def claim_transient(self, action: ActionRun) -> None:
         """Give `action` the transient messages that were pushed outside any action."""
         if not self.transient:
             return
@@ -223,47 +228,3 @@ class Buffer:
             self.items = [message for message in self.items if id(message) not in expired]
             self.shared = False
             self.transient = tuple(mark for mark in self.transient if id(mark.message) not in expired)
-
-
-class OutsideEdits:
-    """The pushes and clears that come from outside an action while its stream is open.
-
-    A push cannot wait for the agent's turn. So when the stream ends, the buffer is arranged as if these
-    edits had come after the reply.
-    """
-
-    def __init__(self, stack: MessageStack, action: ActionScope) -> None:
-        self._stack = stack
-        self._action = action
-        self._pushed: dict[int, Message] = {}  # By id, since two messages may be equal.
-        self._cleared = False
-        buffer_of(stack).watchers += (self,)
-        action.cleanups.append(self._stop_watching)
-
-    def _stop_watching(self) -> None:
-        buffer = buffer_of(self._stack)
-        buffer.watchers = tuple(watcher for watcher in buffer.watchers if watcher is not self)
-
-    def _is_outside(self) -> bool:
-        run = current()
-        return run is None or self._action not in run.lineage()
-
-    def note_pushed(self, messages: list[Message]) -> None:
-        if self._is_outside():
-            self._pushed |= {id(message): message for message in messages}
-
-    def note_cleared(self) -> None:
-        if self._is_outside():
-            self._cleared = True
-
-    def apply(self, mark: MessageStack) -> MessageStack:
-        """Move the edits behind the reply. Returns `mark`, with the same edits made to it."""
-        if not (self._pushed or self._cleared):
-            return mark
-        late = [message for message in self._stack if id(message) in self._pushed]
-        mark = mark.copy()
-        buffer_of(mark).transient = buffer_of(self._stack).transient
-        for stack in (self._stack, mark):
-            early = [] if self._cleared else [message for message in stack if id(message) not in self._pushed]
-            stack[:] = early + late
-        return mark

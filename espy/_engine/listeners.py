@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 import attrs
 
-from espy._engine.context import CURRENT, Run, current
+from espy._concurrency.interrupts import interruptible
 from espy._engine.events import Event, ModelStart, ToolEnd, ToolStart, Trigger
-from espy._engine.interrupts import interruptible
 from espy._engine.registry import Registration, Registry
+from espy._engine.run import CURRENT, Run, current
 from espy._warnings import warn
 from espy.errors import UnknownTriggerWarning
 
+A = TypeVar("A", contravariant=True)
+
 Key: TypeAlias = Trigger | type[Event] | None
+WrappedAction: TypeAlias = Callable[[Any], Coroutine[Any, Any, Any]]
+Around: TypeAlias = Callable[[A, WrappedAction], object]
+"""An `around` listener. It gets the agent, and a function that runs the action on an agent."""
 END_GRACE = 10.0  # Seconds for listeners to hear of a failure. The action's timeout no longer covers them.
+
+
+class HasAround(Protocol[A]):
+    """An object that can stand for an `around` listener, as most flows can."""
+
+    def around(self, agent: A, action: WrappedAction, /) -> object: ...
 
 
 class AgentListener:
@@ -115,21 +126,21 @@ def triggers_of(trigger: Trigger | Iterable[Trigger] | None) -> list[Trigger]:
 
 def in_reach(run: Run) -> list[Registration]:
     """The listeners of the run's agent, then those that came down from the actions around it."""
-    own = run.host.registry.entries
+    own = run.core.registry.entries
     found = list(own)
-    if run.listeners != own:
-        for inherited in run.listeners:
+    if run.context.listeners != own:
+        for inherited in run.context.listeners:
             # An observer that two agents both have must still hear each event only once.
             if not any(each.fn == inherited.fn and each.key == inherited.key for each in found):
                 found.append(inherited)
     return [each for each in found if not each.expired]
 
 
-def hearing(run: Run, kind: type[Event]) -> list[Registration]:
+def listeners_for(run: Run, kind: type[Event]) -> list[Registration]:
     """The listeners for this kind of event. When there are none, the caller need not build the event."""
-    if not (run.listeners or run.host.registry.entries):
+    if not (run.context.listeners or run.core.registry.entries):
         return []
-    muted = run.muted
+    muted = run.context.muted
     if muted and kind in (ToolStart, ToolEnd):
         # A guard is muted only while it runs. It must hear the tools of a task that it left behind.
         muted = tuple(each.listener for each in run.lineage() if each.listener)
@@ -150,23 +161,23 @@ def warn_if_unknown(triggers: list[Trigger], registrations: list[Registration]) 
 @interruptible
 async def call(run: Run, registration: Registration, *args: Any) -> Any:
     """Call a sync or async listener. It does not hear the events of what it starts itself."""
-    inside = Run(run.agent, run.host, run)
+    inside = Run(run.agent, run)
     inside.id = run.id  # What a listener starts is shown as part of the run that fired it.
     inside.listener = registration
     inside.caller = current()
-    inside.muted += (registration,)
-    inside.toolless |= isinstance(args[0], ToolStart)
-    if isinstance(args[0], ModelStart):
-        inside.preparing = True
+    inside.update(muted=(*run.context.muted, registration))
+    if isinstance(args[0], ToolStart):
+        inside.update(no_tools=True)
+    elif isinstance(args[0], ModelStart):
         # Forks may share this work, as they share a summary. So its place must not say which came first.
-        inside.places = {}
+        inside.update(preparing=True, places={})
     token = CURRENT.set(inside)
     try:
         result = registration.fn(*args)
         return await result if inspect.isawaitable(result) else result
     except Exception as error:
         for each in run.lineage():
-            if registration in each.listeners:
+            if registration in each.context.listeners:
                 each.listener_error = error
         raise
     finally:
@@ -197,7 +208,7 @@ async def emit(run: Run, listeners: list[Registration], event: Event) -> None:
 
 
 @contextmanager
-def grace(error: BaseException | None) -> Iterator[None]:
+def reporting(error: BaseException | None) -> Iterator[None]:
     """Let listeners hear of `error`, even in a cancelled task. Their errors never hide a cancellation."""
     if error is None:
         yield

@@ -3,35 +3,52 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic
 
 import anyio
+import attrs
+from typing_extensions import TypeVar
 
 from espy._concurrency import LOCK, run_together
-from espy._engine import approval, steps
-from espy._engine.approval import INTERRUPTED, WITHHELD, Approval, Snapshot, Waiting
+from espy._concurrency.interrupts import interruptible, protected
+from espy._engine import approval, tool_results, wrappers
+from espy._engine.approval import Approval, PausedCall, Snapshot
 from espy._engine.choices import keeping_pending
-from espy._engine.context import CURRENT, current
-from espy._engine.core import Core
+from espy._engine.conversation import Conversation
 from espy._engine.events import ToolEnd, ToolStart
-from espy._engine.interrupts import interruptible, protected
-from espy._engine.listeners import emit, grace, hearing
-from espy._engine.state import State
-from espy._engine.steps import ToolStep
+from espy._engine.listeners import emit, listeners_for, reporting
+from espy._engine.run import CURRENT, Run, current
+from espy._engine.tool_results import INTERRUPTED, WITHHELD
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.gate import needs_approval
 from espy._tools.json_schema import as_content
-from espy._tools.tool import ToolContext
+from espy._tools.tool import HiddenArgument
 from espy._values.messages import Content, Message, ToolCall
 from espy.errors import Paused, ReplayError, ToolError, ungroup
 
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
 
+D = TypeVar("D", default=Any)
+
 _log = logging.getLogger("espy")
+
+
+@attrs.frozen
+class ToolContext(HiddenArgument, Generic[D]):
+    """A tool's parameter of this type is hidden from the model, and gets the calling agent and call id."""
+
+    agent: Agent[D]
+    call_id: str
+
+    @property
+    def data(self) -> D:
+        """The calling agent's `data`. `ToolContext[User]` gives it a type."""
+        return self.agent.data
 
 
 class Suspended(Exception):
@@ -43,35 +60,33 @@ class Suspended(Exception):
 
 
 @protected
-async def run_tools(
-    agent: Agent, core: Core, calls: Sequence[ToolCall] | None, tools: Toolbox
-) -> list[Message]:
+async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolbox) -> list[Message]:
     """Ask the listeners about each call in turn, run the allowed ones at once, and keep what happened.
 
     With no `calls`, it goes on with the paused ones.
     """
-    state = core.state
-    keeping = keeping_pending(current(), core)
+    conversation = agent._core.conversation
+    keeping = keeping_pending(agent._core)
     if calls is None:
-        if not state.waiting or (keeping and keeping.prompted and not state.blocking()):
+        if not conversation.waiting or (keeping and keeping.prompted and not conversation.blocking()):
             return []
-        calls = state.calls_to_resume(keep_pending=keeping is not None)
-    paused = state.take_paused()
+        calls = conversation.calls_to_resume(keep_pending=keeping is not None)
+    paused = conversation.take_paused()
     runs: list[ToolRun] = []
     try:
-        runs = [ToolRun(agent, core, call, tools, paused) for call in calls]
+        runs = [ToolRun(agent, call, tools, paused) for call in calls]
         for run in runs:
             await run.ask_listeners()
         await anyio.lowlevel.checkpoint_if_cancelled()
     except BaseException as error:
-        state.put_back(paused)
+        conversation.put_back(paused)
         await _announce_ends(runs, error)
         raise
 
     step = object()
 
-    def end_step(state: State) -> None:
-        state.end_step(
+    def end_step(conversation: Conversation) -> None:
+        conversation.end_step(
             step,
             calls,
             [run.message() for run in runs if run.waiting is None],
@@ -80,21 +95,21 @@ async def run_tools(
             had_effect=any(run.allowed or run.resumed for run in runs),
         )
 
-    state.begin_step(step, end_step)
+    conversation.begin_step(step, end_step)
     untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
-    state.set_aside(step, [*untouched, *(run.waiting for run in runs if run.waiting)], paused)
+    conversation.set_aside(step, [*untouched, *(run.waiting for run in runs if run.waiting)], paused)
     try:
         if len(runs) == 1:
             await runs[0].perform()
         else:
             await run_together(run.perform for run in runs)
     finally:
-        end_step(state)
+        end_step(conversation)
 
     for run in runs:
         if run.failure is not None:
             raise run.failure
-    if state.blocking() if keeping else state.waiting:
+    if conversation.blocking() if keeping else conversation.waiting:
         raise Paused(agent, agent.pending)
     return [run.message() for run in runs]
 
@@ -107,43 +122,53 @@ async def _announce_ends(runs: list[ToolRun], error: BaseException) -> None:
             error.add_note(f"A listener then raised {later!r}")
 
 
-class ToolRun(ToolStep):
+class ToolRun(Run):
     """One tool call.
 
     Attributes:
+        tool: It is `None` if the model named a tool that it was not offered.
         resumed: The paused call that this one goes on with.
+        approval: The user's approval, if this call was paused.
         waiting: This is set if the call is to stay paused.
         allowed: Whether the listeners have let it run.
         failure: An error that `run_tools` must raise, once the other calls have finished.
+        began: When it started, by `time.perf_counter`.
+        content: What the model is shown of `result`. It is fixed at once, since the tool may change `result`.
+        is_withheld: Whether the `ToolEnd` listeners have yet to pass `content`, or have failed.
+        will_replay: A wrapper sets this, as the call begins, if it expects to give the result itself.
+        replayed: A wrapper sets this when it does so.
     """
 
-    agent: Agent
+    will_replay = False
+    replayed = False
 
-    def __init__(
-        self, agent: Agent, core: Core, call: ToolCall, tools: Toolbox, paused: Sequence[Waiting]
-    ) -> None:
-        super().__init__(agent, core, current())
-        self._wrappers = steps.begin(self)
-        self.core = core
+    def __init__(self, agent: Agent, call: ToolCall, tools: Toolbox, paused: Sequence[PausedCall]) -> None:
+        super().__init__(agent, current())
         self.call = call
         self.args = call.args
-        self.tools = Toolbox() if self.toolless else tools
+        self.tools = Toolbox() if self.context.no_tools else tools
         self.tool = self.tools.get(call.name) if self._was_offered(call.name) else None
         self.resumed = next((each for each in paused if each.call == call and not each.deferred), None)
         decision = self.resumed.decision if self.resumed else None
         self.approval = decision if isinstance(decision, Approval) else None
-        self.waiting: Waiting | None = None
+        self.waiting: PausedCall | None = None
         self.failure: Exception | None = None
         self.allowed = False
         self._announced = False
-        self._withheld = False
+        self.is_withheld = False
         self._message: Message | None = None
         self.began = time.perf_counter()
         self.finish(INTERRUPTED, ToolError(INTERRUPTED))  # This stands unless the call gets to its end.
+        self._wrappers = wrappers.begin(self)
         if self.tool is not None:
-            offer([self.tool], toolless=False, speculative=self.speculative)
+            offer([self.tool], self.context)
         elif self.resumed and self.resumed.ready and not isinstance(decision, str):
             raise ValueError(f"The approved call needs the tool {call.name}, which the agent lacks. Add it.")
+
+    def finish(self, result: Any, error: BaseException | None = None) -> None:
+        self.result = result
+        self.content: Content = as_content(result)
+        self.error = error
 
     def _was_offered(self, name: str) -> bool:
         return self.call.offered is None or name in self.call.offered
@@ -155,25 +180,26 @@ class ToolRun(ToolStep):
             self.waiting = resumed
             return
         if resumed is not None and isinstance(resumed.decision, str):
-            self._fail(ToolError(approval.denial(resumed.decision)))
+            self._fail(ToolError(tool_results.denial(resumed.decision)))
             return
         if self.approval is not None and self.approval.args is not None:
             self.args = self.approval.args
         self._announced = True
-        listeners = hearing(self, ToolStart)
+        listeners = listeners_for(self, ToolStart)
         if not listeners:
             await self._ask_tool()
             return
         # Listeners get a copy to change, since the buffer and every fork share the call's own arguments.
         args = self.args if all(each.passive for each in listeners) else copy.deepcopy(self.args)
-        replayed = any(wrapper.will_replay(self) for wrapper in self._wrappers)
-        event = ToolStart(**self.ids(), call=self.call, args=args, approved=bool(resumed), replayed=replayed)
+        event = ToolStart(
+            **self.ids(), call=self.call, args=args, approved=bool(resumed), replayed=self.will_replay
+        )
         await emit(self, listeners, event)
         self.args = event.args
         if event.denied is not None:
-            self._fail(ToolError(approval.denial(event.denied)))
+            self._fail(ToolError(tool_results.denial(event.denied)))
         elif event.paused:
-            self.waiting = Waiting(self.call)
+            self.waiting = PausedCall(self.call)
         else:
             await self._ask_tool()
 
@@ -188,7 +214,7 @@ class ToolRun(ToolStep):
             except ToolError as error:  # Nobody should be asked to approve arguments that are not valid.
                 self._fail(error)
                 return
-            self.waiting = Waiting(self.call) if must_wait else None
+            self.waiting = PausedCall(self.call) if must_wait else None
             self.allowed = not must_wait
 
     async def perform(self) -> None:
@@ -207,9 +233,9 @@ class ToolRun(ToolStep):
         token = CURRENT.set(self)
         try:
             if self.allowed and self._use_approval():
-                await steps.tool_call(self._wrappers, self, self._invoke)
+                await self._wrapped_invoke()
         except Suspended as pause:
-            self.waiting = Waiting(self.call, inner=pause.snapshot)
+            self.waiting = PausedCall(self.call, inner=pause.snapshot)
             self.failure = pause.error
         except Exception as error:
             self.failure = error
@@ -221,8 +247,8 @@ class ToolRun(ToolStep):
             CURRENT.reset(token)
         try:
             await self.announce_end(None)
-            for wrapper in self._wrappers if self.allowed else ():
-                await wrapper.tool_ended(self)
+            for callback in reversed(self.on_end):  # The innermost wrapper's comes first.
+                await callback(self)
         except Exception as error:
             self.failure = self.failure or error
 
@@ -236,6 +262,12 @@ class ToolRun(ToolStep):
         if already_used:
             self._fail(ToolError("Not run again: another fork of this agent has run this call."))
         return not already_used
+
+    async def _wrapped_invoke(self) -> None:
+        invoke: Callable[[], Awaitable[None]] = self._invoke
+        for wrapper in reversed(self._wrappers):
+            invoke = functools.partial(wrapper.tool_call, self, invoke)
+        await invoke()
 
     @interruptible
     async def _invoke(self) -> None:
@@ -276,7 +308,7 @@ class ToolRun(ToolStep):
 
     async def announce_end(self, interruption: BaseException | None) -> None:
         try:
-            listeners = hearing(self, ToolEnd) if self._announced else []
+            listeners = listeners_for(self, ToolEnd) if self._announced else []
             if not listeners:
                 return
             paused = self.waiting and Paused(self.agent, approval.undecided([self.waiting]))
@@ -291,31 +323,24 @@ class ToolRun(ToolStep):
                 replayed=self.replayed,
             )
             # Until every listener has had its say, the result may hold what one of them would redact.
-            self._withheld = self.allowed and self.result is not INTERRUPTED
-            with grace(interruption):
+            self.is_withheld = self.allowed and self.result is not INTERRUPTED
+            with reporting(interruption):
                 await emit(self, listeners, event)
-                content: Content = as_content(event.result)
-                for wrapper in self._wrappers:
-                    content = wrapper.tool_shown(self, content)
-                self.content = content
-                self._withheld = False
+                self.content = as_content(event.result)
+                self.is_withheld = False
         finally:
             self.ended = True
-
-    def agent_setup(self) -> object:
-        agent = self.agent
-        return [agent.system, agent.model, list(agent.tools), list(agent.messages)]
 
     def message(self) -> Message:
         """Its result. That stays unknown until the `ToolEnd` listeners, which may redact it, have run."""
         if not self.ended:
             known = self.content if not self.allowed else INTERRUPTED
-            return approval.result_of(self.call, known, is_error=True)
+            return tool_results.result_of(self.call, known, is_error=True)
         if self._message is None:
-            content = WITHHELD if self._withheld else self.content
+            content = WITHHELD if self.is_withheld else self.content
             edited = self.approval.args if self.approval and self.allowed else None
             if edited is not None and edited != self.call.args:
-                content = approval.with_note_of_edit(content, edited)
-            failed = self._withheld or self.error is not None
-            self._message = approval.result_of(self.call, content, is_error=failed)
+                content = tool_results.with_note_of_edit(content, edited)
+            failed = self.is_withheld or self.error is not None
+            self._message = tool_results.result_of(self.call, content, is_error=failed)
         return self._message

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import attrs
 
-from espy._engine.context import current
+from espy._engine.run import RunContext, current_context
 from espy._tools.tool import NAME, Tool
 from espy._values.memo import memo_of
 from espy._values.messages import Message
@@ -54,7 +54,7 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         # first use, which keeps it cheap to build an agent for each request.
         self._by_name: dict[str, Any]
         if type(tools) is Toolbox:
-            self._share_with(tools)
+            self._by_name = tools._by_name
         else:
             self._fill(tools)
 
@@ -72,8 +72,7 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         Raises:
             ValueError: This is a speculative fork, and a tool is not `repeatable`.
         """
-        run = current()
-        return offer(self, toolless=bool(run and run.toolless), speculative=bool(run and run.speculative))
+        return offer(self, current_context())
 
     def __getitem__(self, index: Any) -> Any:
         return {each.name: each for each in self}[index] if isinstance(index, str) else list(self)[index]
@@ -115,9 +114,6 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
     def __repr__(self) -> str:
         return f"Toolbox({list(self._by_name)})"
 
-    def _share_with(self, other: Toolbox) -> None:
-        self._by_name = other._by_name
-
     def _fill(self, tools: Any) -> None:
         found = _flatten(tools if type(tools) in (list, tuple) else [tools], [])
         names = [each.__name__ if type(each) is FunctionType else each.name for each in found]
@@ -128,10 +124,10 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         self._by_name = by_name
 
 
-def offer(tools: Iterable[Tool[..., Any]], *, toolless: bool, speculative: bool) -> list[Tool[..., Any]]:
+def offer(tools: Iterable[Tool[..., Any]], context: RunContext) -> list[Tool[..., Any]]:
     """The tools to offer a model. A speculative fork refuses any that may have a side effect."""
-    offered = [] if toolless else list(tools)
-    risky = [each.name for each in offered if not each.repeatable] if speculative else []
+    offered = [] if context.no_tools else list(tools)
+    risky = [each.name for each in offered if not each.repeatable] if context.speculative else []
     if risky:
         raise ValueError(
             f"{', '.join(risky)} may have side effects, and this fork is speculative (a vote's sample or "

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeAlias
 
 from espy._concurrency import LOCK, Waiter, in_forked_child, next_number
-from espy._engine.context import CURRENT, ActionScope, Run
-from espy._engine.ledger import Hurry, stalled
+from espy._engine.run import CURRENT, Run
 from espy.errors import DeadlockError
+
+if TYPE_CHECKING:
+    from espy._engine.action import ActionRun
+
+Drain: TypeAlias = Callable[[], bool]
+"""Has a stream read to its end. It returns false if the next call that waits should ask again."""
 
 BLOCKED_THREADS: ContextVar[tuple[int, ...]] = ContextVar("espy.blocked", default=())
 """The threads whose event loops stand still until the running `ask_sync` returns."""
 
 # For each run, the actions inside it that are waiting, each with the turn that it waits for.
-_waiting: dict[Run, dict[ActionScope, Turn]] = {}
+_waiting: dict[Run, dict[ActionRun, TurnLock]] = {}
 _first_run_of_this_process = 0
 
 
@@ -29,21 +37,21 @@ def _leave_parents_actions() -> None:
 in_forked_child(_leave_parents_actions)
 
 
-class Turn:
+class TurnLock:
     """A first-come, first-served lock. It raises `DeadlockError` in place of a wait that could never end.
 
     Attributes:
-        hurry: This is set while the holder only waits for its stream. It has the stream read to its end.
+        drain: This is set while the holder only waits for its stream. It has the stream read to its end.
     """
 
-    __slots__ = ("_queue", "holder", "hurry")
+    __slots__ = ("_queue", "drain", "holder")
 
     def __init__(self) -> None:
-        self.holder: ActionScope | None = None
-        self.hurry: Hurry | None = None
-        self._queue: deque[tuple[ActionScope, Waiter]] | None = None
+        self.holder: ActionRun | None = None
+        self.drain: Drain | None = None
+        self._queue: deque[tuple[ActionRun, Waiter]] | None = None
 
-    async def take(self, action: ActionScope) -> None:
+    async def take(self, action: ActionRun) -> None:
         with LOCK:
             if self.holder is not None and self.holder.number < _first_run_of_this_process:
                 self._queue = None  # The holder and those behind it run in the parent process.
@@ -59,9 +67,11 @@ class Turn:
             for run in dependents:
                 _waiting.setdefault(run, {})[action] = self
         try:
-            if self.hurry is not None:
-                self.hurry()
-            with stalled(action.holds, self):
+            if self.drain is not None:
+                self.drain()
+            with ExitStack() as stack:
+                for held in action.context.held:
+                    stack.enter_context(held.stalled(self))
                 await waiter.wait()
         except BaseException:
             with LOCK:
@@ -77,21 +87,21 @@ class Turn:
                     if not _waiting[run]:
                         del _waiting[run]
 
-    def hold_for_stream(self, hurry: Hurry) -> None:
+    def hold_for_stream(self, drain: Drain) -> None:
         with LOCK:
-            self.hurry = hurry
+            self.drain = drain
             if self._queue:
-                hurry()
+                drain()
 
     def release(self) -> None:
         with LOCK:
             self.holder = None
-            self.hurry = None
+            self.drain = None
             if self._queue:
                 self.holder, waiter = self._queue.popleft()
                 waiter.wake()
 
-    def _check_for_deadlock(self, action: ActionScope, dependents: set[Run]) -> None:
+    def _check_for_deadlock(self, action: ActionRun, dependents: set[Run]) -> None:
         """Follow who waits for whom, starting at this turn's holder. That must not lead back to `action`."""
         turns = [self]
         seen = {self}
@@ -115,7 +125,7 @@ class Turn:
                     turns.append(turn)
 
 
-def _runs_waiting_for(action: ActionScope) -> set[Run]:
+def _runs_waiting_for(action: ActionRun) -> set[Run]:
     """The runs around `action`. If it is in a stream's listener, the runs that read that stream wait too."""
     readers = [run.caller for run in action.lineage() if run.caller]
     return {run for start in (action, *readers) for run in start.lineage()}

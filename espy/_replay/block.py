@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any, NoReturn
 
-from espy._engine import steps
-from espy._replay.book import VERSION, Book, JournalStore
+from espy._engine import wrappers
 from espy._replay.journal import Journal
+from espy._replay.records import VERSION, JournalRecords, JournalStore
 from espy.storage import RecordLog, read_records
 
 
@@ -57,8 +57,8 @@ class Block:
 
 def is_offline() -> bool:
     """Whether the running code is inside a journal with `live=False`."""
-    outer = steps.find(Journal)
-    return outer is not None and not outer.book.live
+    outer = wrappers.find(Journal)
+    return outer is not None and not outer.records.live
 
 
 @contextmanager
@@ -66,13 +66,15 @@ def _opened(path: str | os.PathLike[str] | JournalStore, live: bool, allow_new: 
     live = live and not is_offline()
     with ExitStack() as stack:
         if not isinstance(path, str | os.PathLike):
-            book = Book(path.read(), path if live else None, None)
+            records = JournalRecords(path.read(), path if live else None, None)
         elif live:
             log = stack.enter_context(RecordLog(os.path.expanduser(path), "journal", VERSION))
-            book = Book(log.read(), _FileStore(log), log.path, version=log.header["version"])
+            records = JournalRecords(log.read(), _FileStore(log), log.path, version=log.header["version"])
         else:
-            book = Book(read_records(os.path.expanduser(path), "journal", VERSION), None, os.fspath(path))
-        with closing(book), steps.attached(Journal(book, allow_new)):
+            records = JournalRecords(
+                read_records(os.path.expanduser(path), "journal", VERSION), None, os.fspath(path)
+            )
+        with closing(records), wrappers.attached(Journal(records, allow_new)):
             yield
 
 

@@ -6,16 +6,18 @@ import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 
 from espy._agent.saving import DAMAGE, load_message
-from espy._engine import steps
-from espy._engine.context import current
-from espy._engine.output_limit import given_limit
-from espy._engine.steps import ModelStep, OtherStep, Paid, Reply, ToolStep
+from espy._engine import wrappers
+from espy._engine.chain import Reply, Response, RoutedRequest, Send
+from espy._engine.model_call import ModelCall
+from espy._engine.run import count, current_context
+from espy._engine.tool_call import ToolRun
+from espy._engine.wrappers import OtherStep, StepResult, Wrapper
+from espy._layers.output_limit import given_limit
 from espy._replay import keys
 from espy._replay.block import Block
 from espy._replay.cache_file import CacheFile
@@ -27,6 +29,7 @@ from espy._values.usage import Tally, Usage
 from espy.providers.model import destination_of
 
 T = TypeVar("T")
+_LOOKUP = "cache_lookup"  # The extension that holds a request's `_Lookup`.
 
 
 def cache(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
@@ -43,7 +46,7 @@ def cache(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
 
 @contextmanager
 def _opened(path: str) -> Iterator[None]:
-    with closing(CacheFile(path)) as file, steps.attached(Cache(file)):
+    with closing(CacheFile(path)) as file, wrappers.attached(Cache(file)), wrappers.attached(CacheKeys()):
         yield
 
 
@@ -55,75 +58,87 @@ def section(name: Any, *, afresh: bool = False) -> Iterator[None]:
     before it. With `afresh`, it asks the model again, and its replies take the place of the stored ones.
     With no cache open, this does nothing.
     """
-    outer = steps.find(Cache)
+    outer = wrappers.find(CacheKeys)
     if outer is None:
         yield
         return
-    with steps.attached(Cache(outer.file, keys.digest(outer.section, name), afresh or outer.afresh)):
+    with wrappers.attached(CacheKeys(keys.digest(outer.section, name), afresh or outer.afresh)):
         yield
 
 
-class Cache(PlacingWrapper):
-    """Answers each request that the file has a reply to, and stores the other replies."""
+class _Lookup(NamedTuple):
+    key: str
+    afresh: bool
 
-    depth = 10  # Inside the journal, which then records a hit as it does any reply.
 
-    def __init__(self, file: CacheFile, section: str = "", afresh: bool = False) -> None:
+class CacheKeys(PlacingWrapper):
+    """Gives each request its key in the cache. Identical requests at one place are numbered."""
+
+    depth = -1  # Outside the journal, since the requests that a journal answers must be counted too.
+
+    def __init__(self, section: str = "", afresh: bool = False) -> None:
         super().__init__()
-        self.file = file
         self.section = section
         self.afresh = afresh
         self._counts: Counter[str] = Counter()
-        self._keys: WeakKeyDictionary[ModelStep, str] = WeakKeyDictionary()
 
-    def stays_after_fork(self) -> bool:
-        return True  # The file opens a new connection there.
-
-    def request_made(self, call: ModelStep, request: Request) -> None:
+    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
         # Work that prepares a request, such as a summary, is shared by items, whichever of them comes first.
-        section = "" if call.preparing else self.section
-        stem = keys.digest(section, self.place_of(call), _describe_model(call.model), _describe(request))
+        # Other items may have been built on it, so a retry leaves it alone.
+        is_shared = call.context.preparing
+        section = "" if is_shared else self.section
+        stem = keys.digest(section, self.place_of(call), _describe_model(request.model), _describe(request))
         self._counts[stem] += 1
-        self._keys[call] = f"{stem}.{self._counts[stem]}"
+        lookup = _Lookup(f"{stem}.{self._counts[stem]}", afresh=self.afresh and not is_shared)
+        return send(request.extended(_LOOKUP, lookup))
 
-    async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
+    async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
         self.move(run, keys.of_call(self.place_of(run), run.call))  # Two calls may each ask a sub-agent.
         await inner()
 
-    async def model_call(self, call: ModelStep, request: Request, inner: Callable[[], Reply]) -> Reply:
-        key = self._keys.pop(call)
-        # Other items may have been built on shared work, such as a summary, so a retry leaves that alone.
-        afresh = self.afresh and not call.preparing
-        stored = self._decoded(await self.file.get(key), load_message)
-        reply = None if afresh else stored
-        if reply is not None and _is_worth_keeping(reply, request, call.model):
-            call.replayed = True
-            call.reused = reply.usage or Usage(requests=1)
-            call.count(call.reused, Usage())
+
+class Cache(Wrapper):
+    """Answers each request that the file has a reply to, and stores the other replies."""
+
+    depth = 1  # Inside the journal, which then records a hit as it does any reply.
+
+    def __init__(self, file: CacheFile) -> None:
+        self.file = file
+
+    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+        lookup: _Lookup | None = request.extensions.get(_LOOKUP)
+        # It has none if the call began in another thread just as the block ended.
+        return send(request) if lookup is None else self._answer(call, request, send, lookup)
+
+    async def _answer(self, call: ModelCall, request: RoutedRequest, send: Send, lookup: _Lookup) -> Reply:
+        stored = self._decoded(await self.file.get(lookup.key), load_message)
+        if stored is not None and not lookup.afresh and _is_worth_keeping(stored, request, request.model):
+            call.note_replay()
+            count(request.meters, stored.usage or Usage(requests=1), charged=Usage())
             await anyio.lowlevel.checkpoint()
-            if call.streamed:
-                yield reply.text
-            yield reply
+            if request.streamed:
+                yield stored.text
+            yield Response(stored, request)
             return
-        async with aclosing(inner()) as items:
+        async with aclosing(send(request)) as items:
             async for item in items:
-                if isinstance(item, Message) and _is_worth_keeping(item, request, call.model):
-                    await self.file.put(key, item.to_dict(), replace=stored is not None)
+                if isinstance(item, Response) and _is_worth_keeping(
+                    item.message, request, item.request.model
+                ):
+                    await self.file.put(lookup.key, item.message.to_dict(), replace=stored is not None)
                 yield item
 
-    async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[Paid]]) -> Paid:
+    async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[StepResult]]) -> StepResult:
         if step.kind != "embedding":
             return await inner()
         key = keys.digest(step.kind, step.server, step.request)
-        paid = self._decoded(await self.file.get(key), _load_paid)
-        if paid is None:
-            paid = await inner()
-            await self.file.put(key, {"value": paid.value, "usage": paid.spent.usage.to_dict()})
-            return paid
-        run = current()
-        if run is not None:
-            run.count(paid.spent.usage, paid.spent.charged)
-        return paid
+        result = self._decoded(await self.file.get(key), _load_result)
+        if result is None:
+            result = await inner()
+            await self.file.put(key, {"value": result.value, "usage": result.spent.usage.to_dict()})
+            return result
+        count(current_context().meters, result.spent.usage, result.spent.charged)
+        return result
 
     def _decoded(self, stored: Any, decode: Callable[[Any], T]) -> T | None:
         try:
@@ -132,8 +147,8 @@ class Cache(PlacingWrapper):
             raise self.file.damaged(error) from error
 
 
-def _load_paid(stored: Any) -> Paid:
-    return Paid(stored["value"], Tally(Usage.from_dict(stored["usage"]), charged=Usage()))
+def _load_result(stored: Any) -> StepResult:
+    return StepResult(stored["value"], Tally(Usage.from_dict(stored["usage"]), charged=Usage()))
 
 
 def _is_worth_keeping(reply: Message, request: Request, model: Model) -> bool:

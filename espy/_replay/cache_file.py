@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sqlite3
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import anyio
-
-from espy._concurrency import LOCK
+from espy._sqlite import disconnect_for_forks, retry_in_event_loop, retry_while_busy
 from espy._warnings import warn
 from espy.errors import StorageError
 from espy.storage import check_format
@@ -18,10 +20,6 @@ from espy.storage import check_format
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"espC")  # SQLite keeps it in the file's header.
 _LOCK_WAIT = 10.0  # Seconds.
-_POLL = 0.005
-
-# Connections that came through a fork. Closing one in the child would harm the parent's, so they are kept.
-_inherited: list[sqlite3.Connection] = []
 
 
 class CacheFile:
@@ -30,60 +28,45 @@ class CacheFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._absolute_path = os.path.abspath(path)
+        self._lock = threading.Lock()
+        self._db: sqlite3.Connection | None = None
         self._closed = False
+        disconnect_for_forks(self)
         try:
-            self._connect()
-            try:
-                self._prepare()
-            except BaseException:
-                self.close()
-                raise
+            retry_while_busy(functools.partial(self._run, "SELECT 1"), time.monotonic() + _LOCK_WAIT)
         except sqlite3.Error as error:
             raise self._cannot_open(error) from error
 
-    def _connect(self) -> None:
+    def _connect(self) -> sqlite3.Connection:
         # Without a timeout SQLite never blocks the event loop. A locked file is tried again instead.
-        self._db = sqlite3.connect(
-            self._absolute_path, timeout=0, isolation_level=None, check_same_thread=False
-        )
-        self._process = os.getpid()
+        db = sqlite3.connect(self._absolute_path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            self._create_or_check(db)
+        except BaseException:
+            db.close()
+            raise
+        return db
 
-    def _prepare(self) -> None:
-        deadline = time.monotonic() + _LOCK_WAIT
-        while True:
-            try:
-                self._create_or_check()
-                return
-            except sqlite3.OperationalError as error:
-                self._db.rollback()
-                if not _is_locked(error) or time.monotonic() > deadline:
-                    raise
-            time.sleep(_POLL)
-
-    def _create_or_check(self) -> None:
-        db = self._db
-        if self._is_blank():
+    def _create_or_check(self, db: sqlite3.Connection) -> None:
+        if self._is_blank(db):
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("BEGIN IMMEDIATE")
-            if self._is_blank():  # Another process may have made it meanwhile.
+            if self._is_blank(db):  # Another process may have made it meanwhile.
                 db.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value TEXT NOT NULL)")
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {VERSION}")
             db.execute("COMMIT")
-        is_cache = self._pragma("application_id") == _APPLICATION_ID
-        header = {"format": "espy-cache" if is_cache else None, "version": self._pragma("user_version")}
+        is_cache = _pragma(db, "application_id") == _APPLICATION_ID
+        header = {"format": "espy-cache" if is_cache else None, "version": _pragma(db, "user_version")}
         check_format(header, "cache", VERSION, self.path, path=self.path)
         db.execute("PRAGMA synchronous = NORMAL")  # A power cut may lose the last entries, but not the file.
 
-    def _is_blank(self) -> bool:
+    def _is_blank(self, db: sqlite3.Connection) -> bool:
         # SQLite takes a file of one byte for an empty database.
         if os.path.getsize(self._absolute_path) == 1:
             raise sqlite3.DatabaseError("file is not a database")
-        has_tables = self._db.execute("SELECT 1 FROM sqlite_master").fetchone() is not None
-        return not (has_tables or self._pragma("application_id") or self._pragma("user_version"))
-
-    def _pragma(self, name: str) -> int:
-        return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
+        has_tables = db.execute("SELECT 1 FROM sqlite_master").fetchone() is not None
+        return not (has_tables or _pragma(db, "application_id") or _pragma(db, "user_version"))
 
     def _cannot_open(self, error: sqlite3.Error) -> StorageError:
         if isinstance(error, sqlite3.OperationalError):
@@ -115,31 +98,28 @@ class CacheFile:
             warn(f"The cache {self.path} could not keep a reply: {error}.")
 
     async def _execute(self, statement: str, *values: str) -> Any:
-        deadline = time.monotonic() + _LOCK_WAIT
-        while not self._closed:
-            try:
-                with LOCK:
-                    self._reconnect_after_fork()
-                    return self._db.execute(statement, values).fetchone()
-            except sqlite3.OperationalError as error:
-                if not _is_locked(error) or time.monotonic() > deadline:
-                    raise
-            await anyio.sleep(_POLL)
-        return None
+        run = functools.partial(self._run, statement, *values)
+        return await retry_in_event_loop(run, time.monotonic() + _LOCK_WAIT)
 
-    def _reconnect_after_fork(self) -> None:
-        if self._process != os.getpid():
-            _inherited.append(self._db)
-            self._connect()
+    def _run(self, statement: str, *values: str) -> Any:
+        with self._lock:
+            if self._closed:
+                return None
+            self._db = self._db or self._connect()
+            return self._db.execute(statement, values).fetchone()
+
+    @contextmanager
+    def disconnected(self) -> Iterator[None]:
+        with self._lock:
+            if self._db is not None:
+                self._db.close()
+                self._db = None
+            yield
 
     def close(self) -> None:
-        with LOCK:
+        with self.disconnected():
             self._closed = True
-            if self._process == os.getpid():
-                self._db.close()
-            else:
-                _inherited.append(self._db)
 
 
-def _is_locked(error: sqlite3.OperationalError) -> bool:
-    return error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+def _pragma(db: sqlite3.Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from espy._replay import keys
-from espy._replay.records import Entry
+from espy._replay.entries import Entry
 from espy._values.messages import Message, ToolCall
 
 

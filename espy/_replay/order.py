@@ -13,7 +13,7 @@ from weakref import WeakSet
 import anyio
 
 from espy._concurrency import LOCK, Waiter
-from espy._engine.context import Run
+from espy._engine.run import Run
 
 # Rounds of the event loop. A fork gets from one replayed step to the next in two or three.
 _QUIET_ROUNDS = 20

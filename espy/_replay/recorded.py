@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from espy._engine import steps
-from espy._engine.context import CURRENT, Meter, Run, current
-from espy._engine.steps import OtherStep, Paid
+from espy._engine import wrappers
+from espy._engine.run import CURRENT, Meter, Run, current
+from espy._engine.wrappers import OtherStep, StepResult
 
 T = TypeVar("T")
 
@@ -22,21 +22,21 @@ async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
         make: An async function that returns JSON values. A replay counts the usage of its model calls too.
     """
 
-    async def make_and_measure() -> Paid:
+    async def make_and_measure() -> StepResult:
         meter = Meter()
         outer = current()
         if outer is None:
-            return Paid(await make(), meter.tally())
-        inner = Run(outer.agent, outer.host, outer)
+            return StepResult(await make(), meter.tally())
+        inner = Run(outer.agent, outer)
         inner.id = outer.id  # Its calls are shown as part of the run around it.
-        inner.meters += (meter,)
+        inner.update(meters=(*outer.context.meters, meter))
         token = CURRENT.set(inner)
         try:
-            return Paid(await make(), meter.tally())
+            return StepResult(await make(), meter.tally())
         finally:
             inner.ended = True
             CURRENT.reset(token)
 
-    paid = await steps.other_step(OtherStep("value", key), make_and_measure)
-    value: T = paid.value
+    result = await wrappers.other_step(OtherStep("value", key), make_and_measure)
+    value: T = result.value
     return value

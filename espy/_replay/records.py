@@ -1,163 +1,170 @@
-"""What a journal's records hold."""
+"""A journal's records: those that earlier runs left, and the store that new ones go to."""
 
 from __future__ import annotations
 
-import itertools
-import json
-import math
-import re
-import time
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
 
-import attrs
+from espy._agent.saving import DAMAGE, describe_damage
+from espy._replay.effects import UnmetEffects
+from espy._replay.entries import Entry, decode
+from espy.errors import ReplayError, StorageError
+from espy.storage import check_format
 
-from espy import errors
-from espy._agent.saving import load_message
-from espy._engine.context import ActionScope, Run
-from espy._engine.output_limit import CutByBudgetError
-from espy._engine.steps import ModelStep, ToolStep
-from espy._tools.json_schema import as_content
-from espy._values.messages import Content, Message
-from espy._values.request import Request
-from espy._values.usage import Tally
-from espy.errors import BudgetError, ProviderError
-
-_FAILURES = {
-    cls.__name__: cls
-    for cls in (*vars(errors).values(), CutByBudgetError)
-    if isinstance(cls, type) and issubclass(cls, ProviderError | BudgetError)
-}
+VERSION = 2
 
 
-@attrs.frozen
-class Entry:
-    """A record, decoded.
+class JournalStore(Protocol):
+    """Somewhere other than a file to keep a journal's records, which are JSON objects."""
+
+    def read(self) -> Iterable[Mapping[str, Any]]:
+        """The records of earlier runs, in order."""
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        """Keep one more."""
+
+    async def flush(self) -> None:
+        """Return once all records would survive a crash. Awaited before a tool that isn't repeatable."""
+
+
+class Section(NamedTuple):
+    """A named part of a journal, which keeps a copy of the records of one batch item."""
+
+    records: JournalRecords
+    name: str
+
+
+class JournalRecords:
+    """The records of one journal.
 
     Attributes:
-        value: A reply, a tool's result, a JSON value or an error; `None` for a stopped call. For a start,
-            a digest of the arguments that an approval put in, if any.
-        pieces: The text that had streamed.
-        seconds: How long a stopped call had run.
-        budgets: The limits under which a call was refused.
-        shown: What listeners made of a tool's result, where a replay cannot give them the same object.
-        changed: Whether the tool changed its agent.
-        is_prepaid: Whether a batch has counted `spent` already, as part of its item's total.
+        path: Its file, if it is kept in one.
+        source: The journal's name in errors.
+        version: The version of the format in which it was begun.
+        live: Whether it has a store to write to.
+        closed: Whether its block has ended. A stream or a task that outlives that goes on, unrecorded.
+        broken: Whether a write has failed.
+        retried: The keys of failed calls that their run made again, with success.
+        built_on: The keys of failed calls that a later side effect may have depended on.
+        sections: The records of each `Section`, not yet decoded.
     """
 
-    spent: Tally
-    value: Any = None
-    pieces: tuple[str, ...] = ()
-    failed: bool = False
-    seconds: float = 0.0
-    budgets: Any = None
-    shown: Content | None = None
-    changed: bool = False
-    is_prepaid: bool = False
+    def __init__(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        store: JournalStore | None,
+        path: str | None,
+        *,
+        version: int = VERSION,
+        copy_to: Section | None = None,
+    ) -> None:
+        self.path = path
+        self.source = path or "The journal"
+        self.version = version
+        self.live = store is not None
+        self.closed = False
+        self.broken = False
+        self.retried: set[str] = set()
+        self.built_on: set[str] = set()
+        self.unmet = UnmetEffects()
+        self.sections: dict[str, list[Mapping[str, Any]]] = {}
+        self._store = store
+        self._copy_to = copy_to
+        self._entries: dict[tuple[str, str], Entry] = {}
+        self._order: dict[tuple[str, str], int] = {}
+        self._counts: Counter[str] = Counter()
+        for number, record in enumerate(records, 1):
+            try:
+                self._load(record)
+            except StorageError:
+                raise
+            except DAMAGE as error:
+                problem = f"{self.source} is damaged at record {number}: {describe_damage(error)}."
+                raise StorageError(f"{problem} It was left unchanged.", path=path) from error
+        self.was_empty = not self._entries
 
+    def _load(self, record: Mapping[str, Any]) -> None:
+        version = record.get("v", 1)  # A store has no header, so each record says its version.
+        check_format(
+            {"format": "espy-journal", "version": version}, "journal", VERSION, self.source, path=self.path
+        )
+        entry = decode(record)
+        if "section" in record:
+            own = {name: value for name, value in record.items() if name != "section"}
+            self.sections.setdefault(record["section"], []).append(own)
+            return
+        self.version = min(self.version, version)
+        self._entries[record["kind"], record["key"]] = entry
+        if record["kind"] != "start":
+            self._order.setdefault((record["kind"], record["key"]), len(self._order) + 1)
+        self.retried.update(record.get("after", ()))
+        self.built_on.update(record.get("despite", ()))
+        self.unmet.load(record, entry)
 
-def decode(record: Mapping[str, Any]) -> Entry:
-    if "prepaid" in record:
-        return attrs.evolve(_decode(record), spent=Tally.from_dict(record["prepaid"]), is_prepaid=True)
-    return _decode(record)
+    def number_of(self, kind: str, key: str) -> int:
+        """Which of the earlier runs' steps this was to end, counting from 1."""
+        return self._order[kind, key]
 
+    def close(self) -> None:
+        self.closed = True
 
-def _decode(record: Mapping[str, Any]) -> Entry:
-    kind = record["kind"]
-    spent = Tally.from_dict(record)
-    if kind == "reply":
-        reply = load_message(record["message"])
-        text = reply.text
-        offsets = itertools.accumulate(record.get("pieces") or [len(text)], initial=0)
-        pieces = tuple(text[start:end] for start, end in itertools.pairwise(offsets))
-        if "".join(pieces) != text:
-            raise ValueError("its pieces are not its text")
-        return Entry(spent, reply, pieces)
-    if kind == "result":
-        content = _content(record["content"])
-        shown = _content(record["shown"]) if "shown" in record else None
-        value = json.loads(record["content"]) if record.get("json") else content
-        return Entry(spent, value, failed=bool(record["error"]), shown=shown, changed="changed" in record)
-    if kind == "failure":
-        error: Any = None
-        if record["error"] is not None:
-            error = _FAILURES.get(record["error"], ProviderError)(record["text"])
-            vars(error).update({name: record.get(name) for name in ("status", "code", "retryable")})
-            if "reply" in record:
-                error.reply = load_message(record["reply"])
-        pieces = tuple(map(str, record.get("said", ())))
-        seconds = float(record["seconds"])
-        budgets = record.get("budgets")
-        return Entry(spent, error, pieces, seconds=seconds, budgets=budgets)
-    if kind in ("start", "value"):
-        return Entry(spent, record["value"] if kind == "value" else record.get("approved"))
-    raise ValueError(f"no record is of the kind {kind!r}")
+    def get(self, kind: str, key: str) -> Entry | None:
+        return self._entries.get((kind, key))
 
+    def is_unfinished(self, key: str) -> bool:
+        """Whether an earlier run started this tool call and left no result."""
+        return ("start", key) in self._entries and ("result", key) not in self._entries
 
-def _content(stored: Any) -> Content:
-    return load_message({"role": "tool", "content": stored}).content
+    def peek_key(self, stem: str) -> str:
+        """The key that `next_key` will give."""
+        return f"{stem}.{self._counts[stem] + 1}"
 
+    def next_key(self, stem: str) -> str:
+        """Number the steps that have the same place and request."""
+        key = self.peek_key(stem)
+        self._counts[stem] += 1
+        return key
 
-def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
+    def no_record(self, what: str, *, tool: str | None = None) -> ReplayError:
+        return ReplayError(
+            f"{self.source} has no record of {what}. The code, a prompt, a tool or the model has "
+            "changed since it was recorded; record it again with live=True.",
+            tool=tool,
+        )
 
+    def write(self, kind: str, key: str, **fields: Any) -> None:
+        if not self.closed:
+            self._append({"kind": kind, "key": key, **fields, "v": VERSION})
 
-def describe_reply(
-    call: ModelStep, reply: Message, pieces: list[str], earlier_tries: list[str]
-) -> dict[str, Any]:
-    sizes = [len(piece) for piece in pieces] if "".join(pieces) == reply.text else []
-    extras = without_empty({"pieces": sizes, "after": earlier_tries})
-    return {"message": reply.to_dict(), **describe_usage(call), **extras}
+    def _append(self, record: Mapping[str, Any]) -> None:
+        assert self._store is not None
+        try:
+            self._store.append(record)
+            if self._copy_to is not None:
+                self._copy_to.records.write_section(self._copy_to.name, record)
+        except (OSError, ValueError, TypeError) as error:
+            raise self._unwritable(error) from error
 
+    def write_section(self, name: str, record: Mapping[str, Any]) -> None:
+        if not self.closed:
+            self._append({**record, "section": name})
 
-def describe_request(request: Request) -> str:
-    last = request.messages[-1].text if request.messages else ""
-    return f"the model call that ends with {last[:60]!r}"
+    def _unwritable(self, error: Exception) -> StorageError:
+        self.broken = True
+        return StorageError(f"{self.source} could not be written: {error}.", path=self.path)
 
+    def write_if_possible(self, kind: str, key: str, **fields: Any) -> None:
+        """Write a record that holds nothing paid for. A failure to write it must not hide another error."""
+        with suppress(StorageError):
+            self.write(kind, key, **fields)
 
-def describe_result(run: ToolStep, spent: Tally) -> dict[str, Any]:
-    result = run.result
-    content = run.content
-    # Listeners get a replayed value back as JSON, where that shows the model the very same text.
-    try:
-        is_json = not isinstance(result, str) and as_content(json.loads(content)) == content  # type: ignore[arg-type]
-    except (ValueError, TypeError, RecursionError):
-        is_json = False
-    error = run.error is not None
-    return {"content": describe_content(content), "json": is_json, "error": error, **spent.to_dict()}
-
-
-def describe_content(content: Content) -> Any:
-    return Message("tool", content).to_dict()["content"]
-
-
-def describe_usage(call: ModelStep) -> dict[str, Any]:
-    """The call's own usage: its listeners' calls have records of their own."""
-    return Tally(call.used() + call.reused, call.charged()).to_dict()
-
-
-def seconds_run(run: Run, began: float) -> float:
-    """How long a replay must wait for a call to be stopped again.
-
-    That is how long the call had run, or how long the action had run whose timeout stopped it.
-    """
-    timed = [
-        each for each in run.lineage() if isinstance(each, ActionScope) and each.limits.deadline < math.inf
-    ]
-    expired = [each.began for each in timed if each.began is not None and each.limits.error()]
-    return round(time.perf_counter() - min(expired, default=began), 3)
-
-
-def limits_of(run: Run) -> list[list[float | None]]:
-    return [[budget.requests, budget.tokens, budget.usd] for budget in run.budgets]
-
-
-def describe_failure(error: BaseException, call: Run) -> dict[str, Any]:
-    reply = getattr(error, "reply", None)
-    return {
-        **({"reply": reply.to_dict()} if reply else {}),
-        "error": next(cls.__name__ for cls in type(error).__mro__ if cls in _FAILURES.values()),
-        "text": re.sub(r"https?://\S*[\w/]", "[address]", str(error)),
-        **{name: getattr(error, name, None) for name in ("status", "code", "retryable")},
-        "budgets": limits_of(call) if isinstance(error, BudgetError) else None,
-    }
+    async def flush(self) -> None:
+        assert self._store is not None
+        try:
+            await self._store.flush()
+        except OSError as error:
+            raise self._unwritable(error) from error
+        if self._copy_to is not None:
+            await self._copy_to.records.flush()

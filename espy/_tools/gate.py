@@ -9,11 +9,11 @@ from inspect import Parameter
 from typing import Any
 
 from espy._tools.json_schema import Mismatch
-from espy._tools.tool import Tool, ToolContext, context_parameters
+from espy._tools.tool import HiddenArgument, Tool, context_parameters
 from espy.errors import ToolError
 
 
-async def needs_approval(tool: Tool[..., Any], arguments: Mapping[str, Any], context: ToolContext) -> bool:
+async def needs_approval(tool: Tool[..., Any], arguments: Mapping[str, Any], context: HiddenArgument) -> bool:
     """The function sees the values that the tool would get, so "500" for a number cannot slip past it.
 
     Raises:

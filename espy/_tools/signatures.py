@@ -23,7 +23,7 @@ class Signature:
     It keeps no reference to the callable, so that a cache of signatures does not keep callables alive.
 
     Args:
-        hidden: The type of the parameters that espy fills in, and the model never sees.
+        hidden: The base class of the parameters that espy fills in, and the model never sees.
         names: Local names that the callable's annotations may refer to.
     """
 
@@ -42,7 +42,7 @@ class Signature:
         fields = {}
         for param in self._params:
             hint = _hint(param, function, names)
-            if any(hidden in (each, typing.get_origin(each)) for each in (hint, *typing.get_args(hint))):
+            if any(_is_kind_of(each, hidden) for each in (hint, *typing.get_args(hint))):
                 self.hidden.add(param.name)
             elif param.kind is not Parameter.VAR_KEYWORD:
                 fields[param.name] = _field(param, hint, descriptions.get(param.name))
@@ -64,6 +64,11 @@ class Signature:
             ):
                 positional.append(keywords.pop(param.name, param.default))
         return positional, keywords
+
+
+def _is_kind_of(hint: Any, base: type) -> bool:
+    kind = typing.get_origin(hint) or hint
+    return isinstance(kind, type) and base in kind.__mro__
 
 
 def _without_partials(fn: Any) -> Any:

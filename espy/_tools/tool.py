@@ -9,7 +9,6 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from operator import attrgetter
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
@@ -23,28 +22,19 @@ from espy._values.request import Schema
 from espy.errors import ToolError
 
 if TYPE_CHECKING:
-    from espy._agent.agent import Agent
     from espy._tools.signatures import Signature
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
-D = TypeVar("D", default=Any)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 _signatures: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()
 
 
-@attrs.frozen
-class ToolContext(Generic[D]):
-    """A tool's parameter of this type is hidden from the model, and gets the calling agent and call id."""
+class HiddenArgument:
+    """The base of `ToolContext`. A parameter of such a type is filled in by espy, and not by the model."""
 
-    agent: Agent[D]
-    call_id: str
-
-    @property
-    def data(self) -> D:
-        """The calling agent's `data`. `ToolContext[User]` gives it a type."""
-        return self.agent.data
+    __slots__ = ()
 
 
 class ToolOptions(TypedDict, total=False):
@@ -187,8 +177,10 @@ class Tool(Generic[P, R]):
             raise Mismatch("; ".join(f"{name}: Field required" for name in missing))
         return dict(drop_nulls(dict(arguments), self.parameters))
 
-    async def run(self, arguments: Mapping[str, Any], context: ToolContext | None = None) -> Any:
+    async def run(self, arguments: Mapping[str, Any], context: Any = None) -> Any:
         """Validate a model's arguments and call the function, in a thread if it is sync.
+
+        A `ToolContext` parameter gets `context`.
 
         Raises:
             ToolError: The arguments are wrong, or the tool timed out.
@@ -216,14 +208,10 @@ class Tool(Generic[P, R]):
             cache = _signatures.setdefault(getattr(fn, "__func__", fn), {})
         if bound not in cache:
             try:
-                cache[bound] = Signature(fn, ToolContext, self._definition.names)
+                cache[bound] = Signature(fn, HiddenArgument, self._definition.names)
             except TypeError as error:
                 raise TypeError(f"{self.name} cannot be a tool: {error}") from error
         return cache[bound]
-
-
-_definition_of: Callable[[Tool[..., Any]], _Definition] = attrgetter("_definition")
-_signature_of: Callable[[Tool[..., Any]], Signature] = attrgetter("_signature")
 
 
 def _approval_of(fn: Any) -> bool | Callable[..., Any]:
@@ -235,20 +223,16 @@ def _approval_of(fn: Any) -> bool | Callable[..., Any]:
 
 def takes_context(tool: Tool[..., Any]) -> bool:
     """Whether it has a `ToolContext` parameter, through which it can change its agent."""
-    return _definition_of(tool).parameters is None and bool(_signature_of(tool).hidden)
+    return tool._definition.parameters is None and bool(tool._signature.hidden)
 
 
 def context_parameters(tool: Tool[..., Any]) -> set[str]:
-    return _signature_of(tool).hidden if takes_context(tool) else set()
+    return tool._signature.hidden if takes_context(tool) else set()
 
 
 def is_resumable(tool: Tool[..., Any]) -> bool:
     """Whether each of its side effects is a recorded step, so that it can run again after a crash."""
-    return _definition_of(tool).resumable
-
-
-def mark_resumable(tool: Tool[..., Any]) -> None:
-    _definition_of(tool).resumable = True
+    return tool._definition.resumable
 
 
 async def _invoke(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -276,18 +260,18 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
     def make(fn: Callable[..., Any]) -> Tool[..., Any]:
         if not isinstance(fn, Tool):
             made = Tool(fn, **options)
-            _definition_of(made).names = names
+            made._definition.names = names
             return made
-        old = _definition_of(fn)
+        old = fn._definition
         if type(fn) is Tool:  # Change its options, and don't wrap it twice.
             attributes = ("name", "return_direct", "timeout", "repeatable", "approval", "shield")
             kept: Any = {key: getattr(fn, key) for key in attributes}
             kept |= {"description": old.description, "parameters": old.parameters, **options}
             made = Tool(fn.__wrapped__, **kept)
-            _definition_of(made).resumable = old.resumable
+            made._definition.resumable = old.resumable
         else:
             made = Tool(fn, **options)
-        _definition_of(made).names = old.names
+        made._definition.names = old.names
         return made
 
     return make if fn is None else make(fn)

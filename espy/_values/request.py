@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import attrs
@@ -99,3 +99,10 @@ class Model(Protocol):
 
         Any task may advance it, so it must not hold a cancel scope across a `yield`.
         """
+
+
+def with_fallbacks(model: Any) -> Iterator[Any]:
+    """The model, and then each of its fallbacks, in the order in which they are tried."""
+    yield model
+    for fallback in getattr(model, "fallback", None) or ():
+        yield from with_fallbacks(fallback)

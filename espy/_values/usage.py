@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -182,12 +182,10 @@ class Tally:
 REFUSED = Usage(requests=1, cost=0.0)
 """The usage of a request that was turned away before the model ran."""
 
-_given_cost: Callable[[Usage], float | Pricing | None] = attrgetter("_cost")
-
 
 def completed(usage: Usage, price: Pricing | None) -> Usage:
     """`usage` with a request and a cost in it. A user's own model may report only the tokens."""
-    cost = _given_cost(usage)
+    cost = usage._cost
     if usage.requests and (cost is not None or price is None):
         return usage
     return attrs.evolve(usage, requests=usage.requests or 1, cost=price if cost is None else cost)

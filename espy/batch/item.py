@@ -26,7 +26,7 @@ from espy import (
     Stream,
     Usage,
 )
-from espy._engine.context import Meter
+from espy._engine.run import Meter
 from espy._values.usage import Tally
 from espy.batch.recording import Recording
 from espy.batch.rows import describe, encode

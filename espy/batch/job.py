@@ -13,7 +13,7 @@ from typing import Any, Self
 import attrs
 
 from espy import Budget, StorageError, Usage
-from espy._engine.budget import charge_earlier_run
+from espy._layers.budget.limits import charge_earlier_run
 from espy._values.usage import Tally
 from espy.batch.item import Entry, ItemJournal, Outcome, spent_in
 from espy.batch.items import MAX_ITEM_BYTES, Items, Source

@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from espy import BudgetError, JournalStore
-from espy._engine import steps
-from espy._engine.context import Meter, current
+from espy._engine import wrappers
+from espy._engine.run import Meter, current
 from espy._replay import cache, keys
-from espy._replay.book import Book, Section
 from espy._replay.journal import Journal
+from espy._replay.records import JournalRecords, Section
 
 
 class Recording:
@@ -27,12 +27,12 @@ class Recording:
     """
 
     def __init__(self, job: Any = None, items: Callable[[], Iterable[tuple[int, Any]]] = tuple) -> None:
-        self._outer = steps.find(Journal) if job is not None else None
-        self.offline = self._outer is not None and not self._outer.book.live
+        self._outer = wrappers.find(Journal) if job is not None else None
+        self.offline = self._outer is not None and not self._outer.records.live
         self._job_key = ""
         if self._outer is not None:
-            self._job_key = self._outer.book.next_key(keys.digest(self._outer.place_of(current()), job))
-        self._earlier_copies = _count_earlier_copies(items()) if steps.find(cache.Cache) else {}
+            self._job_key = self._outer.records.next_key(keys.digest(self._outer.place_of(current()), job))
+        self._earlier_copies = _count_earlier_copies(items()) if wrappers.find(cache.Cache) else {}
 
     @contextmanager
     def item(
@@ -49,17 +49,17 @@ class Recording:
 
         With `afresh`, no reply comes from the cache.
         """
-        records = list(store.read())
+        earlier = list(store.read())
         section = None
         if self._outer is not None:
-            section = Section(self._outer.book, keys.digest(self._job_key, index, item))
-            records = [*section.book.sections.get(section.name, ()), *records]
-        book = Book(records, None if self.offline else store, None, copy_to=section)
-        journal = Journal(book, self._outer.allow_new if self._outer else (), on_refusal, meter)
+            section = Section(self._outer.records, keys.digest(self._job_key, index, item))
+            earlier = [*section.records.sections.get(section.name, ()), *earlier]
+        records = JournalRecords(earlier, None if self.offline else store, None, copy_to=section)
+        journal = Journal(records, self._outer.allow_new if self._outer else (), on_refusal, meter)
         # The cache knows an item by its content, so the order of the items makes no difference.
         with (
-            closing(book),
-            steps.attached(journal),
+            closing(records),
+            wrappers.attached(journal),
             cache.section([item, self._earlier_copies.get(index, 0)], afresh=afresh),
         ):
             yield

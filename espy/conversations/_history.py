@@ -14,7 +14,7 @@ from typing import NamedTuple
 import attrs
 
 from espy import Message, Usage
-from espy._replay.keeper import Kept, dump_message, restore_message
+from espy.conversations._autosave import Contents, dump_message, restore_message
 from espy.conversations._database import Connection, new_number, pack, unpack
 
 
@@ -36,7 +36,7 @@ class Stored:
 
     revision: int
     spans: list[Span]
-    kept: Kept
+    contents: Contents
     decoded: dict[bytes, Message]
     size: int
 
@@ -66,29 +66,29 @@ def read(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
     seen = known.decoded if known else {}  # Decoding takes far longer than reading.
     decoded = {body: seen.get(body) or restore_message(unpack(body)) for (body,) in bodies}
     messages = [decoded[body] for (body,) in bodies]
-    kept = Kept.of(messages, state)
-    return Stored(revision, spans, kept, decoded, sum(map(len, decoded)))
+    contents = Contents.of(messages, state)
+    return Stored(revision, spans, contents, decoded, sum(map(len, decoded)))
 
 
-def write(sql: Connection, key: bytes, kept: Kept, known: Stored | None) -> Stored:
-    """Make the conversation `kept`. The messages that `known` already has are not written again."""
+def write(sql: Connection, key: bytes, contents: Contents, known: Stored | None) -> Stored:
+    """Store `contents`. The messages that `known` already has are not written again."""
     rows = sql.run("SELECT log, revision FROM espy_conversations WHERE id = ?", key)
     log, revision = rows[0] if rows else (new_number(), None)
     if known is None or known.revision != revision:
         # It is new, or else a write went through although its connection broke before saying so.
         _drop_spans(sql, log)
-        known = Stored(0, [], Kept([], [], Usage()), {}, 0)
+        known = Stored(0, [], Contents([], [], Usage()), {}, 0)
 
-    same = _count_same(known.kept.messages, kept.messages)
+    same = _count_same(known.contents.messages, contents.messages)
     head, old_tail = _split(known.spans, same)
-    places = dict(zip(map(id, known.kept.messages[same:]), old_tail, strict=True))
-    reused = [places.pop(id(message), None) for message in kept.messages[same:]]
+    places = dict(zip(map(id, known.contents.messages[same:]), old_tail, strict=True))
+    reused = [places.pop(id(message), None) for message in contents.messages[same:]]
     _collect(sql, log, _joined(sorted(set(old_tail).difference(reused))))
 
     [(end,)] = sql.run("SELECT coalesce(max(place), -1) + 1 FROM espy_messages WHERE log = ?", log)
     tail = []
     added: list[tuple[int, int, bytes]] = []
-    for message, span in zip(kept.messages[same:], reused, strict=True):
+    for message, span in zip(contents.messages[same:], reused, strict=True):
         if span is None:
             span = Span(log, end + len(added), end + len(added) + 1)
             body = pack(dump_message(message))
@@ -100,7 +100,7 @@ def write(sql: Connection, key: bytes, kept: Kept, known: Stored | None) -> Stor
     spans = _joined([*head, *tail])
     _write_spans(sql, log, known.spans, spans)
     size = known.size + sum(len(body) for _, _, body in added)
-    return Stored(_write_state(sql, key, log, kept), spans, kept, known.decoded, size)
+    return Stored(_write_state(sql, key, log, contents), spans, contents, known.decoded, size)
 
 
 def branch(sql: Connection, key: bytes, new_key: bytes) -> None:
@@ -108,7 +108,7 @@ def branch(sql: Connection, key: bytes, new_key: bytes) -> None:
     log = new_number()
     _write_spans(sql, log, [], _spans_of(sql, source))
     _write_state(
-        sql, new_key, log, attrs.evolve(Kept.of([], unpack(packed)), usage=Usage()).without_approvals()
+        sql, new_key, log, attrs.evolve(Contents.of([], unpack(packed)), usage=Usage()).without_approvals()
     )
 
 
@@ -118,17 +118,17 @@ def delete(sql: Connection, key: bytes) -> None:
     sql.run("DELETE FROM espy_conversations WHERE id = ?", key)
 
 
-def _write_state(sql: Connection, key: bytes, log: int, kept: Kept) -> int:
+def _write_state(sql: Connection, key: bytes, log: int, contents: Contents) -> int:
     """Write all but the messages, and return the new revision."""
     revision = new_number()
-    pending = [call.to_dict() for call in kept.pending()]
+    pending = [call.to_dict() for call in contents.pending()]
     sql.run(
         """INSERT INTO espy_conversations VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
         SET revision = excluded.revision, state = excluded.state, pending = excluded.pending""",
         key,
         log,
         revision,
-        pack(kept.state()),
+        pack(contents.state()),
         pack(pending) if pending else None,
     )
     return revision

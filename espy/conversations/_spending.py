@@ -8,9 +8,9 @@ from collections.abc import Callable
 import attrs
 
 from espy import Usage
-from espy._replay.shared_budget import Balance, Share
 from espy.conversations._database import Connection, pack, unpack
 from espy.conversations._leases import Leases, Row
+from espy.conversations._shared_budget import Balance, Share
 
 PERIODS = {None: "", "hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "month": "%Y-%m"}
 

@@ -9,19 +9,18 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from espy._sqlite import StillBusyError, disconnect_for_forks, retry_while_busy
 from espy.conversations._database import BUSY_SECONDS, Database
 from espy.errors import StorageError
 
 # Closing a file drops all of a process's locks on it, so no thread may connect while another creates it.
 _creating = threading.Lock()
-_databases: weakref.WeakSet[SQLite] = weakref.WeakSet()
-_paused = ExitStack()
 
 
 class SQLite(Database):
@@ -33,7 +32,7 @@ class SQLite(Database):
         self.path = self.name
         self._shown_alive: int | None = None
         super().__init__()
-        _databases.add(self)
+        disconnect_for_forks(self)
 
     def show_alive(self) -> int:
         """Lock a file beside the database. The lock ends when this process does, which others can see."""
@@ -62,15 +61,20 @@ class SQLite(Database):
         """`secure_delete` blanks a row, but not the copies that moving it has left, nor those in the log."""
         self.read(lambda sql: sql.run("VACUUM"))
         deadline = time.monotonic() + BUSY_SECONDS
-        # This waits for readers and writers, but not for another process that is doing the same.
-        while self.read(lambda sql: sql.run("PRAGMA wal_checkpoint(TRUNCATE)"))[0][0]:
-            if time.monotonic() > deadline:
-                raise StorageError(
-                    f"The conversation is deleted, but its text is still in {self.name}-wal, because "
-                    "another program keeps reading the file. Delete it again when that has ended.",
-                    path=self.path,
-                )
-            time.sleep(0.01)
+        try:
+            retry_while_busy(self._empty_log, deadline)
+        except StillBusyError:
+            raise StorageError(
+                f"The conversation is deleted, but its text is still in {self.name}-wal, because "
+                "another program keeps reading the file. Delete it again when that has ended.",
+                path=self.path,
+            ) from None
+
+    def _empty_log(self) -> None:
+        """This waits for readers and writers, but not for another process that is doing the same."""
+        [(was_busy, *_)] = self.read(lambda sql: sql.run("PRAGMA wal_checkpoint(TRUNCATE)"))
+        if was_busy:
+            raise StillBusyError
 
     def connect(self) -> _Connection:
         file = Path(self.name)
@@ -101,23 +105,11 @@ class _Connection:
                 f"{self._path} is a database of another kind. It was left unchanged; name another file.",
                 path=self._path,
             )
-        if not tables:
-            self._turn_on_wal()
+        if not tables:  # When two processes do this at once, SQLite refuses one of them and does not wait.
+            retry_while_busy(lambda: self.run("PRAGMA journal_mode = WAL"), time.monotonic() + BUSY_SECONDS)
         self.run("PRAGMA secure_delete = ON")
         self.run("PRAGMA wal_autocheckpoint = 64")  # By default the log beside the file grows to 4 MB.
         self.run("PRAGMA journal_size_limit = 262144")
-
-    def _turn_on_wal(self) -> None:
-        """When two processes do this at once, SQLite refuses one of them and does not wait."""
-        deadline = time.monotonic() + BUSY_SECONDS
-        while True:
-            try:
-                self.run("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-            time.sleep(0.01)
 
     def run(self, sql: str, *values: Any) -> list[Any]:
         sql = sql.format(bytes="BLOB", now="((julianday('now') - 2440587.5) * 86400)")
@@ -163,13 +155,3 @@ def _clear_if_dead(path: str) -> bool:
     except (filelock.Timeout, PermissionError):
         return False
     return True
-
-
-def _before_fork() -> None:
-    """SQLite can damage a file if a forked process inherits an open connection to it."""
-    for database in list(_databases):
-        _paused.enter_context(database.disconnected())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_paused.close, after_in_child=_paused.close)

@@ -16,12 +16,12 @@ from typing import Any, Literal, TypeVar
 import anyio
 
 from espy import ActionTimeoutError, Agent, Budget, StorageError, ToolCall
-from espy._replay.keeper import DAMAGE, Keeper, Kept, describe_damage, fork_for_caller
-from espy._replay.shared_budget import SharedBudget, wait_for_settlements
 from espy.conversations import _history
+from espy.conversations._autosave import DAMAGE, Autosave, Contents, describe_damage, fork_for_caller
 from espy.conversations._database import Connection, Database, as_bytes, as_text, in_thread, unpack
 from espy.conversations._history import Stored
 from espy.conversations._leases import Leases, Ticket, lock_name
+from espy.conversations._shared_budget import SharedBudget, wait_for_settlements
 from espy.conversations._spending import PERIODS, Spending
 from espy.conversations._sqlite import SQLite
 
@@ -69,8 +69,8 @@ class Conversations:
             raise TypeError(f"open takes an id and then an Agent, not {type(agent).__name__}.")
         async with self._holding(id, timeout) as holder:
             chat = fork_for_caller(agent)
-            keeper = await in_thread(functools.partial(holder.load, chat))
-            async with keeper:
+            autosave = await in_thread(functools.partial(holder.load, chat))
+            async with autosave:
                 yield chat
 
     async def branch(self, id: str, new_id: str, *, timeout: float | None = 60.0) -> None:
@@ -184,29 +184,29 @@ class _Holder:
             pause = min(0.002 + (now - began) / 20, 0.05) * min(ahead, 10) * _jitter.uniform(0.5, 1)
             await anyio.sleep(min(pause, deadline - now))
 
-    def load(self, chat: Agent[Any]) -> Keeper:
+    def load(self, chat: Agent[Any]) -> Autosave:
         """Put the conversation into `chat`, and return what will keep it stored."""
         with self._ticket.lock:
             known = self._recent.take(self._key)
             try:
                 self._stored = self._database.read(lambda sql: _history.read(sql, self._key, known))
-                return Keeper(chat, self._stored.kept if self._stored else None, self._store)
+                return Autosave(chat, self._stored.contents if self._stored else None, self._store)
             except StorageError:
                 raise
             except DAMAGE as error:
                 text = f"{self._about} is damaged: {describe_damage(error)}. It was left unchanged."
                 raise StorageError(text, path=self._database.path) from error
 
-    async def _store(self, kept: Kept) -> None:
+    async def _store(self, contents: Contents) -> None:
         self._writes_begun += 1
-        await in_thread(functools.partial(self._write, kept, self._writes_begun))
+        await in_thread(functools.partial(self._write, contents, self._writes_begun))
 
-    def _write(self, kept: Kept, number: int) -> None:
+    def _write(self, contents: Contents, number: int) -> None:
         with self._ticket.lock:
             # Two tools may end at once. Their threads run in any order, and the later state must stay.
             if number < self._latest_write:
                 return
-            self._stored = self._transact(lambda sql: _history.write(sql, self._key, kept, self._stored))
+            self._stored = self._transact(lambda sql: _history.write(sql, self._key, contents, self._stored))
             self._latest_write = number
 
     def change(self, work: Callable[[Connection], object], *other_names: bytes) -> None:

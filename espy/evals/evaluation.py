@@ -15,7 +15,7 @@ import anyio
 import attrs
 
 from espy import Agent, Budget, StorageError, Usage
-from espy._engine.budget import charge_earlier_run
+from espy._layers.budget.limits import charge_earlier_run
 from espy._replay.cache import section
 from espy.batch import run_batch
 from espy.batch.item import Action, name_of

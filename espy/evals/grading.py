@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from espy import Agent, Budget, BudgetError, EspyError, Model, Usage, run_together
-from espy._agent.agent import core_of
+from espy._agent.agent import tally_of
 from espy._values.usage import Tally
 from espy.batch.rows import describe
 from espy.evals.scorers import Judge, Scorer
@@ -143,7 +143,7 @@ class Grader:
             return failure
         finally:
             if self._log and (record or agent.usage.requests):
-                record |= core_of(agent).meter.tally().to_dict()
+                record |= tally_of(agent).to_dict()
                 self._log.append(record)
                 self._remember(record)
         return None

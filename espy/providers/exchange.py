@@ -12,8 +12,9 @@ import httpx2
 from pydantic_core import from_json
 
 from espy._values.messages import Message
-from espy.errors import IncompleteReplyError, ProviderError, mark_unsent
+from espy.errors import AuthError, IncompleteReplyError, ProviderError, mark_unsent
 from espy.providers import failures
+from espy.providers.credentials import redacted
 from espy.providers.endpoint import Endpoint
 from espy.providers.http import sse
 from espy.providers.http.connection import ON_SENT
@@ -197,12 +198,32 @@ class Exchange:
             raise error
         if decoder is not None and failure.usage is None and decoder.finished:
             failure.usage = decoder.usage
-        self._endpoint.finish_error(failure, self._model, response)
+        self._make_showable(failure, response)
         return failure
+
+    def _make_showable(self, error: ProviderError, response: httpx2.Response | None) -> None:
+        """The error's message becomes one short line that names the model and has no key.
+
+        If the error has a second argument, that is advice for the user, and it is never cut off.
+        """
+        secrets = self._endpoint.secrets({} if response is None else response.request.headers)
+        reason, *advice = error.args
+        reason = failures.as_short_sentence(redacted(reason, secrets))
+        advice_on_key = self._endpoint.advice_on_key() if isinstance(error, AuthError) else None
+        if advice_on_key:
+            advice = [advice_on_key]
+        error.args = (" ".join([f"{self._model}: {reason}", *advice]).strip(),)
+        error.model = self._model
+        if error.code:
+            error.code = redacted(error.code, secrets)[:100]
+        if response is not None:
+            request_id = response.headers.get("x-request-id", response.headers.get("request-id"))
+            if request_id:
+                error.request_id = redacted(request_id, secrets)
 
     def _quotes_a_key(self, error: Exception) -> bool:
         shown = " ".join(f"{cause} {cause!r}" for cause in failures.causes(error))
-        return self._endpoint.redact(shown) != shown
+        return redacted(shown, self._endpoint.secrets({})) != shown
 
     async def close(self) -> None:
         """Close the response, and free the place in the pool."""

@@ -1,6 +1,6 @@
 """Turns what a server or the network reports into a `ProviderError`.
 
-An error made here may have advice for the user as its second argument. `Endpoint.finish_error` shortens
+An error made here may have advice for the user as its second argument. `Exchange.explain` shortens
 the first argument, and then joins the two.
 """
 
@@ -34,6 +34,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
 SHORTEN_THE_CONVERSATION = "Shorten the conversation, with espy.memory's Window or Summarize."
 
+_LONGEST_ERROR_TEXT = 600
 _NETWORK_PACKAGES = {"httpx2", "httpx", "httpcore2", "h11", "openai", "anthropic", "ssl", "anyio"}
 _QUOTA = re.compile(r"insufficient_quota|exceeded_current_quota|billing_|spend_limit")
 # "You exceeded your current quota" is not here, because Google says that of a limit for each minute too.
@@ -277,3 +278,13 @@ def garbled(what: object) -> ProviderError:
 def too_large(what: str, limit: int) -> ProviderError:
     """The error for a reply, or a part of one, that has more than `limit` bytes."""
     return ProviderError(f"{what} is over the limit of {limit >> 20} MiB.", code="reply_too_large")
+
+
+def as_short_sentence(text: str) -> str:
+    """`text` on one line, without control characters, cut if it is long, and with closing punctuation."""
+    text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
+    if len(text) > _LONGEST_ERROR_TEXT:
+        return f"{text[:_LONGEST_ERROR_TEXT]}..."
+    if text and not text.endswith((".", "!", "?")):
+        return f"{text}."
+    return text

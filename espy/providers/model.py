@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from operator import attrgetter
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from espy._values.messages import Message
@@ -170,16 +169,12 @@ def cache_rules(name: str) -> CacheRules | None:
     return rules_for(model, provider.quirks.caching) if provider else None
 
 
-_endpoint_of: Callable[[CompletionModel], Endpoint] = attrgetter("_endpoint")
-_is_strict: Callable[[CompletionModel], bool] = attrgetter("_strict")
-
-
 def destination_of(model: Model) -> str:
     """Where and how the model's requests go, with no secret in it. It is empty for a class of the user's."""
     if not isinstance(model, CompletionModel):
         return ""
-    destination = _endpoint_of(model).destination()
-    return destination if _is_strict(model) else f"{destination} not strict"
+    destination = model._endpoint.destination()
+    return destination if model._strict else f"{destination} not strict"
 
 
 def has_standard_server(model: Model) -> bool:

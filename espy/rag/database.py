@@ -8,7 +8,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from espy import StorageError, run_together
+from espy._sqlite import code_of, disconnect_for_forks, is_busy, retry_while_busy
 
 T = TypeVar("T")
 
@@ -53,8 +55,7 @@ class Database:
         self._create = create
         self._connection: sqlite3.Connection | None = None
         self._closed = False
-        with _forking:
-            _databases.add(self)
+        disconnect_for_forks(self)
 
     def open(self) -> None:
         """Connect and check the file now. If it is locked, leave that to the first use, which can wait."""
@@ -89,9 +90,16 @@ class Database:
     def close(self) -> None:
         with self.lock:
             self._closed = True
-            self.disconnect()
+            self._disconnect()
 
-    def disconnect(self) -> None:
+    @contextmanager
+    def disconnected(self) -> Iterator[None]:
+        with self.lock:
+            if self.path != MEMORY:  # That one lives in its connection, and has no file to damage.
+                self._disconnect()
+            yield
+
+    def _disconnect(self) -> None:
         if self._connection is not None:
             self._close_connection()
             self._connection = None
@@ -130,10 +138,10 @@ class Database:
         deadline: float,
         stop_if_cancelled: Callable[[], None],
     ) -> T:
-        while True:
+        def attempt() -> T:
             stop_if_cancelled()
-            if not self.lock.acquire(timeout=_SLICE):
-                continue
+            while not self.lock.acquire(timeout=_SLICE):
+                stop_if_cancelled()
             try:
                 db = self._connection or self._connect()
                 with db:
@@ -142,16 +150,15 @@ class Database:
                     result = work(db)
                     stop_if_cancelled()
                 return result
-            except sqlite3.Error as error:
-                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                busy = code == sqlite3.SQLITE_BUSY
-                if not busy or time.monotonic() >= deadline:
-                    advice = _ADVICE.get(code, "It seems damaged; add the documents to a new file.")
-                    text = f"{self.path} was left unchanged: {error}. {advice}"
-                    raise (BusyError if busy else StorageError)(text, path=self.path) from error
             finally:
                 self.lock.release()
-            time.sleep(_SLICE / 10)  # Let another thread have the lock.
+
+        try:
+            return retry_while_busy(attempt, deadline)
+        except sqlite3.Error as error:
+            advice = _ADVICE.get(code_of(error), "It seems damaged; add the documents to a new file.")
+            text = f"{self.path} was left unchanged: {error}. {advice}"
+            raise (BusyError if is_busy(error) else StorageError)(text, path=self.path) from error
 
     def _connect(self) -> sqlite3.Connection:
         if self._closed:
@@ -177,34 +184,3 @@ class Database:
         self._close_connection = weakref.finalize(self, db.close)
         self._close_connection.atexit = False  # At exit, a daemon thread may still be using it.
         return db
-
-
-# SQLite's locks do not survive a fork, and a child that inherited a transaction could damage the file. So a
-# fork waits until no transaction is open, and the child makes connections of its own.
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_forking = threading.Lock()
-_held: list[Database] = []
-
-
-def _before_fork() -> None:
-    _forking.acquire()
-    for database in list(_databases):
-        database.lock.acquire()
-        _held.append(database)
-
-
-def _after_fork(*, in_child: bool) -> None:
-    while _held:
-        database = _held.pop()
-        if in_child and database.path != MEMORY:
-            database.disconnect()
-        database.lock.release()
-    _forking.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=functools.partial(_after_fork, in_child=False),
-        after_in_child=functools.partial(_after_fork, in_child=True),
-    )

@@ -1,4 +1,4 @@
-"""Runs one request on its fork. It is the tool loop, but it also hands the client's own tools back."""
+"""Runs one request on its fork. A call of one of the client's own tools goes back to the client."""
 
 from __future__ import annotations
 
@@ -13,22 +13,42 @@ from espy import (
     ActionEnd,
     Agent,
     IncompleteReplyError,
-    InvalidOutputError,
     Message,
     ModelEnd,
     Schema,
-    StepLimitError,
     ToolCall,
 )
-from espy._actions.react import MAX_STEPS
+from espy._actions.completions import valid_value
+from espy._actions.react import MAX_STEPS, take_steps, typed_reply
 from espy._agent.agent import listeners_of
 from espy._engine.events import Trigger
-from espy._engine.model_call import WishedOutput
+from espy._engine.model_call import OptionalOutput
 from espy._tools.json_schema import Mismatch, as_content, drop_nulls
-from espy._tools.output import read_json
+from espy._tools.output import Output, read_json
 from espy.serve._refusals import Refusal
 
-FORMAT_TRIES = 3
+
+class _CallsForClient(Exception):
+    """Ends the tool loop with a reply whose calls only the client can run."""
+
+    def __init__(self, reply: Message) -> None:
+        self.reply = reply
+
+
+class _ClientsOutput(Output):
+    """A client's schema. The provider enforces most of it: a client's `pattern` could hang this process."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    def read(self, text: str) -> Any:
+        value = drop_nulls(read_json(text), self.schema.parameters)
+        if not isinstance(value, dict):
+            raise Mismatch("it is not a JSON object")
+        missing = [name for name in self.schema.parameters.get("required", ()) if name not in value]
+        if missing:
+            raise Mismatch(f"it lacks {', '.join(missing)}")
+        return value
 
 
 @attrs.frozen(kw_only=True)
@@ -120,26 +140,25 @@ class Turn:
         tools = [*own_tools, *question.tools.values()]
         if question.output is not None and not tools:
             return await self._formatted(agent, question.output)
-        wish = None if question.output is None else WishedOutput(question.output)
-        for _ in range(MAX_STEPS):
-            reply = await self._complete(agent, tools=tools, tool_choice=question.tool_choice, output=wish)
+        output = None if question.output is None else OptionalOutput(question.output)
+
+        async def step() -> Message:
+            reply = await self._complete(agent, tools=tools, tool_choice=question.tool_choice, output=output)
             theirs = [self._cleaned(call) for call in reply.tool_calls if call.name in question.tools]
             if theirs:
                 # The agent's own calls in this reply are dropped, as the client's history could not hold
                 # their results. The model makes them again in the next request.
                 calls = theirs[:1] if question.one_call else theirs
-                return agent.messages.push(attrs.evolve(reply, tool_calls=calls))
-            if wish is not None and wish.sent and not reply.tool_calls:
-                return await self._formatted(agent, wish.schema, reply)
-            agent.messages.push(reply)
-            if reply.tool_calls:
-                results = await agent.run_tools(reply.tool_calls, tools=own_tools)
-                direct = [result for result in results if _is_direct(agent, result)]
-                if not direct:
-                    continue
-                reply = Message("assistant", direct[0].text)
-            return reply if question.output is None else await self._formatted(agent, question.output)
-        raise StepLimitError(f"The agent took {MAX_STEPS} steps without an answer.", max_steps=MAX_STEPS)
+                raise _CallsForClient(attrs.evolve(reply, tool_calls=calls))
+            return reply
+
+        try:
+            reply = await take_steps(agent, step, "The agent", MAX_STEPS)
+        except _CallsForClient as calls:
+            return agent.messages.push(calls.reply)
+        if output is None:
+            return reply
+        return await self._formatted(agent, output.schema, typed_reply(agent, output))
 
     async def _complete(self, agent: Agent, **options: Any) -> Message:
         try:
@@ -166,30 +185,12 @@ class Turn:
         assert stream.message is not None
         return stream.message
 
-    async def _formatted(self, agent: Agent, output: Schema, first: Message | None = None) -> Message:
-        """A reply that is bare JSON. An invalid one goes back to the model with the reason.
-
-        Args:
-            first: The first try, if the tool loop has already asked for this format.
-        """
-        if first is None and agent.messages and agent.messages[-1].role == "assistant":
-            agent.messages.push("Now give the answer in the format asked for.", transient=True)
-        for _ in range(FORMAT_TRIES):
-            reply = first or await self._complete(agent, output=output)
-            first = None
-            try:
-                value = _read(reply.text, output.parameters)
-            except Mismatch as error:
-                reason = str(error)
-            else:
-                text = json.dumps(value, ensure_ascii=False)
-                return agent.messages.push(attrs.evolve(reply, content=text, tool_calls=()))
-            schema = json.dumps(output.parameters)
-            correction = f"That is not valid: {reason}. Reply with only JSON that fits this schema: {schema}"
-            agent.messages.push(reply, transient=True)
-            agent.messages.push(correction, transient=True)
-        message = f"The model gave no valid JSON in {FORMAT_TRIES} tries. The last problem: {reason}."
-        raise InvalidOutputError(message, text=reply.text, reason=reason)
+    async def _formatted(self, agent: Agent, schema: Schema, first_try: Message | None = None) -> Message:
+        """A valid reply, as bare JSON. `first_try` is the tool loop's answer, if that was asked for so."""
+        params = _within_model_limit(agent, self._question.params)
+        value = await valid_value(agent, _ClientsOutput(schema), first_try, **params)
+        text = json.dumps(value, ensure_ascii=False)
+        return agent.messages.push(attrs.evolve(agent.messages.pop(), content=text, tool_calls=()))
 
     def _cleaned(self, call: ToolCall) -> ToolCall:
         """The call without the nulls that a provider's strict form puts in place of optional arguments."""
@@ -224,22 +225,6 @@ def _within_model_limit(agent: Agent, params: Mapping[str, Any]) -> Mapping[str,
     if limit and params.get("max_tokens", 0) > limit:
         return {**params, "max_tokens": limit}
     return params
-
-
-def _is_direct(agent: Agent, result: Message) -> bool:
-    tool = agent.tools.get(result.name or "")
-    return tool is not None and tool.return_direct and not result.is_error
-
-
-def _read(text: str, schema: dict[str, Any]) -> Any:
-    """The object in a reply. The provider enforces the rest: a client's `pattern` could hang this process."""
-    value = drop_nulls(read_json(text), schema)
-    if not isinstance(value, dict):
-        raise Mismatch("it is not a JSON object")
-    missing = [name for name in schema.get("required", ()) if name not in value]
-    if missing:
-        raise Mismatch(f"it lacks {', '.join(missing)}")
-    return value
 
 
 def _as_text(result: object) -> str:

@@ -3,9 +3,11 @@ import sys
 from pathlib import Path
 
 PROGRAM = """
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, assert_type
 import attrs
 from espy import *
+from espy.flows import BestOfN, SelfConsistency
 from espy.testing import ScriptedModel
 
 @attrs.frozen
@@ -52,6 +54,36 @@ async def main() -> None:
     assert_type(agent.data, Any)
     await local.do_action(count, "word")
     await agent.do_action(count, 3)  # type: ignore[arg-type]
+
+def on_end(event: ModelEnd) -> None: ...
+def on_any(event: Event) -> None: ...
+async def on_trigger(agent: Agent) -> None: ...
+async def wrap(agent: Agent, action: Callable[[Agent], Awaitable[str]]) -> str:
+    return await action(agent.fork())
+
+def listen(agent: Agent[City]) -> None:
+    agent.on(ModelEnd, on_end)
+    agent.on(ModelEnd, on_any)
+    agent.on(ModelEnd)(on_end)
+    agent.on(Token, lambda event: event.text.upper())
+    agent.on("rag", on_trigger)
+    agent.on(None)(on_trigger)
+    agent.on(7, lambda subject: subject.data.name)
+    agent.around("a", wrap)
+    agent.around("a")(wrap)
+    agent.around("a", SelfConsistency(3))
+    agent.around("a", BestOfN(3, lambda fork, reply: 1.0))
+    # In strict mode, mypy reports each of these comments if it finds no mistake on that line.
+    agent.on(ToolEnd, on_end)  # type: ignore
+    agent.on(Token, lambda event: event.usage)  # type: ignore
+    agent.on(7, lambda subject: subject.data.size)  # type: ignore
+    agent.on(ToolEnd)(on_end)  # type: ignore
+    agent.on(Event, on_end)  # type: ignore
+    agent.on(ModelEnd, on_trigger)  # type: ignore
+    agent.on("rag", on_end)  # type: ignore
+    agent.on("rag")(on_end)  # type: ignore
+    agent.around("a", on_trigger)  # type: ignore
+    agent.around("a")(on_trigger)  # type: ignore
 """
 # Reading these packages would take most of the time. Their types become Any, which fails an `assert_type`.
 UNREAD = "anthropic genai_prices gguf httpcore2 httpx httpx2 huggingface_hub mcp numpy openai opentelemetry"
@@ -65,7 +97,7 @@ follow_imports = skip
 """
 
 
-def test_mypy_infers_each_actions_result(tmp_path):
+def test_mypy_infers_each_actions_result_and_checks_each_listener(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "mypy.ini").write_text(SETTINGS)
     command = [sys.executable, "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "program.py"]

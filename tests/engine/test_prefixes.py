@@ -19,7 +19,7 @@ from espy import (
     run_together,
     tool,
 )
-from espy._engine import prefixes
+from espy._layers import prefix
 from espy.batch import run_batch
 from espy.flows import SelfConsistency, fan_out
 from tests.billing import Billing
@@ -35,7 +35,7 @@ HISTORY = [Message("user", LONG), Message("assistant", "I have read it.")]
 @pytest.fixture(autouse=True)
 def _endless_patience(monkeypatch):
     """On a busy machine, a leader would seem to have stalled."""
-    monkeypatch.setattr(prefixes, "PATIENCE", 600)
+    monkeypatch.setattr(prefix, "PATIENCE", 600)
 
 
 @pytest.fixture
@@ -228,7 +228,7 @@ async def test_a_follower_takes_over_from_a_leader_that_fails(server, billing):
 
 @pytest.mark.parametrize("cancelled", [False, True])
 async def test_a_leader_that_stalls_or_is_cancelled_strands_nobody(server, billing, monkeypatch, cancelled):
-    monkeypatch.setattr(prefixes, "PATIENCE", 600 if cancelled else 0)
+    monkeypatch.setattr(prefix, "PATIENCE", 600 if cancelled else 0)
     server.raw(STALL, status=None)
     agent = agent_on(server, system=LONG)
     leading = anyio.CancelScope()

@@ -1,6 +1,4 @@
-import json
-
-from espy import Agent, ToolCall, io_completion, journal, tool
+from espy import Agent, ToolCall, tool
 from espy.batch import run_batch
 from espy.flows import SelfConsistency, fan_out
 from espy.testing import ScriptedModel
@@ -60,13 +58,3 @@ async def test_an_items_seed_does_not_depend_on_the_items_before_it(tmp_path):
         Agent.ask, list("abcd"), tmp_path / "out", agent=Agent(None, model), concurrency=2, progress=False
     )
     assert seeds_of(model) == [1] * 4
-
-
-async def test_a_version_1_journal_sends_the_seed_as_it_is(tmp_path):
-    path = tmp_path / "journal"
-    path.write_text(json.dumps({"format": "espy-journal", "version": 1}) + "\n")
-    model = seeded_model()
-    with journal(path):
-        await Agent(None, model).do_action(SelfConsistency(3, io_completion), prompt="Well?")
-    assert seeds_of(model) == [1] * 3
-    assert '"v"' not in path.read_text()

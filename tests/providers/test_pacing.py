@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from espy import Agent, Budget, CompletionModel
-from espy._engine import prefixes
+from espy._layers import prefix
 from espy.flows import fan_out
 from espy.providers import pacing
 from tests.billing import RateLimit
@@ -73,8 +73,8 @@ def test_a_pickle_and_a_forked_child_keep_the_limit_and_nothing_that_was_sent(se
     model = server.model(rpm=1)
     Agent(None, model).ask_sync("word " * 2000)
     assert pickle.loads(pickle.dumps(model))._rates.rpm == 1
-    assert pacing._paces and prefixes._tables
+    assert pacing._paces and prefix._tables
     child = os.fork()
     if not child:
-        os._exit(bool(pacing._paces or prefixes._tables))
+        os._exit(bool(pacing._paces or prefix._tables))
     assert os.waitpid(child, 0)[1] == 0

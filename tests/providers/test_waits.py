@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from espy import ActionTimeoutError, Agent, Budget, EmbeddingModel, ProviderError, RateLimitError
-from espy._engine import retries
+from espy._layers import retry
 from espy.providers.http import connection, pool
 from espy.testing import ScriptedModel
 from tests.loopback import KEY, STALL, Raw
@@ -28,7 +28,7 @@ def overloaded():
 async def keep_pausing(model):
     """What a stream of other callers does: each 429 renews the model's pause before it ends."""
     while True:
-        retries._pause(model, 0.05)
+        retry._pause(model, 0.05)
         await anyio.sleep(0.005)
 
 
@@ -37,7 +37,7 @@ async def test_a_pause_that_others_keep_renewing_does_not_keep_a_call_from_the_f
     model = overloaded()
     model.fallback = [ScriptedModel(["from the spare"])]
     agent = Agent(None, model, budget=budget and Budget(**budget))
-    retries._pause(model, 0.5)
+    retry._pause(model, 0.5)
     async with anyio.create_task_group() as group:
         group.start_soon(keep_pausing, model)
         assert await agent.ask("go", timeout=20) == "from the spare"
@@ -45,7 +45,7 @@ async def test_a_pause_that_others_keep_renewing_does_not_keep_a_call_from_the_f
 
 
 async def test_such_a_pause_ends_for_a_call_with_no_fallback_too(monkeypatch):
-    monkeypatch.setattr(retries, "LONGEST_WAIT", 0.2)
+    monkeypatch.setattr(retry, "LONGEST_WAIT", 0.2)
     model = ScriptedModel(["ok"])
     async with anyio.create_task_group() as group:
         group.start_soon(keep_pausing, model)

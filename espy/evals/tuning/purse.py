@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from espy import Budget, Usage
-from espy._engine.budget import charge_earlier_run
+from espy._layers.budget.limits import charge_earlier_run
 from espy.evals.fingerprint import digest
 from espy.evals.report import dollars
 from espy.storage import RecordLog

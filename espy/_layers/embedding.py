@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from espy._engine.attempts import metered
-from espy._engine.context import Run, current
+from espy._concurrency.interrupts import protected
 from espy._engine.events import Embedded
-from espy._engine.ledger import Need
-from espy._engine.listeners import emit, grace, hearing
-from espy._engine.steps import OtherStep, Paid, other_step
+from espy._engine.listeners import emit, listeners_for, reporting
+from espy._engine.run import Meter, Run, current, current_context
+from espy._engine.wrappers import OtherStep, StepResult, other_step
+from espy._layers.budget.attempt import UNSENT, Attempt, usage_of
+from espy._layers.budget.ledger import RequestSize
+from espy._layers.retry import Retries
 from espy._values.prices import ListPrice, Price
 from espy._values.tokens import estimate_tokens
 from espy._values.usage import REFUSED, Tally, Usage
@@ -90,28 +92,28 @@ class EmbeddingModel:
         vectors: list[list[float]] = []
         for batch in _batches(texts, self._endpoint.provider.quirks.most_embedding_texts):
             step = OtherStep("embedding", [self.name, [self.dimensions, batch]], self._endpoint.destination())
-            paid = await other_step(step, partial(self._embed_and_announce, batch))
-            vectors += paid.value
+            result = await other_step(step, partial(self._embed_and_announce, batch))
+            vectors += result.value
         return vectors
 
-    async def _embed_and_announce(self, texts: list[str]) -> Paid:
+    async def _embed_and_announce(self, texts: list[str]) -> StepResult:
         began = time.perf_counter()
         try:
-            paid = await self._embed_batch(texts)
+            result = await self._embed_batch(texts)
         except BaseException as error:
-            with grace(error):
+            with reporting(error):
                 await self._announce(len(texts), began, getattr(error, "usage", None) or Usage(), error)
             raise
-        await self._announce(len(texts), began, paid.spent.usage, None)
-        return paid
+        await self._announce(len(texts), began, result.spent.usage, None)
+        return result
 
     async def _announce(self, texts: int, began: float, usage: Usage, error: BaseException | None) -> None:
         """Fire `Embedded`. Outside an action there is no agent, and so no listener."""
         around = current()
-        listeners = hearing(around, Embedded) if around else []
+        listeners = listeners_for(around, Embedded) if around else []
         if around is None or not listeners:
             return
-        run = Run(around.agent, around.host, around)
+        run = Run(around.agent, around)
         event = Embedded(
             **run.ids(),
             model=self.name,
@@ -124,7 +126,7 @@ class EmbeddingModel:
         )
         await emit(run, listeners, event)
 
-    async def _embed_batch(self, texts: list[str]) -> Paid:
+    async def _embed_batch(self, texts: list[str]) -> StepResult:
         """Embed one batch, in several requests if the server takes fewer texts. A journal sees one step."""
         vectors: list[list[float]] = []
         total = Tally()
@@ -134,9 +136,8 @@ class EmbeddingModel:
         size = first_size
         while len(vectors) < len(texts):
             part = texts[len(vectors) : len(vectors) + size]
-            need = Need(self.name, self.price, sum(map(_most_tokens, part)), sum(map(estimate_tokens, part)))
             try:
-                paid = await metered(self, partial(self._send, part), need)
+                result = await self._send_with_retries(part)
             except ProviderError as error:
                 from espy.providers.embeddings import smaller_batch
 
@@ -146,12 +147,36 @@ class EmbeddingModel:
                 size = smaller
                 total += Tally(REFUSED)
             else:
-                vectors += paid.value
-                total += paid.spent
+                vectors += result.value
+                total += result.spent
         if size < first_size:  # Only now is it known that the cause was not one text that is too long.
             self._refused_bytes = batch_bytes
             self._most_texts = size
-        return Paid(vectors, total)
+        return StepResult(vectors, total)
+
+    @protected
+    async def _send_with_retries(self, texts: list[str]) -> StepResult:
+        """Retry and pay as a model call does, out of the budgets of the action that this is made in."""
+        bound = sum(map(_most_tokens, texts))
+        size = RequestSize(self.name, self.price, bound, sum(map(estimate_tokens, texts)))
+        retries = Retries([self])
+        meter = Meter()
+        while True:
+            await retries.wait_out_pause()
+            attempt = Attempt(current(), size, (*current_context().meters, meter))
+            await attempt.reserve()
+            if retries.must_wait():  # A 429 came while it waited for a budget.
+                attempt.settle(UNSENT)
+                continue
+            try:
+                vectors, usage = await self._send(texts)
+            except BaseException as error:
+                attempt.settle(usage_of(error))
+                if not (isinstance(error, ProviderError) and await retries.recover(error)):
+                    raise
+            else:
+                attempt.settle(usage)
+                return StepResult(vectors, meter.tally())
 
     async def _send(self, texts: list[str]) -> tuple[list[list[float]], Usage | None]:
         """Make one attempt. The usage is `None` if the server counted no tokens."""

@@ -9,19 +9,17 @@ from __future__ import annotations
 import contextvars
 import functools
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
 import anyio
 
 from espy._engine.action import ActionRun
-from espy._engine.ledger import Hurry
 from espy._engine.model_call import ModelCall
-from espy._engine.steps import Reply
-from espy._engine.stream import Stream
+from espy._engine.turn_lock import Drain
+from espy._streams.stream import Stream
 from espy._values.messages import Message
-from espy._values.request import Request
 from espy.errors import ungroup
 
 
@@ -53,21 +51,21 @@ class StreamedAction(ActionRun):
     as_text: Callable[[Any], str] = str
     results: list[Any]
     _result: Any = None
-    _hurry: Hurry | None = None
+    _drain: Drain | None = None
     _last_piece = ""
     _last_reply: Message | None = None
 
     async def _act(self) -> Stream:
         return Stream(functools.partial(self._read, super()._act, contextvars.copy_context()))
 
-    async def _succeed(self, text: Any) -> None:
-        self.results.append(await super()._succeed(self._result))
+    async def succeed(self, text: Any) -> None:
+        self.results.append(await super().succeed(self._result))
 
-    async def relay(self, call: ModelCall, request: Request, rewrite: Any) -> Message:
+    async def relay(self, call: ModelCall) -> Message:
         """Make one of the action's model calls, and stop at each piece of its text until that is read."""
-        is_shown = not self.typed or request.output is not None
+        is_shown = not self.typed or call.request.output is not None
         is_first = True
-        async with aclosing(call.items(request, rewrite, self._hurry)) as items:
+        async with aclosing(call.items(self._drain)) as items:
             async for item in items:
                 if isinstance(item, Message):
                     reply = item
@@ -103,9 +101,9 @@ class StreamedAction(ActionRun):
         self,
         act: Callable[[], Coroutine[Any, Any, Any]],
         context: contextvars.Context,
-        hurry: Hurry,
-    ) -> Reply:
-        self._hurry = hurry
+        drain: Drain,
+    ) -> AsyncGenerator[str | Message, None]:
+        self._drain = drain
         action = self._answer(act)
         try:
             while True:
@@ -121,7 +119,7 @@ class StreamedAction(ActionRun):
         except ExceptionGroup as group:
             raise ungroup(group) from None
         finally:
-            self._hurry = None
+            self._drain = None
         yield item
 
 

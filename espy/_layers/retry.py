@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
 from typing import Any, NamedTuple
 
 import anyio
 import attrs
 
 from espy._concurrency import in_forked_child
-from espy._values.request import Request
-from espy.errors import ADJUSTED, ProviderError, RateLimitError
+from espy._engine.chain import Reply, RoutedRequest, Send, is_text
+from espy._engine.model_call import ModelCall
+from espy.errors import ADJUSTED, ProviderError, RateLimitError, mark_unsent
 
+_IGNORES_PAUSE = "ignores_pause"  # The extension of a request that has waited as long as any may.
 LONGEST_WAIT = 120.0  # Seconds. If a server asks for a longer wait, its error is raised instead.
 
 # This is not the global generator, so that retries don't change a seeded program's numbers.
@@ -30,8 +33,40 @@ class _Pause(NamedTuple):
 _pauses: dict[int, _Pause] = {}  # By the id of the model, which may not be hashable.
 
 
-class Route:
-    """The way of one call through a model's retries, and then through its fallbacks.
+class _PausedMeanwhile(Exception):
+    """A 429 paused the model while this request waited for a budget or for a shared prefix."""
+
+
+async def with_retries(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    """Try the model, then its fallbacks. There is no retry after text, since that would repeat it."""
+    retries = Retries(request.models)
+    has_begun = request.has_begun
+    while True:
+        await retries.wait_out_pause()
+        try:
+            async with aclosing(send(retries.adjusted(request))) as items:
+                async for item in items:
+                    has_begun = has_begun or is_text(item)
+                    yield item
+            return
+        except _PausedMeanwhile:
+            continue
+        except ProviderError as error:
+            if has_begun or not await retries.recover(error):
+                raise
+
+
+def stop_if_paused(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    """Turn a request back if its model is now paused, so that it waits with nothing reserved."""
+    if _pauses and _pause_left(request.model) > 0 and _IGNORES_PAUSE not in request.extensions:
+        paused = _PausedMeanwhile()
+        mark_unsent(paused)
+        raise paused
+    return send(request)
+
+
+class Retries:
+    """The way of one request through a model's retries, and then through its fallbacks.
 
     Attributes:
         model: The model for the next attempt.
@@ -39,15 +74,21 @@ class Route:
 
     __slots__ = ("_failures", "_hints", "_spares", "_waited", "model")
 
-    def __init__(self, model: Any) -> None:
-        self.model, *self._spares = with_fallbacks(model)
+    def __init__(self, models: Iterable[Any]) -> None:
+        self.model, *self._spares = models
         self._failures = 0
         self._waited = 0.0
         self._hints: Mapping[str, Any] = {}
 
-    def adjusted(self, request: Request) -> Request:
-        """The request, with what its earlier attempts have shown about how to send it to this model."""
-        return attrs.evolve(request, hints={**request.hints, **self._hints}) if self._hints else request
+    def adjusted(self, request: RoutedRequest) -> RoutedRequest:
+        """The request for the next attempt, with what earlier ones have shown about how to send it."""
+        if len(request.models) > 1 + len(self._spares):
+            request = attrs.evolve(request, models=(self.model, *self._spares))
+        if self._hints:
+            request = attrs.evolve(request, hints={**request.hints, **self._hints})
+        if self._waited >= LONGEST_WAIT:
+            request = request.extended(_IGNORES_PAUSE, True)
+        return request
 
     def must_wait(self) -> bool:
         """Whether the model is paused, and this call has not yet waited as long as any call may."""
@@ -98,12 +139,6 @@ class Route:
         self._hints = {}
         self._failures = 0
         self._waited = 0.0
-
-
-def with_fallbacks(model: Any) -> Iterator[Any]:
-    yield model
-    for fallback in getattr(model, "fallback", None) or ():
-        yield from with_fallbacks(fallback)
 
 
 def _max_retries(model: object) -> int:

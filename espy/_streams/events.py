@@ -6,15 +6,14 @@ import functools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
 from espy._concurrency import Waiter, as_task, first_of
+from espy._engine.action import open_stream_of
 from espy._engine.events import Event, Token
 from espy._engine.listeners import ListenerSpec
-from espy._engine.stream import unfinished_reader
 from espy._warnings import UsersLine
 from espy.errors import ActionCancelledError, ungroup
 
@@ -70,9 +69,9 @@ class _Feed(Generic[T]):
         try:
             # Model calls stream only if some listener is keyed on Token itself.
             result = await start([(Event, self._hear), (Token, lambda _: None)])
-            reader = unfinished_reader(result)
-            if reader is not None:
-                await reader.finish()
+            stream = open_stream_of(result)
+            if stream is not None:
+                await stream.finish()
             self.results.append(result)
         except Exception as error:
             self.error = error
@@ -94,14 +93,11 @@ class _Feed(Generic[T]):
             self.waiter.wake()
 
 
-_feed_of: Callable[[EventStream[Any]], _Feed[Any]] = attrgetter("_feed")
-
-
 @asynccontextmanager
 async def watch(start: Callable[[list[ListenerSpec]], Awaitable[Any]]) -> AsyncIterator[EventStream[Any]]:
     """Run `start(listeners)` beside the block, and cancel it if the block ends first."""
     events: EventStream[Any] = EventStream()
-    feed = _feed_of(events)
+    feed = events._feed
     failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as group:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextvars
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import NamedTuple, TypeAlias
 
 import anyio
 
 from espy._concurrency import Loop, Waiter, in_loop, on_cancel
-from espy._engine.context import ActionScope, current_action
-from espy._engine.interrupts import protected
-from espy._engine.ledger import Hurry
+from espy._concurrency.interrupts import protected
+from espy._engine.action import ActionRun
+from espy._engine.run import current_action
+from espy._engine.turn_lock import Drain
+from espy._streams.edits import OutsideEdits
 from espy._values.messages import Message
 from espy.errors import ActionCancelledError
 
-Source: TypeAlias = Callable[[Hurry], AsyncGenerator[str | Message, None]]
+Source: TypeAlias = Callable[[Drain], AsyncGenerator[str | Message, None]]
 """Starts a model call. It is given a function that has the stream read to its end."""
 
 _WATCH_INTERVAL = 0.05  # Seconds.
@@ -28,10 +30,21 @@ class _Closed(ActionCancelledError):
 
 
 class _Owner(NamedTuple):
-    """An action that returned the stream. `end` gets the whole text, and the error if there was one."""
+    """An action that returned the stream, and what others have done to its buffer since."""
 
-    action: ActionScope
-    end: Callable[[str, Exception | None], Awaitable[None]]
+    action: ActionRun
+    edits: OutsideEdits
+
+    async def end(self, text: str, error: Exception | None) -> None:
+        self.action.core.conversation.edit_mark(self.action, self.edits.apply)
+        if error is not None:
+            await self.action.fail(error)
+            return
+        try:
+            await self.action.succeed(text)
+        except BaseException as later:
+            await self.action.fail(later)
+            raise
 
 
 class StreamReader:
@@ -43,7 +56,7 @@ class StreamReader:
     def __init__(self, source: Source) -> None:
         self.message: Message | None = None
         self.done = False
-        self._source = source(self.hurry)
+        self._source = source(self.drain)
         self._steps = self._read()
         self._pieces: list[str] = []
         self._pieces_given = 0
@@ -53,7 +66,7 @@ class StreamReader:
         self._owners: list[_Owner] = []  # Innermost first.
         self._deadline = math.inf
         self._limited = False  # Whether an owner has a timeout or a signal.
-        self._hurried = False
+        self._is_draining = False
         self._watched = False  # Whether a task on another event loop is watching this one's.
         self._error: Exception | None = None
         self._reported = False  # Whether the error has been raised to anyone.
@@ -104,13 +117,13 @@ class StreamReader:
     def abandon(self) -> None:
         """Finish a dropped stream. The garbage collector would close its nested generators all at once."""
         if self._loop is not None:
-            self.hurry()
+            self.drain()
 
     # For the engine
 
-    def extend(self, action: ActionScope, end: Callable[[str, Exception | None], Awaitable[None]]) -> None:
-        """Make an action that returns this stream last until it ends, and apply the action's limits."""
-        self._owners.append(_Owner(action, end))
+    def extend(self, action: ActionRun) -> None:
+        """Make an action that returns this stream keep its turn until it ends, and apply its limits."""
+        self._owners.append(_Owner(action, OutsideEdits(action.agent.messages, action)))
         if self._holder is action:
             del action.streams[self]
             self._holder = action.outer
@@ -121,8 +134,10 @@ class StreamReader:
         self._limited |= self._deadline < math.inf or signal is not None
         if signal is not None:
             action.cleanups.append(on_cancel(signal, self._interrupt))
+        assert action.lock is not None
+        action.lock.hold_for_stream(self.drain)
 
-    def hurry(self) -> bool:
+    def drain(self) -> bool:
         """Read to the end in a task of the stream's own, so that cancelling whoever asked cannot harm it.
 
         Returns whether that is sure to happen. It is not if the stream is on another event loop, which may
@@ -132,8 +147,8 @@ class StreamReader:
             return True
         here = Loop() if in_loop() else None
         loop = self._loop or here
-        if loop is not None and not self._hurried:
-            self._hurried = True
+        if loop is not None and not self._is_draining:
+            self._is_draining = True
             loop.spawn(self._read_ahead, self._context.copy())
         if here is not None and loop is not None and here.is_same_as(loop):
             return True
@@ -144,7 +159,7 @@ class StreamReader:
 
     async def _read_ahead(self) -> None:
         with suppress(Exception):  # Whatever goes wrong is kept for the reader.
-            await self._drain()
+            await self._pull_to_end()
 
     async def _end_if_loop_closes(self) -> None:
         """A closed loop will never end the stream, which would keep its turn and its budget for ever."""
@@ -162,7 +177,7 @@ class StreamReader:
 
     async def finish(self) -> None:
         """Read to the end for the action that opened the stream. An error that nobody has seen fails it."""
-        await self._drain()
+        await self._pull_to_end()
         if self._error is not None and not self._reported and self._error is not self._stop_reason:
             self._reported = True
             raise self._error
@@ -171,16 +186,16 @@ class StreamReader:
         self._stop_reason = self._stop_reason or reason
         if self._scope is not None:
             self._scope.cancel()
-        await self._drain()
+        await self._pull_to_end()
 
     def _interrupt(self) -> None:
         if self._scope is not None:
             self._scope.cancel()
-        self.hurry()
+        self.drain()
 
     # Reading
 
-    async def _drain(self) -> None:
+    async def _pull_to_end(self) -> None:
         while not self.done or self._scope is not None:
             await self._pull()
 

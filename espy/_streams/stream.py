@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Self
 
-from espy._engine.stream_reader import Source, StreamReader
+from espy._engine.action import StreamedResult
+from espy._streams.reader import Source, StreamReader
 from espy._values.messages import Message
 
 
-class Stream:
+class Stream(StreamedResult):
     """The text pieces of one reply: `async for`, optionally in `async with`. Any task may read it.
 
     The request is sent at the first read. An open stream holds its agent's turn and a share of its budget.
@@ -19,7 +19,7 @@ class Stream:
     """
 
     def __init__(self, source: Source) -> None:
-        self._reader = StreamReader(source)
+        self._reader: StreamReader = StreamReader(source)
 
     @property
     def text(self) -> str:
@@ -54,21 +54,3 @@ class Stream:
 
     def __del__(self) -> None:
         self._reader.abandon()
-
-
-class StreamedResult:
-    """A result that is read from a stream. It keeps its action going, as the stream itself would."""
-
-    stream: Stream
-
-
-_reader_of: Callable[[Stream], StreamReader] = attrgetter("_reader")
-
-
-def unfinished_reader(result: object) -> StreamReader | None:
-    """The reader behind an action's result, if that result is a stream that has not ended."""
-    stream = result.stream if isinstance(result, StreamedResult) else result
-    if not isinstance(stream, Stream):
-        return None
-    reader = _reader_of(stream)
-    return None if reader.done else reader

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable
-from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from espy._engine.ledger import Ledger
+from espy._engine.run import Run
+from espy._layers.budget.ledger import Ledger
 from espy._values.usage import Usage
 
 _LIMITS = ("requests", "tokens", "usd", "concurrency")
@@ -79,14 +78,15 @@ class Budget:
 
 _pickled: weakref.WeakValueDictionary[bytes, Ledger] = weakref.WeakValueDictionary()
 
-ledger_of: Callable[[Budget], Ledger] = attrgetter("_ledger")
-"""The accounts behind a budget, for the engine."""
+
+def ledgers_of(run: Run) -> list[Ledger]:
+    """The accounts of each budget that a run is under."""
+    return [cast(Budget, budget)._ledger for budget in run.context.budgets]
 
 
 def charge_earlier_run(budget: Budget, charged: Usage) -> None:
     """Count what a run that is being resumed was charged. A stored budget has counted that already."""
-    ledger_of(budget).check_process()
-    ledger_of(budget).charge(charged)
+    budget._ledger.charge_earlier_run(charged)
 
 
 def _check_limit(name: str, value: object, *, least: int, whole: bool = True) -> None:

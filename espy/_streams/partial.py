@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Generic, Self, TypeVar
 
-from espy._engine.stream import Stream, StreamedResult
-from espy._engine.streamed_action import NextReply
+from espy._engine.action import StreamedResult
+from espy._streams.action import NextReply
+from espy._streams.stream import Stream
 from espy._tools.json_schema import Mismatch
 from espy._tools.output import NOTHING_YET, Output
 from espy._values.messages import Message
@@ -28,6 +29,7 @@ class PartialStream(StreamedResult, Generic[T]):
     def __init__(self, stream: Stream, output: Output, values: list[T] | None = None) -> None:
         """`values` is where an action will put the whole value. Without it, the stream's reply is read."""
         self.stream = stream
+        self._reader = stream._reader
         self._values = [] if values is None else values
         if values is None:
             # The callback must not refer to the stream, or espy could never tell that the user dropped it.

@@ -9,7 +9,6 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import anyio
@@ -148,16 +147,13 @@ class Signal:
             callback()
 
 
-_callbacks_of: Callable[[Signal], dict[Callable[[], None], None]] = attrgetter("_callbacks")
-
-
 def on_cancel(signal: Signal, callback: Callable[[], object]) -> Callable[[], object]:
     """Call `callback` on this event loop when `signal` is cancelled. Returns a function that unsubscribes.
 
     The callback may be called twice. A lock would prevent that, but could deadlock a signal handler.
     """
     on_loop = functools.partial(Loop().call, callback)
-    callbacks = _callbacks_of(signal)
+    callbacks = signal._callbacks
     callbacks[on_loop] = None
     if signal.cancelled:
         on_loop()

@@ -6,32 +6,22 @@ import math
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol, TypeAlias
 
 import attrs
 
 from espy._concurrency import LOCK, Waiter, in_forked_child, next_number, process_id
+from espy._engine.run import Run
+from espy._engine.turn_lock import Drain, TurnLock
 from espy._values.usage import Allowance, Pricing, Usage
 from espy.errors import BudgetError, BudgetLimit, DeadlockError
 
-DEFAULT_MAX_TOKENS = 4096
 _NOTHING = Usage()
-
-Hurry: TypeAlias = Callable[[], bool]
-"""Has a stream read to its end. It returns false if the next call that waits should ask again."""
-
-
-class HeldLock(Protocol):
-    """An agent's turn, as a ledger knows it."""
-
-    @property
-    def holder(self) -> object: ...
 
 
 @attrs.frozen
-class Need:
+class RequestSize:
     """The size of a call, before it is sent.
 
     Attributes:
@@ -60,7 +50,7 @@ class Need:
 
 
 @attrs.define(eq=False)
-class Hold:
+class Reservation:
     """What one call has reserved in one budget.
 
     A listener of a streaming call may make a call of its own. With `concurrency=1`, each would wait for
@@ -69,7 +59,7 @@ class Hold:
     Attributes:
         output: The most output tokens that the call may ask for.
         slot: Whether it counts toward `concurrency`.
-        lender: The hold whose slot it has borrowed.
+        lender: The reservation whose slot it has borrowed.
         lent: Whether another call has borrowed its slot.
         stalls: How many of its listeners are waiting. The call cannot end before they do.
     """
@@ -79,30 +69,27 @@ class Hold:
     tokens: int
     usd: float
     slot: bool
-    lender: Hold | None
+    lender: Reservation | None
     lent: bool = False
     stalls: int = 0
     thread: int = attrs.field(factory=threading.get_ident)
 
-
-@contextmanager
-def stalled(holds: tuple[Hold, ...], turn: HeldLock | None = None) -> Iterator[None]:
-    """Record that the calls with these holds stand still, while their listener waits for room or `turn`."""
-    with LOCK:
-        for hold in holds:
-            hold.stalls += 1
-            if turn is not None:
-                hold.ledger.behind_turns.append((hold, turn))
-                # The action that has the turn may be anywhere in the queue, and may now borrow the slot.
-                hold.ledger.wake(everyone=True)
-    try:
-        yield
-    finally:
+    @contextmanager
+    def stalled(self, lock: TurnLock | None = None) -> Iterator[None]:
+        """Record that its call stands still, while a listener waits for room or for `lock`."""
         with LOCK:
-            for hold in holds:
-                hold.stalls -= 1
-                if turn is not None:
-                    hold.ledger.behind_turns.remove((hold, turn))
+            self.stalls += 1
+            if lock is not None:
+                self.ledger.behind_locks.append((self, lock))
+                # The action that has the lock may be anywhere in the queue, and may now borrow the slot.
+                self.ledger.wake(everyone=True)
+        try:
+            yield
+        finally:
+            with LOCK:
+                self.stalls -= 1
+                if lock is not None:
+                    self.ledger.behind_locks.remove((self, lock))
 
 
 class Ledger:
@@ -110,7 +97,7 @@ class Ledger:
 
     Attributes:
         queue: The calls that wait for room, first come first.
-        behind_turns: The holds whose listeners wait for an agent's turn, each with that turn.
+        behind_locks: The reservations whose listeners wait for an agent's turn, each with its lock.
         shared_as: The name of its accounts, if other processes share them.
         process: Stands for the process that it counts in.
     """
@@ -130,13 +117,13 @@ class Ledger:
 
     def forget_calls(self) -> None:
         """Start with no call in flight or waiting. A forked process has none of its parent's."""
-        self.holds: set[Hold] = set()
+        self.reservations: set[Reservation] = set()
         self.queue: OrderedDict[object, Waiter] = OrderedDict()
-        self.behind_turns: list[tuple[Hold, HeldLock]] = []
+        self.behind_locks: list[tuple[Reservation, TurnLock]] = []
         self._slots = 0
         self._reserved_tokens = 0
         self._reserved_usd = 0.0
-        self._streams: dict[Hold, Hurry] = {}
+        self._streams: dict[Reservation, Drain] = {}
         self._urgent: dict[object, Waiter] = {}  # The calls in the queue that must not wait for its head.
 
     def check_process(self) -> None:
@@ -147,7 +134,7 @@ class Ledger:
         if (budget.requests, budget.tokens, budget.usd) != (None, None, None):
             raise BudgetError(
                 f"{budget!r} was made in another process, and cannot see what that one spends. Use "
-                "Conversations.budget(), which holds across processes, or make a Budget in this one.",
+                "Conversations.budget(), which reservations across processes, or make a Budget in this one.",
                 budget=budget,
             )
 
@@ -158,33 +145,41 @@ class Ledger:
                 self.spent_usd += usage.cost or 0
             self.wake()
 
+    def charge_earlier_run(self, usage: Usage) -> None:
+        """Count what a run that is being resumed was charged."""
+        self.check_process()
+        self.charge(usage)
+
     # Reserving
 
-    def waiting_for(self, lineage: Iterable[object], outer_holds: tuple[Hold, ...]) -> list[Hold]:
-        """The holds of the calls that cannot end before a certain run does.
+    def waiting_for(self, run: Run) -> list[Reservation]:
+        """The reservations of the calls that cannot end before `run` does.
 
-        Their listener either started that run, or waits for a turn that is held in the run's `lineage`.
+        Their listener either started that run, or waits for a lock that a run around it holds.
         """
-        runs = set(lineage) if self.behind_turns else ()
-        behind = [hold for hold, turn in self.behind_turns if turn.holder in runs]
-        return [hold for hold in (*behind, *outer_holds) if hold in hold.ledger.holds]
+        runs = set(run.lineage()) if self.behind_locks else ()
+        behind = [each for each, lock in self.behind_locks if lock.holder in runs]
+        around = [each for each in run.context.held if isinstance(each, Reservation)]
+        return [each for each in (*behind, *around) if each in each.ledger.reservations]
 
-    def has_room_for(self, need: Need, calls: int, *, after_waiting: bool = False) -> bool:
+    def has_room_for(self, size: RequestSize, calls: int, *, after_waiting: bool = False) -> bool:
         """Whether this many such calls fit: beside those in flight, or `after_waiting` for those to end."""
         budget = self.budget
-        if budget.requests is not None and self.spent.requests + len(self.holds) >= budget.requests:
+        if budget.requests is not None and self.spent.requests + len(self.reservations) >= budget.requests:
             return False
         tokens = self.spent.total_tokens + (0 if after_waiting else self._reserved_tokens)
         usd = self.spent_usd + (0 if after_waiting else self._reserved_usd)
-        if budget.tokens is not None and tokens + calls * (need.estimate + need.output) > budget.tokens:
+        if budget.tokens is not None and tokens + calls * (size.estimate + size.output) > budget.tokens:
             return False
-        return budget.usd is None or usd + calls * need.cost(need.estimate, need.output) <= budget.usd
+        return budget.usd is None or usd + calls * size.cost(size.estimate, size.output) <= budget.usd
 
-    def offer(self, need: Need, waiting: list[Hold], blocked_threads: tuple[int, ...]) -> Hold | None:
-        """A hold to `grant` if there is room now, or `None` if there may be room later.
+    def offer(
+        self, size: RequestSize, waiting: list[Reservation], blocked_threads: tuple[int, ...]
+    ) -> Reservation | None:
+        """A reservation to `grant` if there is room now, or `None` if there may be room later.
 
         Args:
-            need: The size of the call.
+            size: The size of the call.
             waiting: The calls that wait for this one.
             blocked_threads: The threads whose event loops wait for this one.
 
@@ -194,80 +189,97 @@ class Ledger:
         """
         self.check_process()
         requests = self.budget.requests
-        if requests is not None and self.spent.requests + len(self.holds) >= requests:
+        if requests is not None and self.spent.requests + len(self.reservations) >= requests:
             raise self._exhausted("requests", f"all {requests} requests are used")
-        moving = (hold for hold in self.holds if not (waiting and (hold.stalls or hold in waiting)))
+        moving = (
+            reservation
+            for reservation in self.reservations
+            if not (waiting and (reservation.stalls or reservation in waiting))
+        )
         alone = next(moving, None) is None  # No other call can end first, so waiting would free nothing.
-        hold = self._fit(need, waiting, alone)
-        if hold is None and self._is_stuck(blocked_threads):
+        reservation = self._fit(size, waiting, alone)
+        if reservation is None and self._is_stuck(blocked_threads):
             raise DeadlockError(
                 f"ask_sync would wait for ever: {self.budget!r} is taken up by calls on the event loop that "
                 "ask_sync is blocking. Use `await agent.ask(...)`."
             )
-        return hold
+        return reservation
 
     def _is_stuck(self, blocked_threads: tuple[int, ...]) -> bool:
-        if not blocked_threads or not any(hold.thread in blocked_threads for hold in self.holds):
+        if not blocked_threads or not any(
+            reservation.thread in blocked_threads for reservation in self.reservations
+        ):
             return False
-        return all(hold.thread in blocked_threads or hold.stalls for hold in self.holds)
+        return all(
+            reservation.thread in blocked_threads or reservation.stalls for reservation in self.reservations
+        )
 
-    def _fit(self, need: Need, waiting: list[Hold], alone: bool) -> Hold | None:
+    def _fit(self, size: RequestSize, waiting: list[Reservation], alone: bool) -> Reservation | None:
         budget = self.budget
         tokens = math.inf if budget.tokens is None else budget.tokens - self.spent.total_tokens
         usd = math.inf if budget.usd is None else budget.usd - self.spent_usd
         if alone:
             tokens -= self._reserved_tokens
             usd -= self._reserved_usd
-        output = self._affordable_output(need, tokens, usd)
+        output = self._affordable_output(size, tokens, usd)
         if output is None:
             if alone:
-                raise self._too_little(need, tokens, usd)
+                raise self._too_little(size, tokens, usd)
             return None
-        lender = next((hold for hold in waiting if hold.ledger is self and not hold.lent), None)
+        lender = next(
+            (reservation for reservation in waiting if reservation.ledger is self and not reservation.lent),
+            None,
+        )
         slot = lender is None and self._slots != budget.concurrency
-        price = 0.0 if budget.usd is None else need.cost(need.bound, output)
-        fits = need.bound + output <= tokens - self._reserved_tokens and price <= usd - self._reserved_usd
+        price = 0.0 if budget.usd is None else size.cost(size.bound, output)
+        fits = size.bound + output <= tokens - self._reserved_tokens and price <= usd - self._reserved_usd
         if not (alone or (fits and (slot or lender))):
             return None
-        return Hold(self, output, int(min(need.bound + output, tokens)), min(price, usd), slot, lender)
+        return Reservation(self, output, int(min(size.bound + output, tokens)), min(price, usd), slot, lender)
 
-    def _affordable_output(self, need: Need, tokens: float, usd: float) -> int | None:
+    def _affordable_output(self, size: RequestSize, tokens: float, usd: float) -> int | None:
         """The output limit, lowered to what is left after the input. It is `None` if nothing is left."""
-        room = tokens - need.estimate
+        room = tokens - size.estimate
         if self.budget.usd is not None:
-            input_cost = need.cost(need.estimate, 0)
-            cost_per_token = (need.cost(need.estimate, 1000) - input_cost) / 1000
+            input_cost = size.cost(size.estimate, 0)
+            cost_per_token = (size.cost(size.estimate, 1000) - input_cost) / 1000
             if cost_per_token:
                 room = min(room, (usd - input_cost) / cost_per_token)
             elif usd < input_cost:
                 return None
-        return int(min(need.output, room)) if room >= min(need.output, 1) else None
+        return int(min(size.output, room)) if room >= min(size.output, 1) else None
 
-    def grant(self, hold: Hold) -> None:
+    def grant(self, reservation: Reservation) -> None:
         """Reserve before sending, or two forks would spend the same tokens."""
-        self.holds.add(hold)
-        self._slots += hold.slot
-        self._reserved_tokens += hold.tokens
-        self._reserved_usd += hold.usd
-        if hold.lender is not None:
-            hold.lender.lent = True
+        self.reservations.add(reservation)
+        self._slots += reservation.slot
+        self._reserved_tokens += reservation.tokens
+        self._reserved_usd += reservation.usd
+        if reservation.lender is not None:
+            reservation.lender.lent = True
 
-    async def confirm(self, hold: Hold, need: Need, waiting: list[Hold], blocked: tuple[int, ...]) -> None:
-        """A shared ledger waits here until the other processes have room for a hold, and may lower it."""
+    async def confirm(
+        self,
+        reservation: Reservation,
+        size: RequestSize,
+        waiting: list[Reservation],
+        blocked: tuple[int, ...],
+    ) -> None:
+        """A shared ledger waits here until the other processes leave room. It may lower the reservation."""
 
-    def settle(self, hold: Hold, usage: Usage | None) -> None:
-        """Give the hold back and count `usage`, which is `None` if the request was never sent."""
+    def settle(self, reservation: Reservation, usage: Usage | None) -> None:
+        """Give the reservation back and count `usage`, which is `None` if the request was never sent."""
         with LOCK:
-            if hold not in self.holds:  # It was taken in the process that this one was forked from.
+            if reservation not in self.reservations:  # It was made before this process was forked.
                 return
-            self.holds.remove(hold)
-            self._streams.pop(hold, None)
-            self._slots -= hold.slot
-            self._reserved_tokens -= hold.tokens
-            # With no hold left, the sum starts again from zero, so that rounding errors don't pile up.
-            self._reserved_usd = self._reserved_usd - hold.usd if self.holds else 0.0
-            if hold.lender is not None:
-                hold.lender.lent = False
+            self.reservations.remove(reservation)
+            self._streams.pop(reservation, None)
+            self._slots -= reservation.slot
+            self._reserved_tokens -= reservation.tokens
+            # With no reservation left, the sum starts again from zero, so that rounding errors don't pile up.
+            self._reserved_usd = self._reserved_usd - reservation.usd if self.reservations else 0.0
+            if reservation.lender is not None:
+                reservation.lender.lent = False
             if usage is not None:
                 self.charge(usage)
             else:
@@ -281,7 +293,7 @@ class Ledger:
         self.queue[call] = waiter
         if urgent:
             self._urgent[call] = waiter
-        self._hurry_streams()
+        self._drain_streams()
         return waiter
 
     def leave_queue(self, call: object) -> None:
@@ -302,30 +314,30 @@ class Ledger:
             waiter.wake()
         self._urgent.clear()
 
-    def held_by_stream(self, hold: Hold, hurry: Hurry) -> None:
-        """Record that a stream has this hold. Calling `hurry` has the stream read to its end."""
+    def held_by_stream(self, reservation: Reservation, drain: Drain) -> None:
+        """Record that a stream has this reservation. Calling `drain` has the stream read to its end."""
         with LOCK:
-            self._streams[hold] = hurry
+            self._streams[reservation] = drain
             if self.queue:
-                self._hurry_streams()
+                self._drain_streams()
 
-    def _hurry_streams(self) -> None:
-        """A stream that nobody reads would keep its hold for ever."""
+    def _drain_streams(self) -> None:
+        """A stream that nobody reads would keep its reservation for ever."""
         with LOCK:
-            for hold, hurry in list(self._streams.items()):
-                if hurry():
-                    self._streams.pop(hold, None)
+            for reservation, drain in list(self._streams.items()):
+                if drain():
+                    self._streams.pop(reservation, None)
 
     # Errors
 
-    def _too_little(self, need: Need, tokens: float, usd: float) -> BudgetError:
+    def _too_little(self, size: RequestSize, tokens: float, usd: float) -> BudgetError:
         left = []
         if self.budget.tokens is not None:
             left.append(f"{max(tokens, 0):,.0f} tokens")
         if self.budget.usd is not None:
             left.append(f"${max(usd, 0):.6f}")
-        lacks_tokens = tokens - need.estimate < min(need.output, 1)
-        reason = f"{' and '.join(left)} left, for a request of about {need.estimate:,} tokens"
+        lacks_tokens = tokens - size.estimate < min(size.output, 1)
+        reason = f"{' and '.join(left)} left, for a request of about {size.estimate:,} tokens"
         return self._exhausted("tokens" if lacks_tokens else "usd", reason)
 
     def _exhausted(self, limit: BudgetLimit, reason: str) -> BudgetError:

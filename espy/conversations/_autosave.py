@@ -9,25 +9,26 @@ from typing import Any
 import anyio
 import attrs
 
-from espy._agent.agent import Agent, core_of, fork_for_caller
+from espy._agent.agent import Agent, fork_for_caller
 from espy._agent.saving import DAMAGE, describe_damage, dump_waiting, load_message, load_waiting
 from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
 from espy._engine.approval import Snapshot
-from espy._engine.buffer import MessageStack, buffer_of, is_context, mark_as_context
-from espy._engine.context import ActionScope, Run
+from espy._engine.buffer import MessageStack, is_context, mark_as_context
 from espy._engine.core import Core
-from espy._engine.steps import ToolStep, Wrapper
-from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
+from espy._engine.run import Run
+from espy._engine.tool_call import ToolRun
+from espy._engine.wrappers import Wrapper
 from espy._values.messages import Message, ToolCall
+from espy._values.unfinished import NOTHING_UNFINISHED, Unfinished
 from espy._values.usage import Usage
 from espy.errors import StorageError
 
 __all__ = [
     "DAMAGE",
-    "Keeper",
-    "Kept",
+    "Autosave",
+    "Contents",
     "describe_damage",
     "dump_message",
     "fork_for_caller",
@@ -36,7 +37,7 @@ __all__ = [
 
 
 @attrs.frozen
-class Kept:
+class Contents:
     """All of a conversation that outlasts its process.
 
     Attributes:
@@ -54,14 +55,14 @@ class Kept:
         return {"waiting": self.waiting, "usage": self.usage.to_dict(), **self.unfinished.to_dict()}
 
     @classmethod
-    def of(cls, messages: Sequence[Message], state: dict[str, Any]) -> Kept:
+    def of(cls, messages: Sequence[Message], state: dict[str, Any]) -> Contents:
         """The inverse of `state`."""
         return cls(messages, state["waiting"], Usage.from_dict(state["usage"]), Unfinished.from_dict(state))
 
     def pending(self) -> list[ToolCall]:
         return approval.undecided([load_waiting(each) for each in self.waiting])
 
-    def without_approvals(self) -> Kept:
+    def without_approvals(self) -> Contents:
         """A copy for another conversation, in which an approval from this one cannot run its call again."""
         waiting = approval.withdraw([load_waiting(each) for each in self.waiting])
         return attrs.evolve(self, waiting=[dump_waiting(each) for each in waiting])
@@ -84,31 +85,31 @@ def restore_message(saved: dict[str, Any]) -> Message:
     return message
 
 
-class Keeper(Wrapper):
+class Autosave(Wrapper):
     """Keeps one agent's conversation stored, for as long as an `async with` block lasts.
 
     What it stores is always the conversation as the agent would have it, were its actions cancelled now.
 
     Args:
-        kept: The conversation to put into the agent, unless it is a new one.
+        contents: The conversation to put into the agent, unless it is a new one.
         store: Writes the conversation. Of two calls that overlap, the later one's must stay.
     """
 
     def __init__(
-        self, agent: Agent[Any], kept: Kept | None, store: Callable[[Kept], Awaitable[None]]
+        self, agent: Agent[Any], contents: Contents | None, store: Callable[[Contents], Awaitable[None]]
     ) -> None:
-        # The agent refers to its keeper. A cycle would hold the history until the garbage collector came.
-        self._weak_core = weakref.ref(core_of(agent))
+        # The agent refers to this wrapper. A cycle would hold the history until the garbage collector came.
+        self._weak_core = weakref.ref(agent._core)
         self._store = store
         self._closed = False
         self._failure: Exception | None = None
-        self._is_new = kept is None
-        if kept is not None:
-            waiting = tuple(load_waiting(each) for each in kept.waiting)
-            self._core.state.restore(Snapshot(MessageStack(kept.messages), waiting))
-            self._core.state.note_failure(kept.unfinished)
-            self._core.meter.total = kept.usage
-        self._written: Kept | None = self._now()  # It is `None` while a write is unfinished.
+        self._is_new = contents is None
+        if contents is not None:
+            waiting = tuple(load_waiting(each) for each in contents.waiting)
+            self._core.conversation.restore(Snapshot(MessageStack(contents.messages), waiting))
+            self._core.conversation.note_failure(contents.unfinished)
+            self._core.meter.total = contents.usage
+        self._written: Contents | None = self._now()  # It is `None` while a write is unfinished.
         self._latest = self._written
         self._core.wrappers += (self,)
 
@@ -136,12 +137,12 @@ class Keeper(Wrapper):
 
     async def _wait_for_actions(self) -> None:
         """Let a stream that was left half read, or an action in another task, reach its end."""
-        turn = self._core.turn
-        while isinstance(turn.holder, ActionRun):
+        lock = self._core.lock
+        while lock.holder is not None:
             waiter = Waiter()
-            turn.holder.watchers.append(waiter)
-            if turn.hurry is not None:
-                turn.hurry()
+            lock.holder.watchers.append(waiter)
+            if lock.drain is not None:
+                lock.drain()
             await waiter.wait()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,11 +152,14 @@ class Keeper(Wrapper):
     # Hooks
 
     def run_began(self, run: Run) -> None:
-        if run.host is self._weak_core():
+        if run.core is self._weak_core():
             self._check_open()
+            if isinstance(run, ActionRun):
+                run.on_end += (self._store_after_action,)
 
-    async def tool_call(self, run: ToolStep, inner: Callable[[], Awaitable[None]]) -> None:
+    async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
         if self._must_store(run):
+            run.on_end += (self._store_after_tool,)
             try:
                 self._check_open()
                 self._written = None  # Even a write that changes nothing shows who holds it.
@@ -166,54 +170,53 @@ class Keeper(Wrapper):
             await anyio.lowlevel.checkpoint_if_cancelled()
         await inner()
 
-    async def tool_ended(self, run: ToolStep) -> None:
-        if self._must_store(run) and not self._closed:
-            await self._write(self._now())
-
-    async def action_ending(self, action: ActionScope) -> None:
-        if action.host is self._weak_core():
-            self._check_open()
-            await self._write(self._now(action))
-
     def is_fatal(self, error: BaseException) -> bool:
         return error is self._failure
 
     # Writing
 
-    def _must_store(self, run: ToolStep) -> bool:
+    async def _store_after_tool(self, run: ToolRun) -> None:
+        if not self._closed:
+            await self._write(self._now())
+
+    async def _store_after_action(self, action: ActionRun) -> None:
+        self._check_open()
+        await self._write(self._now(action))
+
+    def _must_store(self, run: ToolRun) -> bool:
         """A fork that is used apart from the agent's actions matters only if it spends an approval."""
         if run.tool is None or run.tool.repeatable:
             return False
-        return run.approval is not None or any(each.host is self._weak_core() for each in run.lineage())
+        return run.approval is not None or any(each.core is self._weak_core() for each in run.lineage())
 
     def _check_open(self) -> None:
         if self._closed:
             self._failure = StorageError("This conversation's `async with` block has ended. Open it again.")
             raise self._failure
 
-    def _now(self, ending: ActionScope | None = None) -> Kept:
-        snapshot = self._core.state.if_interrupted(ending)
+    def _now(self, ending: ActionRun | None = None) -> Contents:
+        snapshot = self._core.conversation.if_interrupted(ending)
         stack = snapshot.messages
-        messages = buffer_of(stack).items
-        if buffer_of(stack).transient:
+        messages = stack._buffer.items
+        if stack._buffer.transient:
             messages = [message for message in messages if not stack.is_transient(message)]
         waiting = [dump_waiting(each) for each in snapshot.waiting]
-        unfinished = self._core.state.unfinished_if_interrupted(snapshot, ending)
-        return Kept(messages, waiting, self._core.meter.total, unfinished)
+        unfinished = self._core.conversation.unfinished_if_interrupted(snapshot, ending)
+        return Contents(messages, waiting, self._core.meter.total, unfinished)
 
-    async def _write(self, kept: Kept) -> None:
+    async def _write(self, contents: Contents) -> None:
         written = self._written
         if written is not None and self._is_new:  # A failed first turn must not start a conversation.
-            written = attrs.evolve(written, usage=kept.usage)
-        if kept == written:
+            written = attrs.evolve(written, usage=contents.usage)
+        if contents == written:
             return
         self._is_new = False
         self._written = None
-        self._latest = kept
+        self._latest = contents
         try:
-            await self._store(kept)
+            await self._store(contents)
         except Exception as error:
             self._failure = error
             raise
-        if self._latest is kept:
-            self._written = kept
+        if self._latest is contents:
+            self._written = contents

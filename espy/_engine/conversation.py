@@ -1,20 +1,23 @@
-"""The one owner of a conversation's state: its messages, its paused calls, and how far it can roll back."""
+"""A conversation: its messages, its paused calls, and how far it can roll back."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
-from espy._engine import approval
-from espy._engine.approval import Approval, Snapshot, Waiting
-from espy._engine.buffer import MessageStack, OutsideEdits, buffer_of
-from espy._engine.context import ActionScope
-from espy._engine.unfinished import NOTHING_UNFINISHED, Unfinished
+from espy._engine import approval, tool_results
+from espy._engine.approval import Approval, PausedCall, Snapshot
+from espy._engine.buffer import MessageStack
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, ToolCall
+from espy._values.unfinished import NOTHING_UNFINISHED, Unfinished
 
-WaitingCalls = tuple[Waiting, ...]
+if TYPE_CHECKING:
+    from espy._engine.action import ActionRun
+
+PausedCalls = tuple[PausedCall, ...]
 
 
 def forks_part_after(message: Message) -> bool:
@@ -22,7 +25,7 @@ def forks_part_after(message: Message) -> bool:
     return "forked" in memo_of(message)
 
 
-class State:
+class Conversation:
     """A conversation. Only the methods here, and the user through `messages`, change it.
 
     Attributes:
@@ -44,29 +47,29 @@ class State:
         "waiting",
     )
 
-    def __init__(self, messages: Iterable[Message] = (), waiting: WaitingCalls = ()) -> None:
+    def __init__(self, messages: Iterable[Message] = (), waiting: PausedCalls = ()) -> None:
         self.messages = MessageStack(messages)
         self.waiting = waiting
         self.committed: Snapshot | None = None
         self.system_text: str | None = None
-        # For each step of tool calls that is running, a function that ends it in a copy of this state.
-        self._steps: dict[object, Callable[[State], None]] = {}
+        # For each step of tool calls that is running, a function that ends it in a copy of this one.
+        self._steps: dict[object, Callable[[Conversation], None]] = {}
         # The forks on which `around` listeners run its actions, each with its `committed` from before.
-        self._stand_ins: tuple[tuple[ActionScope, State, Snapshot | None], ...] = ()
+        self._stand_ins: tuple[tuple[ActionRun, Conversation, Snapshot | None], ...] = ()
         # For each step of tool calls that is running, those of its calls that are paused.
-        self._aside: dict[object, WaitingCalls] = {}
+        self._aside: dict[object, PausedCalls] = {}
         # For each action that is running, what a failure rolls back to.
-        self._marks: dict[ActionScope, Snapshot] = {}
+        self._marks: dict[ActionRun, Snapshot] = {}
         # What a failure has cut short. It holds for as long as this message is the last.
         self._unfinished: tuple[Message, Unfinished] | None = None
 
     # Copies
 
-    def fork(self) -> State:
+    def fork(self) -> Conversation:
         """An independent copy, in which no action is running. It copies no message."""
         if self.messages:
             memo_of(self.messages[-1])["forked"] = True
-        fork = State(self.messages, self.waiting)
+        fork = Conversation(self.messages, self.waiting)
         fork.system_text = self.system_text
         fork._unfinished = self._unfinished
         return fork
@@ -78,7 +81,7 @@ class State:
         """A snapshot that also has the paused calls of the steps that are running."""
         return Snapshot(self.messages.copy(), self._all_waiting())
 
-    def if_interrupted(self, ending: ActionScope | None = None) -> Snapshot:
+    def if_interrupted(self, ending: ActionRun | None = None) -> Snapshot:
         """The conversation as it would be if every running action but `ending` were cancelled now."""
         if self._steps:
             copy = self._copy_with(self._aside)
@@ -91,8 +94,8 @@ class State:
         marks = [mark for action, mark in self._marks.items() if action is not ending]
         return marks[0] if marks else self.snapshot()
 
-    def _copy_with(self, aside: dict[object, WaitingCalls]) -> State:
-        copy = State(self.messages, self.waiting)
+    def _copy_with(self, aside: dict[object, PausedCalls]) -> Conversation:
+        copy = Conversation(self.messages, self.waiting)
         for step, waiting in aside.items():
             copy.set_aside(step, waiting, waiting)
         return copy
@@ -101,10 +104,10 @@ class State:
         return bool(self._steps) or self.committed is not committed
 
     def restore(self, snapshot: Snapshot) -> None:
-        buffer_of(self.messages).become(buffer_of(snapshot.messages))
+        self.messages._buffer.become(snapshot.messages._buffer)
         self.waiting = snapshot.waiting
 
-    def adopt(self, fork: State) -> None:
+    def adopt(self, fork: Conversation) -> None:
         self.restore(fork.snapshot())
         self.system_text = fork.system_text
         self._unfinished = fork._unfinished
@@ -112,43 +115,43 @@ class State:
             self._commit(fork.committed)
 
     def replace_messages(self, messages: Iterable[Message]) -> None:
-        buffer_of(self.messages).replace(buffer_of(MessageStack(messages)))
+        self.messages._buffer.replace(MessageStack(messages)._buffer)
 
     # Actions
 
-    def begin(self, action: ActionScope) -> None:
+    def begin(self, action: ActionRun) -> None:
         """Mark the point that `action` rolls back to if it fails."""
         self._marks[action] = self.snapshot()
-        buffer_of(self.messages).claim_transient(action)
+        self.messages._buffer.claim_transient(action)
 
-    def mark_of(self, action: ActionScope) -> Snapshot | None:
+    def mark_of(self, action: ActionRun) -> Snapshot | None:
         return self._marks.get(action)
 
-    def add_stand_in(self, action: ActionScope, fork: State) -> None:
-        """Note that `action` runs on `fork`, whose side effects this state will adopt if it fails."""
+    def add_stand_in(self, action: ActionRun, fork: Conversation) -> None:
+        """Note that `action` runs on `fork`, whose side effects this one will adopt if it fails."""
         self._stand_ins += ((action, fork, fork.committed),)
 
     def push_prompt(self, prompt: Content | Message, *, keep_pending: bool = False) -> Message:
         """Add a prompt. The conversation has then moved on, so the paused calls are refused, or deferred."""
         if keep_pending:
-            self.waiting = approval.defer(self.messages, self.waiting)
+            self.waiting = tool_results.defer(self.messages, self.waiting)
         elif self.waiting:
-            approval.refuse(self.messages, self.waiting)
+            tool_results.refuse(self.messages, self.waiting)
             self.waiting = ()
             self._amend_marks(approval.withdraw)
         return self.messages.push(prompt)
 
-    def keep_edits(self, action: ActionScope, edits: OutsideEdits) -> None:
-        """Keep what others did to the buffer while the action's stream was open, even if it rolls back."""
+    def edit_mark(self, action: ActionRun, edit: Callable[[MessageStack], MessageStack]) -> None:
+        """Change the messages that `action` rolls back to."""
         mark = self._marks[action]
-        self._marks[action] = Snapshot(edits.apply(mark.messages), mark.waiting)
+        self._marks[action] = Snapshot(edit(mark.messages), mark.waiting)
 
-    def roll_back(self, action: ActionScope) -> None:
+    def roll_back(self, action: ActionRun) -> None:
         mark = self._marks.get(action)
         if mark is not None:
             self.restore(mark)
 
-    def end(self, action: ActionScope) -> None:
+    def end(self, action: ActionRun) -> None:
         self._marks.pop(action, None)
         if self._stand_ins:
             self._stand_ins = tuple(each for each in self._stand_ins if each[0] is not action)
@@ -159,7 +162,7 @@ class State:
         self._stand_ins = ()
         self._marks = dict.fromkeys(self._marks, snapshot)
 
-    def _amend_marks(self, change: Callable[[WaitingCalls], WaitingCalls]) -> None:
+    def _amend_marks(self, change: Callable[[PausedCalls], PausedCalls]) -> None:
         """Change the paused calls in each mark too, or a rollback would undo the user's decision."""
         for action, mark in list(self._marks.items()):
             self._marks[action] = Snapshot(mark.messages, change(mark.waiting))
@@ -172,7 +175,7 @@ class State:
     def decide(self, call_id: str, decision: Approval | str) -> None:
         """Approve a paused call, or deny it with a reason."""
 
-        def decided(waiting: WaitingCalls) -> WaitingCalls:
+        def decided(waiting: PausedCalls) -> PausedCalls:
             return approval.decide(waiting, call_id, decision)
 
         approval.check_id(self._all_waiting(), call_id)
@@ -183,7 +186,7 @@ class State:
     def note_pause(self, ended: Unfinished) -> None:
         """Record on the paused calls what their pause has cut short."""
 
-        def noted(waiting: WaitingCalls) -> WaitingCalls:
+        def noted(waiting: PausedCalls) -> PausedCalls:
             return tuple(
                 each if each.deferred else attrs.evolve(each, unfinished=each.unfinished + ended)
                 for each in waiting
@@ -205,7 +208,7 @@ class State:
         last, ended = self._unfinished
         return ended if last is self._last_lasting() else NOTHING_UNFINISHED
 
-    def unfinished_if_interrupted(self, snapshot: Snapshot, ending: ActionScope | None) -> Unfinished:
+    def unfinished_if_interrupted(self, snapshot: Snapshot, ending: ActionRun | None) -> Unfinished:
         """What would be cut short, if `snapshot` were all that a crash had left."""
         has_acted = bool(snapshot.messages) and snapshot.messages[-1].role == "tool"
         if not has_acted:
@@ -220,14 +223,14 @@ class State:
         if not self.waiting:
             return tuple(self.messages)
         messages = self.messages.copy()
-        approval.refuse(messages, self.blocking())
+        tool_results.refuse(messages, self.blocking())
         return tuple(messages)
 
-    def blocking(self) -> WaitingCalls:
+    def blocking(self) -> PausedCalls:
         """The paused calls that the conversation has not gone on without."""
         return tuple(each for each in self.waiting if not each.deferred)
 
-    def _all_waiting(self) -> WaitingCalls:
+    def _all_waiting(self) -> PausedCalls:
         return sum(self._aside.values(), self.waiting)
 
     # A step of tool calls
@@ -235,30 +238,30 @@ class State:
     def calls_to_resume(self, *, keep_pending: bool) -> list[ToolCall]:
         """The paused calls to go on with. Those that the conversation has overtaken are refused first."""
         blocking = self.blocking()
-        is_overtaken = bool(blocking) and approval.moved_on(self.messages, blocking[0].call)
+        is_overtaken = bool(blocking) and tool_results.moved_on(self.messages, blocking[0].call)
         if is_overtaken and not keep_pending:
-            approval.refuse(self.messages, blocking)
+            tool_results.refuse(self.messages, blocking)
             self.waiting = tuple(each for each in self.waiting if each.deferred)
         must_defer = keep_pending and (is_overtaken or not all(each.ready for each in blocking))
         if must_defer or any(each.deferred and each.ready for each in self.waiting):
-            self.waiting = approval.recall(self.messages, approval.defer(self.messages, self.waiting))
+            self.waiting = tool_results.recall(self.messages, tool_results.defer(self.messages, self.waiting))
         return [each.call for each in self.blocking()]
 
-    def take_paused(self) -> WaitingCalls:
+    def take_paused(self) -> PausedCalls:
         """Take the paused calls out, so that actions started by tools and listeners cannot run them."""
         paused = self.waiting
         self.waiting = ()
         return paused
 
-    def put_back(self, paused: WaitingCalls) -> None:
+    def put_back(self, paused: PausedCalls) -> None:
         self.waiting = paused
 
-    def set_aside(self, step: object, waiting: Sequence[Waiting], earlier: WaitingCalls) -> None:
+    def set_aside(self, step: object, waiting: Sequence[PausedCall], earlier: PausedCalls) -> None:
         """Keep calls where the user can decide on them, while the other calls of their step run."""
         if waiting:
             self._aside = {**self._aside, step: approval.told_apart(waiting, earlier)}
 
-    def begin_step(self, step: object, end: Callable[[State], None]) -> None:
+    def begin_step(self, step: object, end: Callable[[Conversation], None]) -> None:
         self._steps[step] = end
 
     def end_step(
@@ -267,8 +270,8 @@ class State:
         calls: Sequence[ToolCall],
         results: Sequence[Message],
         *,
-        newly_paused: Sequence[Waiting],
-        earlier: WaitingCalls,
+        newly_paused: Sequence[PausedCall],
+        earlier: PausedCalls,
         had_effect: bool,
     ) -> None:
         """File the results of a step. If it ran or paused a call, no rollback can take them away."""
@@ -282,6 +285,6 @@ class State:
             return
         ends_with_reply = bool(self.messages) and self.messages[-1].role == "assistant"
         is_paused = bool(self.waiting and self.blocking())
-        approval.file_results(self.messages, calls[0], results, last=is_paused or ends_with_reply)
+        tool_results.file_results(self.messages, calls[0], results, last=is_paused or ends_with_reply)
         if is_paused or had_effect:
             self._commit(self.snapshot())

@@ -14,8 +14,8 @@ import anyio
 import attrs
 
 from espy._concurrency import LOCK, Waiter, in_forked_child
-from espy._engine.budget import Budget
-from espy._engine.ledger import Hold, Ledger, Need
+from espy._layers.budget.ledger import Ledger, RequestSize, Reservation
+from espy._layers.budget.limits import Budget
 from espy._values.usage import Usage
 from espy.errors import StorageError
 
@@ -27,7 +27,7 @@ in_forked_child(_settling.clear)
 
 @attrs.frozen
 class Share:
-    """What one call has reserved; see `Hold`. `usd` is `None` if no dollars were counted."""
+    """What one call has reserved; see `Reservation`. `usd` is `None` if no dollars were counted."""
 
     output: int
     tokens: int
@@ -84,7 +84,7 @@ class SharedBudget(Budget):
 
 @attrs.define
 class _Claim:
-    """A hold's side in the accounts. The lock keeps its settling behind a reservation that is under way."""
+    """Names a reservation in the database. The lock makes settling wait for a write that is under way."""
 
     token: int = attrs.field(factory=lambda: secrets.randbits(63))
     lock: threading.Lock = attrs.field(factory=threading.Lock)
@@ -92,7 +92,7 @@ class _Claim:
 
 
 class _SharedLedger(Ledger):
-    """Grants every hold at once, and then has `confirm` find room for it in the shared accounts."""
+    """Grants every reservation at once, and then has `confirm` find room for it in the shared accounts."""
 
     def __init__(self, budget: Budget, accounts: Accounts, in_thread: InThread) -> None:
         super().__init__(budget)
@@ -102,38 +102,46 @@ class _SharedLedger(Ledger):
 
     def forget_calls(self) -> None:
         super().forget_calls()
-        self._claims: dict[Hold, _Claim] = {}
-        self._pollers: dict[Hold, Waiter] = {}
+        self._claims: dict[Reservation, _Claim] = {}
+        self._pollers: dict[Reservation, Waiter] = {}
 
-    def offer(self, need: Need, waiting: list[Hold], blocked_threads: tuple[int, ...]) -> Hold:
-        return Hold(self, need.output, 0, 0.0, slot=False, lender=None)
+    def offer(
+        self, size: RequestSize, waiting: list[Reservation], blocked_threads: tuple[int, ...]
+    ) -> Reservation:
+        return Reservation(self, size.output, 0, 0.0, slot=False, lender=None)
 
-    async def confirm(self, hold: Hold, need: Need, waiting: list[Hold], blocked: tuple[int, ...]) -> None:
+    async def confirm(
+        self,
+        reservation: Reservation,
+        size: RequestSize,
+        waiting: list[Reservation],
+        blocked: tuple[int, ...],
+    ) -> None:
         claim = _Claim()
         with LOCK:
-            self._claims[hold] = claim
+            self._claims[reservation] = claim
         pause = 0.01
         try:
             while True:
                 waiter = Waiter()
                 with LOCK:
-                    self._pollers[hold] = waiter
+                    self._pollers[reservation] = waiter
                     own = {each.token: held for held, each in self._claims.items()}
-                decide = functools.partial(self._decide, need, own, waiting, blocked)
+                decide = functools.partial(self._decide, size, own, waiting, blocked)
                 share = await self._in_thread(functools.partial(self._reserve, claim, decide))
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 if share is not None:
                     break
-                self._hurry_streams()
+                self._drain_streams()
                 with anyio.move_on_after(pause * _jitter.uniform(0.5, 1)):
                     await waiter.wait()
                 pause = min(pause * 1.5, 0.5)
         finally:
             with LOCK:
-                del self._pollers[hold]
-        hold.output = share.output
-        hold.tokens = share.tokens
-        hold.usd = share.usd or 0.0
+                del self._pollers[reservation]
+        reservation.output = share.output
+        reservation.tokens = share.tokens
+        reservation.usd = share.usd or 0.0
 
     def _reserve(self, claim: _Claim, decide: Callable[[Balance], Share | None]) -> Share | None:
         with claim.lock:
@@ -141,9 +149,9 @@ class _SharedLedger(Ledger):
 
     def _decide(
         self,
-        need: Need,
-        own: dict[int, Hold],
-        waiting: list[Hold],
+        size: RequestSize,
+        own: dict[int, Reservation],
+        waiting: list[Reservation],
         blocked: tuple[int, ...],
         balance: Balance,
     ) -> Share | None:
@@ -155,36 +163,43 @@ class _SharedLedger(Ledger):
             # Another process may have a higher limit, and a ledger expects no more slots than its own.
             slot = share.slot and slots != self.budget.concurrency
             slots += slot
-            copy = Hold(ledger, share.output, share.tokens, share.usd or 0.0, slot, None, thread=0)
+            copy = Reservation(ledger, share.output, share.tokens, share.usd or 0.0, slot, None, thread=0)
             if token in own:
                 copy.thread = own[token].thread
                 copy.stalls = own[token].stalls
                 if own[token] in waiting:
                     waiting_here.append(copy)
             ledger.grant(copy)
-        hold = ledger.offer(need, waiting_here, blocked)
-        if hold is None:
+        reservation = ledger.offer(size, waiting_here, blocked)
+        if reservation is None:
             return None
-        return Share(hold.output, hold.tokens, None if self.budget.usd is None else hold.usd, hold.slot)
+        return Share(
+            reservation.output,
+            reservation.tokens,
+            None if self.budget.usd is None else reservation.usd,
+            reservation.slot,
+        )
 
     def charge(self, usage: Usage) -> None:
         """This is a journal's replay of a call, which the accounts counted when it was first made."""
 
-    def settle(self, hold: Hold, usage: Usage | None) -> None:
+    def settle(self, reservation: Reservation, usage: Usage | None) -> None:
         """The caller cannot wait, so a thread does it. Until then, the call's whole share stays reserved."""
         with LOCK:
-            self.holds.remove(hold)
-            self._streams.pop(hold, None)
-            if hold not in self._claims:
+            self.reservations.remove(reservation)
+            self._streams.pop(reservation, None)
+            if reservation not in self._claims:
                 return
         # It is no daemon, so that the process waits for it before it exits.
-        thread = threading.Thread(target=self._settle, args=(hold, usage), name="espy.budget", daemon=False)
+        thread = threading.Thread(
+            target=self._settle, args=(reservation, usage), name="espy.budget", daemon=False
+        )
         with LOCK:
             _settling.add(thread)
             thread.start()
 
-    def _settle(self, hold: Hold, usage: Usage | None) -> None:
-        claim = self._claims[hold]
+    def _settle(self, reservation: Reservation, usage: Usage | None) -> None:
+        claim = self._claims[reservation]
         try:
             with claim.lock:
                 claim.settled = True
@@ -193,7 +208,7 @@ class _SharedLedger(Ledger):
             logging.getLogger("espy").warning("A call will be charged all that it reserved. %s", error)
         finally:
             with LOCK:
-                del self._claims[hold]
+                del self._claims[reservation]
                 _settling.discard(threading.current_thread())
                 if self._pollers:
                     next(iter(self._pollers.values())).wake()

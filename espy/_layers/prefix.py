@@ -11,6 +11,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import aclosing
 from itertools import pairwise
 from typing import Any
 
@@ -18,13 +19,16 @@ import anyio
 import attrs
 
 from espy._concurrency import LOCK, Waiter, in_forked_child
-from espy._engine.context import Meter, Run
-from espy._engine.state import forks_part_after
+from espy._engine.chain import Reply, RoutedRequest, Send
+from espy._engine.conversation import forks_part_after
+from espy._engine.model_call import ModelCall
+from espy._engine.run import Meter, Run
 from espy._engine.turn_lock import BLOCKED_THREADS
 from espy._values.memo import memo_of
 from espy._values.messages import Message
 from espy._values.request import Request
 from espy._values.tokens import estimate_tokens, size_of
+from espy.errors import mark_unsent
 from espy.providers.model import CompletionModel, cache_rules
 from espy.providers.wires.caching import HINT, CachePlan, CacheRules
 
@@ -34,6 +38,7 @@ _MOST_LEADERS = 3  # A call follows no more than this, or a wrong key would fail
 _LIFE = 290.0  # Seconds. The shortest-lived caches keep a prefix for five minutes after its last use.
 _LAST_MESSAGES = 64  # How far from a request's end a shared part is looked for.
 _MOST_PREFIXES = 8192
+_SHARED_START = "shared_start"  # The extension that holds a request's `SharedStart`.
 
 
 @attrs.define(eq=False)
@@ -52,7 +57,7 @@ class _Prefix:
     tokens: int
     calls: int = 0
     cached_until: float = 0.0
-    writer: Place | None = None
+    writer: SharedStart | None = None
     branch_of: _Prefix | None = None
     branches_go_on: bool = False
 
@@ -70,8 +75,34 @@ in_forked_child(_histories.clear)
 in_forked_child(_tables.clear)
 
 
-def place_of(call: Run, model: object, request: Request) -> Place | None:
-    """Enter one attempt in its model's table. There is no place for a request that cannot be cached."""
+def register(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    """Enter the request in its model's table, where the calls that share its start will find it."""
+    start = _enter_in_table(call, request.model, request)
+    return send(request if start is None else request.extended(_SHARED_START, start))
+
+
+def wait_and_mark(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    """Wait for any call that is caching the request's start, and then mark what this one is to cache."""
+    start = request.extensions.get(_SHARED_START)
+    return send(request) if start is None else _send_marked(start, request, send)
+
+
+async def _send_marked(start: SharedStart, request: RoutedRequest, send: Send) -> Reply:
+    try:
+        await start.wait()
+    except BaseException as error:
+        mark_unsent(error)
+        raise
+    try:
+        async with aclosing(send(start.planned(request))) as items:
+            async for item in items:
+                yield item
+    finally:
+        start.leave()
+
+
+def _enter_in_table(call: Run, model: object, request: Request) -> SharedStart | None:
+    """It returns `None` for a request that cannot be cached."""
     if not isinstance(model, CompletionModel):
         return None
     rules = cache_rules(model.name)
@@ -85,11 +116,11 @@ def place_of(call: Run, model: object, request: Request) -> Place | None:
     if rules.mark and extra_body.get("cache_control", True) is None:  # The user has turned the marks off.
         return None
     with LOCK:
-        digests = _digests(call.host.meter, request.messages)
+        digests = _digests(call.core.meter, request.messages)
         path = _path(_tables.setdefault(model, _Table()), request, params, digests)
     # The leader may be waiting for a call that holds up a stream or a thread, so such a call follows none.
-    may_wait = model.stagger and not call.holds and not BLOCKED_THREADS.get()
-    return Place(request, rules, path, may_wait=may_wait, on_fork=bool(call.host.ancestors))
+    may_wait = model.stagger and not call.context.held and not BLOCKED_THREADS.get()
+    return SharedStart(request, rules, path, may_wait=may_wait, on_fork=bool(call.core.ancestors))
 
 
 def _path(
@@ -139,11 +170,8 @@ def _digest(message: Message) -> int:
     return digest
 
 
-class Place:
-    """One attempt's place among the calls that share its start.
-
-    The caller awaits `wait`, sends `planned(request)`, and then always calls `leave`.
-    """
+class SharedStart:
+    """The start of one request, which others may share. The first to send it leads, and the rest follow."""
 
     def __init__(
         self, request: Request, rules: CacheRules, path: list[_Prefix], *, may_wait: bool, on_fork: bool
@@ -201,7 +229,7 @@ class Place:
     def _is_worth_a_wait(self, prefix: _Prefix) -> bool:
         return self._uncached_tokens(prefix) >= self._rules.least_tokens
 
-    def _leader(self) -> Place | None:
+    def _leader(self) -> SharedStart | None:
         for prefix in reversed(self._path):
             if prefix.writer and prefix.writer.can_be_followed and self._is_worth_a_wait(prefix):
                 return prefix.writer
@@ -256,7 +284,7 @@ class Place:
         """Whether another call is paying to cache this, and it adds too little to wait for."""
         return prefix.writer is not None and not prefix.is_cached and not self._is_worth_a_wait(prefix)
 
-    def planned(self, request: Request) -> Request:
+    def planned(self, request: RoutedRequest) -> RoutedRequest:
         """`request`, with the hint that tells the wire what was chosen."""
         whole = self._path[-1]
         # The first prefix always has a mark of its own, since a wire may add to a request with no message.

@@ -1,0 +1,29 @@
+"""The layers of every model call, from the outside in."""
+
+from __future__ import annotations
+
+from espy._engine.chain import Layer, Reply, RoutedRequest, Send, chain
+from espy._engine.model_call import ModelCall
+from espy._layers import deltas, finish, overflow, prefix, retry, seed
+from espy._layers.budget.layer import within_budgets
+
+
+def attached(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    """The layers of the wrappers that are attached here: the journal's, and inside it the cache's."""
+    return chain(call, [wrapper.model_call for wrapper in call.wrappers], send)(request)
+
+
+LAYERS: tuple[Layer, ...] = (
+    overflow.shorten_and_resend,  # A journal sees both requests, so a replay shortens at the same point.
+    deltas.fire_events,
+    attached,
+    finish.finish_reply,
+    retry.with_retries,
+    # From here on, each layer sees one request to one model.
+    prefix.register,  # A call that queues for a budget must already count as sharing its prefix.
+    overflow.use_short_results,
+    within_budgets,
+    seed.seed_for_fork,
+    prefix.wait_and_mark,  # This follows the budget, so that a leader never queues behind its followers.
+    retry.stop_if_paused,  # A 429 may have come during those two waits.
+)
