@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 import attrs
 
@@ -66,18 +66,17 @@ class Response(NamedTuple):
 Reply: TypeAlias = AsyncGenerator[str | Response, None]
 """The pieces of a reply's text, if it streams, and then the response."""
 Send: TypeAlias = Callable[[RoutedRequest], Reply]
-Layer: TypeAlias = Callable[["ModelCall", RoutedRequest, Send], Reply]
+
+
+class Layer(Protocol):
+    def __call__(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply: ...
 
 
 def chain(call: ModelCall, layers: Sequence[Layer], send: Send) -> Send:
     """`send`, wrapped in the layers. The first is the outermost."""
     for layer in reversed(layers):
-        send = functools.partial(_apply, layer, call, send)
+        send = functools.partial(layer, call, send=send)
     return send
-
-
-def _apply(layer: Layer, call: ModelCall, send: Send, request: RoutedRequest) -> Reply:
-    return layer(call, request, send)
 
 
 def is_text(item: str | Response) -> bool:

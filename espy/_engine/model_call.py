@@ -33,6 +33,8 @@ from espy.providers.model import check_params, takes_tools_with_output
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
 
+_TOOL_CHOICES = (None, "auto", "none", "required")
+
 
 @attrs.define
 class OptionalOutput:
@@ -160,8 +162,8 @@ class ModelCall(Run):
         system = self.agent.system
         schemas = self._schemas_of(tools)
         tool_choice = getattr(tool_choice, "name", tool_choice)
-        choices = (None, "auto", "none", "required", *(schema.name for schema in schemas))
-        if tool_choice not in choices and not self.context.no_tools:
+        is_valid = tool_choice in _TOOL_CHOICES or any(tool_choice == schema.name for schema in schemas)
+        if not (is_valid or self.context.no_tools):
             raise ValueError(
                 f"tool_choice is 'auto', 'none', 'required' or an offered tool's name, not {tool_choice!r}."
             )
@@ -186,7 +188,7 @@ class ModelCall(Run):
                 else:
                     runnable.append(each)
             tools = Toolbox(runnable)
-        return (*(tool.schema for tool in offer(tools, self.context)), *forms)
+        return (*[tool.schema for tool in offer(tools, self.context)], *forms)
 
     async def _write_system(self, write: Callable[[Any], object]) -> str | None:
         text = write(self.agent)

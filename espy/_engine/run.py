@@ -34,7 +34,7 @@ class Meter:
     def add(self, usage: Usage, charged: Usage) -> None:
         if charged is not usage or self._charged is not None:
             self._charged = self.tally().charged + charged
-        self.total += usage
+        self.total = usage if self.total is _NOTHING else self.total + usage
 
     def tally(self) -> Tally:
         return Tally(self.total, self._charged or self.total)

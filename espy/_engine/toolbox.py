@@ -14,7 +14,7 @@ import attrs
 from espy._engine.run import RunContext, current_context
 from espy._tools.tool import NAME, Tool
 from espy._values.memo import memo_of
-from espy._values.messages import Message
+from espy._values.messages import Message, ToolCall
 from espy._values.request import Schema
 
 
@@ -106,7 +106,9 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         return len(self._by_name)
 
     def __iter__(self) -> Iterator[Tool[..., Any]]:
-        return filter(None, map(self.get, self._by_name))
+        if FunctionType in map(type, self._by_name.values()):
+            return filter(None, map(self.get, self._by_name))
+        return iter(self._by_name.values())
 
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, Toolbox | list | tuple) else NotImplemented
@@ -141,7 +143,8 @@ def with_offer(reply: Message, tools: Iterable[Schema]) -> Message:
     """`reply`, with each of its calls saying which tools the model was offered."""
     if not reply.tool_calls:
         return reply
-    names = tuple(tool.name for tool in tools)
-    marked = attrs.evolve(reply, tool_calls=[attrs.evolve(call, offered=names) for call in reply.tool_calls])
+    names = tuple([tool.name for tool in tools])
+    calls = [ToolCall(c.id, c.name, c.args, malformed=c.malformed, offered=names) for c in reply.tool_calls]
+    marked = attrs.evolve(reply, tool_calls=calls)
     memo_of(marked).update(response=memo_of(reply).get("response", {}))
     return marked

@@ -22,8 +22,8 @@ def fire_events(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
     """A listener that is keyed on one of the two events makes the call stream."""
     on_reasoning = listeners_for(call, Reasoning)
     on_arguments = listeners_for(call, ToolArguments)
-    is_heard = request.streamed and (on_reasoning or on_arguments)
-    if call.context.preparing or not (is_heard or _keyed(on_reasoning) or _keyed(on_arguments)):
+    heard = on_reasoning + on_arguments
+    if not heard or call.context.preparing or not (request.streamed or _keyed(heard)):
         return send(request)
     hints = dict(request.hints)
     if any(isinstance(model, CompletionModel) for model in request.models):

@@ -33,6 +33,7 @@ _MESSAGE = Size(16, 4)
 _REQUEST = Size(64, 3)  # A chat template may add a system prompt of its own.
 _TOOLS = Size(800, 0)  # Providers add instructions on how to call tools.
 _CALL_BOUND = 16
+_as_json = json.JSONEncoder(default=str).encode
 
 
 def estimate_tokens(messages: str | Message | Iterable[Message]) -> int:
@@ -47,7 +48,9 @@ def estimate_tokens(messages: str | Message | Iterable[Message]) -> int:
 def size_of(request: Request) -> Size:
     """The size of a request's input."""
     schemas = (*request.tools, request.output) if request.output else request.tools
-    sizes = [_of_text(request.system or "", _REQUEST), *map(_size, request.messages), *map(_size, schemas)]
+    items: tuple[Message | Schema, ...] = (*request.messages, *schemas)
+    sizes = [memo_of(each).get("size") or _size(each) for each in items]
+    sizes.append(_of_text(request.system or "", _REQUEST))
     if schemas:
         sizes.append(_TOOLS)
     bounds, estimates = zip(*sizes, strict=True)
@@ -76,15 +79,14 @@ def _of_schema(schema: Schema) -> Size:
 
 
 def _of_message(message: Message) -> Size:
-    calls = "".join(json.dumps(call.to_dict(), default=str) for call in message.tool_calls)
-    text = _of_text(f"{message.name or ''}{message.text}{calls}", _MESSAGE)
-    images = len(message.images)
-    bound = text.bound + images * _IMAGE.bound + _reasoning_bound(message)
+    calls = "".join([_as_json(call.to_dict()) for call in message.tool_calls])
+    bound, estimate = _of_text(f"{message.name or ''}{message.text}{calls}", _MESSAGE)
     bound += len(message.tool_call_id or "") + len(message.tool_calls) * _CALL_BOUND
-    estimate = text.estimate + images * _IMAGE.estimate
-    for size in map(_of_file, message.files):
-        bound += size.bound
-        estimate += size.estimate
+    bound += _reasoning_bound(message)
+    if not isinstance(message.content, str):
+        for size in [_IMAGE] * len(message.images) + list(map(_of_file, message.files)):
+            bound += size.bound
+            estimate += size.estimate
     return Size(bound, estimate)
 
 

@@ -101,6 +101,8 @@ class Usage:
     def _cost_with(self, other: Usage) -> float | Pricing | None:
         """The cost of the sum. It stays a price for as long as that one price gives the right total."""
         if is_below_price_tiers(self) and is_below_price_tiers(other):
+            if self._cost is other._cost and isinstance(self._cost, Pricing):
+                return self._cost
             if self._is_free():
                 return 0.0 if other._is_free() else other._cost
             same_price = isinstance(self._cost, Pricing) and self._cost == other._cost

@@ -70,6 +70,8 @@ class Endpoint:
         self._credentials = Credentials(provider, api_key, headers)
         self._used_in: int | None = None  # The process in which a borrowed client has opened connections.
         self._client: Any = None
+        self._http_timeout: Any = None  # The timeout, in the form that the client takes.
+        self._omitted_headers: dict[str, Any] = {}
         self._transport: httpx2.AsyncBaseTransport | None = None
         self.borrowed = client is not None
         if self.borrowed:
@@ -85,7 +87,6 @@ class Endpoint:
             self._credentials.read_environment(self._url)
 
     def _borrow(self, client: Any, timeout: float | None) -> None:
-        """Use the user's client, with the SDK's own retries turned off."""
         sdk = self.provider.wire().sdk
         if not sdk.package:
             raise TypeError(f"{self.provider.name} takes no client. Give it base_url, api_key or headers.")
@@ -97,16 +98,10 @@ class Endpoint:
                 f"such as {sdk.client_name}; not {type(client).__name__}."
             )
         self._client = client
-        # These go with each request. In older SDKs, a Bedrock client's `with_options` copy has
-        # connections of its own, which nobody would close.
-        self._request_options: dict[str, Any] = {"max_retries": 0}
-        if timeout:
-            self._request_options["timeout"] = timeout
-        else:
+        self._http_timeout = timeout or client.timeout
+        if not timeout:
             own = getattr(client.timeout, "read", client.timeout)
             self.timeout = own if isinstance(own, int | float) else math.inf
-        if self._credentials.headers:
-            self._request_options["headers"] = self._credentials.headers
         self._url = str(client.base_url)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,7 +109,8 @@ class Endpoint:
             raise TypeError("A model with client= cannot be pickled, because the client holds credentials.")
         # The URL's user name, password and query may be secret too.
         url = self.origin + urlsplit(self._url).path
-        return {**vars(self), "_url": url, "_client": None, "_transport": None}
+        unopened: dict[str, Any] = {"_client": None, "_transport": None, "_http_timeout": None}
+        return {**vars(self), **unopened, "_url": url, "_omitted_headers": {}}
 
     def __deepcopy__(self, memo: object) -> Self:
         # Without this, a deep copy would go through __getstate__ and lose the key.
@@ -208,31 +204,37 @@ class Endpoint:
         self._transport = Transport(self.origin)
         http = httpx2.AsyncClient(transport=self._transport, trust_env=False)
         http.headers.clear()
+        self._http_timeout = httpx2.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT))
         options: dict[str, Any] = {
             "api_key": key,
             "base_url": self._url,
             "max_retries": 0,
-            "timeout": httpx2.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_TIMEOUT)),
+            "timeout": self._http_timeout,
             "http_client": http,
         }
         quirks = self.provider.quirks
         if not self._credentials.may_use_environment(self._url):
             quirks = attrs.evolve(quirks, gets_account_headers=False)
-        return self.provider.wire().sdk.make_client(quirks, options)
+        sdk = self.provider.wire().sdk
+        self._omitted_headers = sdk.omitted_headers()
+        return sdk.make_client(quirks, options)
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
         """Send a JSON body. The caller reads the response and closes it."""
         import httpx2
 
+        # These go with each request. In older SDKs, a Bedrock client's `with_options` copy has connections
+        # of its own, which nobody would close. It is also quicker than having the SDK copy its defaults.
+        headers = {**self._omitted_headers, **self._credentials.headers}
+        options = {"max_retries": 0, "timeout": self._http_timeout, "headers": headers}
         if self.borrowed:
             from pydantic_core import from_json
 
             # Azure, Bedrock and Vertex clients choose the URL from the body's fields, so they need it parsed.
             target = path
-            options = self._request_options
             if LOOP_ENDS_SOON.get():  # The client would keep the connection, which no other loop can use.
-                options = {**options, "headers": {**self._credentials.headers, "Connection": "close"}}
-            payload = {"body": from_json(body), "options": options}
+                options["headers"] = {**headers, "Connection": "close"}
+            payload = {"body": from_json(body)}
             self._used_in = os.getpid()
         else:
             # Given a whole URL, the SDK skips its own slower joining of the base URL and the path.
@@ -241,9 +243,9 @@ class Endpoint:
             if query:
                 target += f"&{query}" if "?" in path else f"?{query}"
             payload = {"content": body}
-            if self._credentials.headers:
-                payload["options"] = {"headers": self._credentials.headers}
-        result = await self._client.post(target, cast_to=httpx2.Response, stream=True, **payload)
+        result = await self._client.post(
+            target, cast_to=httpx2.Response, stream=True, options=options, **payload
+        )
         # Older versions of the SDKs wrap the response in a stream of their own.
         response: httpx2.Response = result if isinstance(result, httpx2.Response) else result.response
         return response

@@ -98,7 +98,10 @@ class _Stream(httpcore2.AsyncNetworkStream):
         if buffer.startswith(b"POST "):  # A body is JSON, so only a head begins like this.
             self._head = buffer
             return
-        head, self._head = self._head, b""
+        if not buffer:
+            return
+        head = self._head
+        self._head = b""
         await self._inner.write(head + buffer, timeout)
         on_sent = ON_SENT.get()
         if head and on_sent is not None:

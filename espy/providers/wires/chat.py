@@ -274,12 +274,11 @@ class ChatDecoder(Decoder):
                 reasoning_tokens=count(usage, "completion_tokens_details", "reasoning_tokens"),
                 cost=cost,
             )
-            if isinstance(cost, ListPrice):
+            heard = count(usage, "prompt_tokens_details", "audio_tokens")
+            spoken = count(usage, "completion_tokens_details", "audio_tokens")
+            if (heard or spoken) and isinstance(cost, ListPrice):
                 self.usage = with_extras(
-                    self.usage,
-                    cost,
-                    input_audio_tokens=count(usage, "prompt_tokens_details", "audio_tokens"),
-                    output_audio_tokens=count(usage, "completion_tokens_details", "audio_tokens"),
+                    self.usage, cost, input_audio_tokens=heard, output_audio_tokens=spoken
                 )
 
     def _cost(self, usage: Any) -> float | Pricing:

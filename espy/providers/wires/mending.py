@@ -18,11 +18,12 @@ GO_ON = Message("user", "Continue.")
 
 NO_RESULT = "No result was recorded for this call: interrupted, outcome unknown."
 NO_OUTPUT = "(no output)"
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def legal_name(name: str) -> str:
     """`name` with only the characters and the length that every API allows."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "_"
 
 
 def parts(message: Message, *, speaker: bool = False, text_files: bool = False) -> list[Part]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ _TELEMETRY_HEADERS = [
     f"X-Stainless-{name}"
     for name in ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Async")
 ]
+# They add these to each request that does not itself leave them out.
+_PER_REQUEST_HEADERS = ("x-stainless-retry-count", "x-stainless-read-timeout")
 
 
 @attrs.frozen
@@ -33,6 +36,12 @@ class Sdk:
     package: str
     client_name: str
     make_client: Callable[[Quirks, dict[str, Any]], Any]
+
+    def omitted_headers(self) -> dict[str, Any]:
+        """What to give as a request's headers, so that the SDK adds none about its own retries."""
+        if not self.package:
+            return {}
+        return dict.fromkeys(_PER_REQUEST_HEADERS, importlib.import_module(self.package).omit)
 
 
 def _make_anthropic_client(quirks: Quirks, options: dict[str, Any]) -> Any:

@@ -95,6 +95,8 @@ class Split:
 
 def split_thinking(text: str, *, may_be_unclosed: bool) -> Split | None:
     """A whole reply's thinking and answer, or `None` if it has no think block."""
+    if not text:  # Most replies that call a tool have none.
+        return None
     tags = ThinkTags()
     answer = tags.feed(text)
     if tags.has_thought:
