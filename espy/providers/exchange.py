@@ -99,6 +99,7 @@ class Exchange:
                     last_heard = time.monotonic()
                 elif time.monotonic() - last_heard > self._endpoint.timeout:
                     raise failures.stalled(self._endpoint.origin)
+        await self._response.aclose()  # `close` would do this behind a shield, which costs more.
         try:
             return from_json(content)
         except ValueError as error:
