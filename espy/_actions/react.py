@@ -81,11 +81,22 @@ async def loop(agent: Agent, step: Step, name: str, max_steps: int) -> str:
     answer = _direct_answer(agent) if resumed else None
     if answer is not None:
         return answer
-    return (await take_steps(agent, step, name, max_steps)).text
+    reply = await take_steps(agent, step, max_steps)
+    if reply is None:
+        raise StepLimitError(
+            f"{name} took {max_steps} steps without a final answer. To allow more, "
+            f"pass max_steps={2 * max_steps} to ask, "
+            f"or run functools.partial({name}, max_steps={2 * max_steps}).",
+            max_steps=max_steps,
+        )
+    return reply.text
 
 
-async def take_steps(agent: Agent, step: Step, name: str, max_steps: int) -> Message:
-    """Alternate `step` and tools, and return the answer. One from a `return_direct` tool is not pushed."""
+async def take_steps(agent: Agent, step: Step, max_steps: int) -> Message | None:
+    """Alternate `step` and tools, and return the answer, or `None` if there is none after `max_steps`.
+
+    An answer from a `return_direct` tool is not pushed.
+    """
     for _ in range(max_steps):
         reply = await step()
         if reply is None:
@@ -97,12 +108,7 @@ async def take_steps(agent: Agent, step: Step, name: str, max_steps: int) -> Mes
         answer = _direct_answer(agent)
         if answer is not None:
             return Message("assistant", answer)
-    raise StepLimitError(
-        f"{name} took {max_steps} steps without a final answer. To allow more, "
-        f"pass max_steps={2 * max_steps} to ask, "
-        f"or run functools.partial({name}, max_steps={2 * max_steps}).",
-        max_steps=max_steps,
-    )
+    return None
 
 
 def _direct_answer(agent: Agent) -> str | None:

@@ -1,7 +1,8 @@
 """What passes between the layers of a model call.
 
 A layer is `layer(call, request, send)`. It may change the request, call `send` any number of times, or
-answer by itself. Layers share nothing but frozen values: a request goes in, and a response comes out.
+answer by itself. No layer reads what another has set on `call`: what one needs of another comes with the
+request, the response or the error.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ class RoutedRequest(Request):
         models: The model to ask, and then its fallbacks.
         streamed: Whether the reply's text is wanted in pieces.
         has_begun: Whether some of that text has already been given out, so that it cannot start again.
+        failures: How many of the model's retries it has used up.
         meters: What its usage is added to.
         held: What has been reserved for it.
         extensions: Values for a layer further in, as in httpx.
@@ -37,6 +39,7 @@ class RoutedRequest(Request):
     streamed: bool
     meters: tuple[Meter, ...]
     has_begun: bool = False
+    failures: int = 0
     held: tuple[Held, ...] = ()
     extensions: Mapping[str, Any] = {}
 
@@ -63,13 +66,13 @@ class Response(NamedTuple):
     request: RoutedRequest
 
 
-Reply: TypeAlias = AsyncGenerator[str | Response, None]
+ResponseStream: TypeAlias = AsyncGenerator[str | Response, None]
 """The pieces of a reply's text, if it streams, and then the response."""
-Send: TypeAlias = Callable[[RoutedRequest], Reply]
+Send: TypeAlias = Callable[[RoutedRequest], ResponseStream]
 
 
 class Layer(Protocol):
-    def __call__(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply: ...
+    def __call__(self, call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream: ...
 
 
 def chain(call: ModelCall, layers: Sequence[Layer], send: Send) -> Send:

@@ -12,7 +12,7 @@ import attrs
 
 from espy._concurrency.interrupts import protected
 from espy._engine import listeners, wrappers
-from espy._engine.chain import Layer, Reply, Response, RoutedRequest, chain, fields_of
+from espy._engine.chain import Layer, Response, ResponseStream, RoutedRequest, chain, fields_of
 from espy._engine.choices import chosen_model, chosen_params
 from espy._engine.events import ModelEnd, ModelName, ModelStart, Token
 from espy._engine.listeners import emit, listeners_for, reporting
@@ -113,10 +113,9 @@ class ModelCall(Run):
         edited = _as_reply(await self._announce_end(began, reply, None), reply)
         yield edited if edited is reply else with_offer(edited, offered)
 
-    async def _ask_model(self, routed: RoutedRequest) -> Reply:
+    async def _ask_model(self, routed: RoutedRequest) -> ResponseStream:
         """The end of the chain: one request to one model."""
         model = routed.model
-        self._last_model = model
         request = Request(**fields_of(routed))
         context = self.context
         reply = None
@@ -140,6 +139,10 @@ class ModelCall(Run):
         yield Response(reply, routed)
 
     # For layers
+
+    def note_model(self, model: Model) -> None:
+        """Have `ModelEnd` name this model, which is the one that is now being tried."""
+        self._last_model = model
 
     def note_replay(self) -> None:
         """Have `ModelEnd` say that the outcome came from a record, and not from a model."""

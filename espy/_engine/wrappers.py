@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import attrs
 
 from espy._concurrency import in_loop, interrupts
-from espy._engine.chain import Reply, RoutedRequest, Send
+from espy._engine.chain import ResponseStream, RoutedRequest, Send
 from espy._engine.run import Run, current_context
 from espy._values.usage import Tally
 
@@ -56,7 +56,7 @@ class Wrapper:
 
     depth = 0
 
-    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
         """Its layer of each model call."""
         return send(request)
 

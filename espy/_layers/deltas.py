@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 import attrs
 
-from espy._engine.chain import Reply, Response, RoutedRequest, Send
+from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.events import Reasoning, ToolArguments
 from espy._engine.listeners import emit, listeners_for
 from espy._engine.model_call import ModelCall
@@ -17,26 +17,31 @@ from espy._values.deltas import SHOW_REASONING, WANTS_DELTAS, Delta
 from espy._values.messages import Message
 from espy.providers.model import CompletionModel
 
+_HINTS = "delta_hints"  # The extension that holds the hints for a model that can stream deltas.
 
-def fire_events(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+
+def fire_events(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """A listener that is keyed on one of the two events makes the call stream."""
     on_reasoning = listeners_for(call, Reasoning)
     on_arguments = listeners_for(call, ToolArguments)
     heard = on_reasoning + on_arguments
     if not heard or call.context.preparing or not (request.streamed or _keyed(heard)):
         return send(request)
-    hints = dict(request.hints)
-    if any(isinstance(model, CompletionModel) for model in request.models):
-        hints[WANTS_DELTAS] = True
-        if _keyed(on_reasoning):
-            hints[SHOW_REASONING] = True
-    reply = send(attrs.evolve(request, streamed=True, hints=hints))
+    hints = {WANTS_DELTAS: True, SHOW_REASONING: True} if _keyed(on_reasoning) else {WANTS_DELTAS: True}
+    reply = send(attrs.evolve(request.extended(_HINTS, hints), streamed=True))
     return _with_events(call, reply, on_reasoning, on_arguments)
 
 
+def ask_for_deltas(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
+    """Ask the model that is now being tried for its deltas. A user's own model has none."""
+    if _HINTS in request.extensions and isinstance(request.model, CompletionModel):
+        request = attrs.evolve(request, hints={**request.hints, **request.extensions[_HINTS]})
+    return send(request)
+
+
 async def _with_events(
-    call: ModelCall, reply: Reply, on_reasoning: list[Registration], on_arguments: list[Registration]
-) -> Reply:
+    call: ModelCall, reply: ResponseStream, on_reasoning: list[Registration], on_arguments: list[Registration]
+) -> ResponseStream:
     async def fire(delta: Delta) -> None:
         if delta.call_id:
             arguments = ToolArguments(**call.ids(), call_id=delta.call_id, name=delta.name, text=delta.text)

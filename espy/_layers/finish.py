@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import attrs
 
-from espy._engine.chain import Reply, Response, RoutedRequest, Send
+from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.model_call import ModelCall
 from espy._layers.output_limit import (
     ASK_FOR_LONGEST,
@@ -28,7 +28,8 @@ class CutByBudgetError(BudgetError, IncompleteReplyError):
     """The reply was cut off because a budget had lowered its `max_tokens`."""
 
 
-async def finish_reply(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+async def finish_reply(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
+    """Send the request, and again for as long as its reply is paused or a longer one can be had."""
     pieces: list[str] = []
     pauses = 0
     while True:
@@ -48,8 +49,9 @@ async def finish_reply(call: ModelCall, request: RoutedRequest, send: Send) -> R
         if reply.finish_reason not in (PAUSED, "length"):
             break
         # If there is another request, it goes to the model that wrote this reply, which may be a fallback.
-        request = attrs.evolve(request, models=response.request.models, has_begun=any(pieces))
-        limit = response.request.extensions.get(IMPOSED_LIMIT, _NO_LIMIT)
+        sent = response.request
+        request = attrs.evolve(request, models=sent.models, failures=sent.failures, has_begun=any(pieces))
+        limit = sent.extensions.get(IMPOSED_LIMIT, _NO_LIMIT)
         if reply.finish_reason == PAUSED:
             pauses += 1
             request = _for_the_rest(request, reply, pauses)

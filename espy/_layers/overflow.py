@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
-from espy._engine.chain import Reply, Response, RoutedRequest, Send, is_text
+from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send, is_text
 from espy._engine.model_call import ModelCall
 from espy._values.memo import memo_of
 from espy._values.messages import Message
@@ -30,7 +30,7 @@ class Shortened(NamedTuple):
     short: Message
 
 
-async def shorten_and_resend(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+async def shorten_and_resend(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """After an overflow, cut the long tool results, let listeners drop messages, and try once more."""
     has_begun = False
     try:
@@ -53,7 +53,7 @@ async def shorten_and_resend(call: ModelCall, request: RoutedRequest, send: Send
             yield item
 
 
-def use_short_results(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+def use_short_results(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """Make the cuts that are on trial, and those that this model has needed before."""
     on_trial = request.extensions.get(_ON_TRIAL, ())
     if not (on_trial or request.model.name in _models_that_overflowed):

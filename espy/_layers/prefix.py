@@ -19,7 +19,7 @@ import anyio
 import attrs
 
 from espy._concurrency import LOCK, Waiter, in_forked_child
-from espy._engine.chain import Reply, RoutedRequest, Send
+from espy._engine.chain import ResponseStream, RoutedRequest, Send
 from espy._engine.conversation import forks_part_after
 from espy._engine.model_call import ModelCall
 from espy._engine.run import Meter, Run
@@ -75,19 +75,19 @@ in_forked_child(_histories.clear)
 in_forked_child(_tables.clear)
 
 
-def register(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+def register(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """Enter the request in its model's table, where the calls that share its start will find it."""
     start = _enter_in_table(call, request.model, request)
     return send(request if start is None else request.extended(_SHARED_START, start))
 
 
-def wait_and_mark(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+def wait_and_mark(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """Wait for any call that is caching the request's start, and then mark what this one is to cache."""
     start = request.extensions.get(_SHARED_START)
     return send(request) if start is None else _send_marked(start, request, send)
 
 
-async def _send_marked(start: SharedStart, request: RoutedRequest, send: Send) -> Reply:
+async def _send_marked(start: SharedStart, request: RoutedRequest, send: Send) -> ResponseStream:
     try:
         await start.wait()
     except BaseException as error:

@@ -12,7 +12,7 @@ import anyio
 import attrs
 
 from espy._concurrency import in_forked_child
-from espy._engine.chain import Reply, RoutedRequest, Send, is_text
+from espy._engine.chain import ResponseStream, RoutedRequest, Send, is_text
 from espy._engine.model_call import ModelCall
 from espy.errors import ADJUSTED, ProviderError, RateLimitError, mark_unsent
 
@@ -37,12 +37,13 @@ class _PausedMeanwhile(Exception):
     """A 429 paused the model while this request waited for a budget or for a shared prefix."""
 
 
-async def with_retries(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+async def with_retries(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """Try the model, then its fallbacks. There is no retry after text, since that would repeat it."""
-    retries = Retries(request.models)
+    retries = Retries(request.models, request.failures)
     has_begun = request.has_begun
     while True:
         await retries.wait_out_pause()
+        call.note_model(retries.model)
         try:
             async with aclosing(send(retries.adjusted(request))) as items:
                 async for item in items:
@@ -56,7 +57,7 @@ async def with_retries(call: ModelCall, request: RoutedRequest, send: Send) -> R
                 raise
 
 
-def stop_if_paused(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+def stop_if_paused(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """Turn a request back if its model is now paused, so that it waits with nothing reserved."""
     if _pauses and _pause_left(request.model) > 0 and _IGNORES_PAUSE not in request.extensions:
         paused = _PausedMeanwhile()
@@ -74,16 +75,16 @@ class Retries:
 
     __slots__ = ("_failures", "_hints", "_spares", "_waited", "model")
 
-    def __init__(self, models: Iterable[Any]) -> None:
+    def __init__(self, models: Iterable[Any], failures: int = 0) -> None:
         self.model, *self._spares = models
-        self._failures = 0
+        self._failures = failures
         self._waited = 0.0
         self._hints: Mapping[str, Any] = {}
 
     def adjusted(self, request: RoutedRequest) -> RoutedRequest:
         """The request for the next attempt, with what earlier ones have shown about how to send it."""
-        if len(request.models) > 1 + len(self._spares):
-            request = attrs.evolve(request, models=(self.model, *self._spares))
+        if self._failures or len(request.models) > 1 + len(self._spares):
+            request = attrs.evolve(request, models=(self.model, *self._spares), failures=self._failures)
         if self._hints:
             request = attrs.evolve(request, hints={**request.hints, **self._hints})
         if self._waited >= LONGEST_WAIT:

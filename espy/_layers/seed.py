@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import attrs
 
-from espy._engine.chain import Reply, RoutedRequest, Send
+from espy._engine.chain import ResponseStream, RoutedRequest, Send
 from espy._engine.model_call import ModelCall
 
 
-def seed_for_fork(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+def seed_for_fork(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     """Add the fork's number to the request's seed, if it has a seed at all."""
     if not call.core.sample:
         return send(request)

@@ -34,10 +34,10 @@ def journal(
     names = [allow_new] if isinstance(allow_new, str) else list(allow_new)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"allow_new takes the names of tools, not {allow_new!r:.80}.")
-    return Block("journal", _opened(path, live, names))
+    return NoDecorator("journal", _opened(path, live, names))
 
 
-class Block:
+class NoDecorator:
     """A context manager that refuses to be a decorator, which would end before an async function began."""
 
     def __init__(self, name: str, block: AbstractContextManager[None]) -> None:

@@ -12,14 +12,14 @@ import anyio
 
 from espy._agent.saving import DAMAGE, load_message
 from espy._engine import wrappers
-from espy._engine.chain import Reply, Response, RoutedRequest, Send
+from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.model_call import ModelCall
 from espy._engine.run import count, current_context
 from espy._engine.tool_call import ToolRun
 from espy._engine.wrappers import OtherStep, StepResult, Wrapper
 from espy._layers.output_limit import given_limit
 from espy._replay import keys
-from espy._replay.block import Block
+from espy._replay.block import NoDecorator
 from espy._replay.cache_file import CacheFile
 from espy._replay.places import PlacingWrapper
 from espy._values.memo import memo_of
@@ -41,7 +41,7 @@ def cache(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
     Raises:
         StorageError: The file is not an espy cache, or is damaged or newer. It is left unchanged.
     """
-    return Block("cache", _opened(os.path.expanduser(path)))
+    return NoDecorator("cache", _opened(os.path.expanduser(path)))
 
 
 @contextmanager
@@ -82,7 +82,7 @@ class CacheKeys(PlacingWrapper):
         self.afresh = afresh
         self._counts: Counter[str] = Counter()
 
-    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
         # Work that prepares a request, such as a summary, is shared by items, whichever of them comes first.
         # Other items may have been built on it, so a retry leaves it alone.
         is_shared = call.context.preparing
@@ -105,12 +105,14 @@ class Cache(Wrapper):
     def __init__(self, file: CacheFile) -> None:
         self.file = file
 
-    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
         lookup: _Lookup | None = request.extensions.get(_LOOKUP)
         # It has none if the call began in another thread just as the block ended.
         return send(request) if lookup is None else self._answer(call, request, send, lookup)
 
-    async def _answer(self, call: ModelCall, request: RoutedRequest, send: Send, lookup: _Lookup) -> Reply:
+    async def _answer(
+        self, call: ModelCall, request: RoutedRequest, send: Send, lookup: _Lookup
+    ) -> ResponseStream:
         stored = self._decoded(await self.file.get(lookup.key), load_message)
         if stored is not None and not lookup.afresh and _is_worth_keeping(stored, request, request.model):
             call.note_replay()

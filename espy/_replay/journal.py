@@ -15,7 +15,7 @@ import attrs
 
 from espy._agent.agent import Agent
 from espy._concurrency import in_forked_child, next_number
-from espy._engine.chain import Reply, Response, RoutedRequest, Send
+from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.events import ToolEnd
 from espy._engine.listeners import listeners_for
 from espy._engine.model_call import ModelCall
@@ -84,7 +84,8 @@ class Journal(PlacingWrapper):
             )
         super().run_began(run)
         if isinstance(run, ModelCall) and self.records.version == 1:
-            run.optional_output = None  # Its keys are those of a tool loop that asks for the value last.
+            # When it was recorded, a tool loop's requests had no schema. With one, no key would match.
+            run.optional_output = None
         if self.records.was_empty:
             return
         if isinstance(run, ModelCall):
@@ -126,7 +127,7 @@ class Journal(PlacingWrapper):
 
     # Model calls
 
-    async def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+    async def model_call(self, call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
         self._order.arrived(call)
         stem = keys.of_request(self.place_of(call), request.model, request)
         key, entry = self._find_call(call, stem)
@@ -163,7 +164,7 @@ class Journal(PlacingWrapper):
 
         A call that failed is made again, since the cause may have passed. But its failure is replayed if:
         - the journal is not live, or the same budget would refuse the call again;
-        - the code tried again by itself, and result for an answer;
+        - the code tried again by itself, and paid for an answer;
         - the code went on to a side effect. After another history, that would count as a new call.
         """
         records = self.records
@@ -182,7 +183,7 @@ class Journal(PlacingWrapper):
 
     async def _record_call(
         self, call: ModelCall, request: RoutedRequest, send: Send, stem: str, key: str
-    ) -> Reply:
+    ) -> ResponseStream:
         began = time.perf_counter()
         earlier_tries = self._unanswered.pop(stem, [])
         answered = False

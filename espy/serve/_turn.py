@@ -16,6 +16,7 @@ from espy import (
     Message,
     ModelEnd,
     Schema,
+    StepLimitError,
     ToolCall,
 )
 from espy._actions.completions import valid_value
@@ -153,9 +154,11 @@ class Turn:
             return reply
 
         try:
-            reply = await take_steps(agent, step, "The agent", MAX_STEPS)
+            reply = await take_steps(agent, step, MAX_STEPS)
         except _CallsForClient as calls:
             return agent.messages.push(calls.reply)
+        if reply is None:
+            raise StepLimitError(f"The agent took {MAX_STEPS} steps without an answer.", max_steps=MAX_STEPS)
         if output is None:
             return reply
         return await self._formatted(agent, output.schema, typed_reply(agent, output))

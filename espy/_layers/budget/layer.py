@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 import attrs
 
-from espy._engine.chain import Reply, Response, RoutedRequest, Send
+from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.model_call import ModelCall
 from espy._layers.budget.attempt import Attempt, usage_of
 from espy._layers.budget.ledger import Ledger, RequestSize
@@ -26,7 +26,7 @@ from espy._values.tokens import size_of
 _ROOMY = 20
 
 
-async def within_budgets(call: ModelCall, request: RoutedRequest, send: Send) -> Reply:
+async def within_budgets(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:
     ledgers = ledgers_of(call)
     counts_tokens = any(each.budget.tokens is not None or each.budget.usd is not None for each in ledgers)
     size = RequestSize(request.model.name, getattr(request.model, "price", None))
