@@ -32,7 +32,6 @@ PEERS = {
 }
 TITLES = {"espy": "espy", **SDKS, **PEERS}
 PACKAGES = ("openai", "agno", "openai-agents", "langchain", "pydantic-ai-slim")
-LAST_RELEASE = "f2ff6df"  # 0.1.0
 MOST_SLOW_SAMPLES = 3
 
 
@@ -159,9 +158,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-d", "--drivers", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("-n", "--samples", type=int, default=7, help="a slow workload takes at most 3")
+    parser.add_argument("-n", "--samples", type=int, default=5, help="a slow workload takes at most 3")
     parser.add_argument(
-        "--against", nargs="*", default=[LAST_RELEASE], metavar="COMMIT", help="other commits of espy, if any"
+        "--against", nargs="*", default=[], metavar="COMMIT", help="other commits of espy, if any"
     )
     parser.add_argument("--json", type=Path, help="a file for every sample")
     args = parser.parse_args()
