@@ -1,39 +1,54 @@
-"""A handoff: a tool passes the conversation to another agent, which answers this turn and the later ones."""
+"""A front desk hands the conversation to billing, which finds its tools by search and keeps state."""
 
 import asyncio
-from typing import Literal
 
-from espy import Agent, ToolContext, default_model, tool
+from espy import Agent, ToolContext, ToolEnd, default_model, tool
+from espy.toolkits import ToolSearch
 
 model = default_model()
 
 
-@tool(repeatable=True)
-def balance() -> str:
+@tool(repeatable=True, sequential=True)
+def identify(ctx: ToolContext, account: str) -> str:
+    """Note which account the customer has."""
+    ctx.agent.state["account"] = account
+    return "Noted."
+
+
+# The model is offered this one only once the customer is known.
+@tool(repeatable=True, enabled=lambda agent: "account" in agent.state)
+def balance(ctx: ToolContext) -> str:
     """What the customer owes."""
-    return "12 euros"
-
-
-DESKS = {
-    "billing": Agent("You answer questions about bills.", model, tools=[balance]),
-    "repairs": Agent("You help to mend kettles.", model),
-}
+    return f"Account {ctx.agent.state['account']} owes 12 euros."
 
 
 @tool(repeatable=True)
-def hand_off(ctx: ToolContext, desk: Literal["billing", "repairs"]) -> str:
-    """Pass the customer to the right desk."""
-    # The tool loop reads these before each model call, and the buffer stays where it is.
-    ctx.agent.system = DESKS[desk].system
-    ctx.agent.model = DESKS[desk].model
-    ctx.agent.tools = DESKS[desk].tools
-    return f"You are now the {desk} desk."
+def opening_hours() -> str:
+    """When the billing office is open."""
+    return "From 9 to 5."
+
+
+desk = Agent("Pass each customer to the right desk.", model, name="desk")
+repairs = Agent("You help to mend kettles.", model, name="repairs", tools=[desk.as_handoff()])
+billing = Agent(
+    "You answer questions about bills.",
+    model,
+    name="billing",
+    tools=[identify, ToolSearch([balance, opening_hours]), desk.as_handoff()],
+)
+desk.tools = [billing.as_handoff(), repairs.as_handoff()]
+
+
+def interrupt(event: ToolEnd) -> None:
+    """Stands in for a customer who types while the agent works."""
+    if event.call.name == "transfer_to_billing":
+        event.agent.steer("My account is 4711.")
 
 
 async def main() -> None:
-    agent = Agent("Pass each customer to the right desk.", model, tools=[hand_off])
-    print(await agent.ask("How much do I owe?"))
-    print(f"Now: {agent.system}")
+    chat = desk.fork()
+    print(await chat.ask("How much do I owe?", listeners=[(ToolEnd, interrupt)]))
+    print(f"Now: {chat.system} {chat.state}")
 
 
 asyncio.run(main())

@@ -26,11 +26,13 @@ from espy import (
     journal,
     react,
     stream_completion,
+    tool,
 )
 from espy.flows import Chain, SelfConsistency
 from espy.memory import Forget, Summarize, Window
 from espy.testing import ScriptedModel
-from tests.loopback import WIRES
+from tests.billing import Billing
+from tests.loopback import WIRES, Reply
 
 
 def chat(turns):
@@ -263,12 +265,71 @@ async def test_a_summary_replaces_all_but_the_newest_messages():
     agent = Agent("system", model, tools=[look], messages=chat(10), listeners=[Summarize(100, keep=3)])
     await agent.ask("new")
     asked, answered = model.requests
-    assert "user: question 0" in asked.messages[0].text and "answer 8" in asked.messages[0].text
-    assert "question 9" not in asked.messages[0].text and not asked.tools
+    assert list(asked.messages[:-1]) == chat(9) and "at most 30 words" in asked.messages[-1].text
+    assert (asked.system, asked.tools, asked.tool_choice) == (answered.system, answered.tools, None)
     assert answered.messages[0].text.endswith("the gist")
     assert texts(answered.messages[1:]) == ["question 9", "answer 9", "new"]
     assert agent.messages[:-1] == list(answered.messages)
     assert agent.usage.requests == 2
+
+
+@pytest.mark.parametrize("first", [ToolCall("1", "pay"), ProviderError("No tools here.", status=400)])
+async def test_a_summary_runs_no_tool_and_is_then_asked_for_from_a_transcript(first):
+    paid = []
+    model = ScriptedModel([first, "the gist", "ok"])
+    tools = [tool(lambda: paid.append(1), name="pay")]
+    agent = Agent("system", model, tools=tools, messages=chat(10), listeners=[Summarize(100, keep=3)])
+    await agent.ask("new")
+    [transcript] = model.requests[1].messages
+    assert "user: question 0" in transcript.text and not model.requests[1].tools
+    assert agent.messages[0].text.endswith("the gist") and paid == []
+
+
+@pytest.mark.parametrize("has_own_model", [False, True])
+async def test_your_own_instructions_replace_the_word_limit(has_own_model):
+    model = ok()
+    memory = Summarize(10, keep=1, instructions="Write a page.", model=model if has_own_model else None)
+    await Agent(None, model, messages=chat(3), listeners=[memory]).ask("new")
+    told = f"{model.requests[0].system} {model.requests[0].messages[-1].text}"
+    assert "Write a page." in told and "words" not in told
+
+
+async def test_forks_with_other_system_prompts_do_not_share_a_summary():
+    template = Agent(
+        lambda agent: agent.state["user"], ok(), messages=chat(3), listeners=[Summarize(10, keep=1)]
+    )
+    for user in ("ada", "bob"):
+        fork = template.fork()
+        fork.state["user"] = user
+        await fork.ask("new")
+    assert [request.system for request in template.model.requests] == ["ada", "ada", "bob", "bob"]
+
+
+@pytest.mark.parametrize("memory", [Window, Summarize])
+@pytest.mark.parametrize("work", ["chat", "tool loop"])
+async def test_a_long_run_keeps_the_prompt_cache(server, memory, work):
+    def read(page: int):
+        return "word " * 200
+
+    def reply(request):
+        is_done = work == "chat" or len(billing.bills) > 60 or "Summarise" in str(request.messages[-1])
+        return (
+            "word " * 100 if is_done else Reply(tool_calls=[("read", {"page": 1}, f"c{len(billing.bills)}")])
+        )
+
+    server.validate = False
+    server.respond = billing = Billing(least=512, reply=reply)
+    agent = Agent(None, server.model("anthropic:claude-haiku-5-5"), tools=[read], listeners=[memory(6000)])
+    for turn in range(60 if work == "chat" else 1):
+        await agent.ask(f"{turn} " + "word " * 100, max_steps=100)
+    assert billing.share < 0.3 and estimate_tokens(agent.messages) < 6500
+    summaries = [
+        bill
+        for bill, sent in zip(billing.bills, server.requests, strict=True)
+        if "Summarise" in str(sent.body)
+    ]
+    assert bool(summaries) == (memory is Summarize)
+    assert all(bill.written == 0 and bill.read > 0.9 * bill.tokens for bill in summaries)
 
 
 async def test_a_later_summary_takes_in_the_earlier_one():

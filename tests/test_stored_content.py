@@ -40,7 +40,7 @@ async def test_they_survive_a_save(tmp_path):
     agent = await converse()
     agent.save(tmp_path / "agent.json")
     check(Agent.load(tmp_path / "agent.json").messages)
-    assert agent.to_dict()["version"] == 2
+    assert agent.to_dict()["version"] == 3
 
 
 def test_the_sample_of_version_2_opens():

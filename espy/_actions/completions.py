@@ -7,6 +7,7 @@ import json
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast, overload
 
+from espy._engine.steering import hear
 from espy._streams.partial import PartialStream
 from espy._streams.stream import Stream
 from espy._tools.json_schema import Mismatch
@@ -28,6 +29,7 @@ CORRECTIONS = 2
 
 async def io_completion(agent: Agent) -> str:
     """Get one reply, push it and return its text."""
+    await hear(agent)
     reply = await agent.complete()
     agent.messages.push(reply)
     return reply.text
@@ -35,6 +37,7 @@ async def io_completion(agent: Agent) -> str:
 
 async def stream_completion(agent: Agent) -> Stream:
     """Return a `Stream` of the reply's text. The reply is pushed, and the action ends, when that does."""
+    await hear(agent)
     return agent.stream().then(agent.messages.push)
 
 
@@ -79,9 +82,13 @@ async def valid_value(agent: Agent, form: Form, first_try: Message | None = None
     """What `function_completion` does. `first_try` is a reply that has come, and is not pushed yet."""
     detour: list[Message] = []  # The invalid replies and their corrections, which are not kept.
     try:
+        if first_try is None:
+            await hear(agent)
         if first_try is None and agent.messages and agent.messages[-1].role == "assistant":
             detour.append(agent.messages.push("Now give the answer in the format asked for.", transient=True))
         for tries in range(1 + CORRECTIONS):
+            if tries:
+                await hear(agent)
             if first_try is not None and not tries:
                 reply = first_try
             elif isinstance(form, Output):
@@ -155,6 +162,7 @@ def _partial(fn: Any) -> PartialCompletion:
 async def partial_completion(agent: Agent, output: Any) -> PartialStream[Any]:
     """Return a `PartialStream` of a typed value as it grows. The reply is pushed once it is valid."""
     typed = Output.of(output)
+    await hear(agent)
     partials: PartialStream[Any] = PartialStream(agent.stream(output=typed.schema), typed)
     partials.stream.then(agent.messages.push)
     return partials

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from espy._actions.completions import form_of, valid_value
 from espy._engine.model_call import OptionalOutput
+from espy._engine.steering import hear
 from espy._engine.tool_results import without_note_of_edit
+from espy._engine.toolbox import Toolbox
 from espy._tools.output import Output
 from espy._values.messages import Message
 from espy._warnings import warn
@@ -64,6 +66,8 @@ async def react_to_value(agent: Agent, target: Any, *, max_steps: int = MAX_STEP
     form = form_of(target)  # A type that no model can be asked for should fail before any tool runs.
     output = OptionalOutput(form.schema) if isinstance(form, Output) else None
     await _react(agent, max_steps, output=output)
+    while await hear(agent):  # A steer may need the tools, which a restatement does not have.
+        await _react(agent, max_steps, output=output)
     return await valid_value(agent, form, typed_reply(agent, output))
 
 
@@ -78,7 +82,7 @@ async def loop(agent: Agent, step: Step, name: str, max_steps: int) -> str:
     if max_steps < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
     resumed = await agent.run_tools()
-    answer = _direct_answer(agent) if resumed else None
+    answer = _direct_answer(agent, agent.tools) if resumed else None
     if answer is not None:
         return answer
     reply = await take_steps(agent, step, max_steps)
@@ -98,26 +102,28 @@ async def take_steps(agent: Agent, step: Step, max_steps: int) -> Message | None
     An answer from a `return_direct` tool is not pushed.
     """
     for _ in range(max_steps):
+        await hear(agent)
         reply = await step()
         if reply is None:
             continue
         agent.messages.push(reply)
         if not reply.tool_calls:
             return reply
+        tools = agent.tools  # One of the calls may hand the conversation to an agent with other tools.
         await agent.run_tools(reply.tool_calls)
-        answer = _direct_answer(agent)
+        answer = _direct_answer(agent, tools)
         if answer is not None:
             return Message("assistant", answer)
     return None
 
 
-def _direct_answer(agent: Agent) -> str | None:
+def _direct_answer(agent: Agent, tools: Toolbox) -> str | None:
     """The latest step's first good result from a `return_direct` tool, even from before a pause."""
     answer = None
     for message in reversed(agent.messages):
         if message.tool_calls:
             break
-        tool = agent.tools.get(message.name or "")
+        tool = tools.get(message.name or "")
         if message.role == "tool" and tool and tool.return_direct and not message.is_error:
             answer = without_note_of_edit(message.text)
     return answer

@@ -56,7 +56,6 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
     The buffer gets ordinary tool calls and results, so it fires the same events, pauses in the same way
     and can go on under `react`. A reply that cannot be read goes back with the reason, and costs a step.
     """
-    offered = agent.tools.offered()
     shown: list[Schema] = []  # The tools of the latest request, as its listeners left them.
 
     def rewrite(request: Request) -> Request:
@@ -68,11 +67,11 @@ async def react_text(agent: Agent, *, max_steps: int = 25) -> str:
         return attrs.evolve(request, system=system, messages=messages, tools=at_provider, hints=hints)
 
     async def step() -> Message | None:
-        reply = await agent.complete(tools=offered, rewrite=rewrite)
+        reply = await agent.complete(tools=agent.tools, rewrite=rewrite)
         if reply.tool_calls:  # The server has parsed them already.
             return with_offer(reply, shown)
         names = {schema.name for schema in shown}
-        tools = [tool for tool in offered if tool.name in names]
+        tools = [tool for tool in agent.tools if tool.name in names]
         try:
             return with_offer(_read(reply, tools, f"call_{len(agent.messages)}"), shown)
         except _Unreadable as reason:

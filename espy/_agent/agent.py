@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
-from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, cast, overload
 
 from typing_extensions import TypeVar
 
@@ -22,9 +22,10 @@ from espy._agent.asking import (
     ask_stream,
     triggers_to_resume,
 )
+from espy._agent.handoff import as_handoff, reachable_tools
 from espy._agent.sync import run_blocking
 from espy._concurrency import Signal
-from espy._engine import choices, listeners, tool_call, wrappers
+from espy._engine import choices, handoff, listeners, steering, tool_step, wrappers
 from espy._engine.action import ActionRun
 from espy._engine.approval import Approval
 from espy._engine.buffer import MessageStack
@@ -35,6 +36,7 @@ from espy._engine.listeners import Around, Handle, HasAround, Key, ListenerSpec
 from espy._engine.model_call import ModelCall
 from espy._engine.registry import Registration
 from espy._engine.run import Run, current, current_action, current_context
+from espy._engine.state import NO_STATE, freeze
 from espy._engine.toolbox import Toolbox, ToolLike, Tools
 from espy._layers.budget.limits import Budget
 from espy._layers.order import LAYERS
@@ -44,7 +46,7 @@ from espy._streams.events import EventStream, watch
 from espy._streams.partial import PartialStream
 from espy._streams.stream import Stream
 from espy._tools.notation import Function
-from espy._tools.tool import Tool, ToolOptions, legal_name
+from espy._tools.tool import Tool, ToolOptions, handoff_target, legal_name
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request, Schema
 from espy._values.usage import Tally, Usage
@@ -57,6 +59,7 @@ T = TypeVar("T")
 A = TypeVar("A")
 E = TypeVar("E", bound=Event)
 D = TypeVar("D", default=Any)
+System: TypeAlias = "str | Callable[[Agent[D]], str | Awaitable[str | None] | None] | None"
 
 
 class Agent(Generic[D]):
@@ -69,12 +72,17 @@ class Agent(Generic[D]):
         tools: Tools, plain functions and toolkits.
         listeners: `AgentListener`s and `(key, fn)` pairs.
         messages: What the buffer starts with.
+        state: What `state` starts with. It is copied.
         budget: Limits on its model calls, and on those of its forks and sub-agents.
         name: Its name in traces, and as a tool.
         data: The application's own. Forks share it, and it is never sent or saved.
             `Agent[User]` gives it a type.
         verbose: Show each step on stderr, as `ESPY_VERBOSE=1` does.
     """
+
+    # The settings that hold through a handoff, and those that were changed for an agent that it handed to.
+    _pinned: frozenset[handoff.Setting] = frozenset()
+    _changed: Mapping[tuple[str | None, handoff.Setting], Any] = {}
 
     def __init__(
         self,
@@ -84,6 +92,7 @@ class Agent(Generic[D]):
         tools: Tools = (),
         listeners: Iterable[ListenerSpec] = (),
         messages: Iterable[Message] = (),
+        state: Mapping[str, Any] | None = None,
         budget: Budget | None = None,
         name: str | None = None,
         data: D | None = None,
@@ -93,12 +102,12 @@ class Agent(Generic[D]):
             raise TypeError(f"An Agent's first argument is its system prompt, not {type(system).__name__}.")
         if not (budget is None or isinstance(budget, Budget)):
             raise TypeError(f"budget takes a Budget, such as Budget(usd=1), not {budget!r}.")
-        self.system = system
+        self._system = system
         self.budget = budget
         self.name = name
         self.data = cast(D, data)
         self._model = default_model() if model is None else as_model(model)
-        self._core = Core(Conversation(messages))
+        self._core = Core(Conversation(messages, (), NO_STATE if state is None else freeze(state)))
         self._tools = Toolbox(tools)
         for listener in (*listeners, *_observers(verbose)):
             self.insert_listener(listener)
@@ -113,23 +122,45 @@ class Agent(Generic[D]):
         self._core.conversation.replace_messages(messages)
 
     @property
+    def state(self) -> dict[str, Any]:
+        """JSON values that belong to the conversation. Whatever happens to the messages happens to them.
+
+        They are never sent to the model. A change that is not JSON, or that takes the whole past 1,000,000
+        characters, is undone when its tool or action ends, and fails it with a `ValueError`.
+        """
+        return self._core.conversation.state.values
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self._core.conversation.state.restore(freeze(values))
+
+    @property
+    def system(self) -> System[D]:
+        """The system prompt. After a handoff, it and `model` and `tools` are those of the other agent."""
+        return cast("System[D]", handoff.setting_of(self, "_system", handoff.holder_of(self)))
+
+    @system.setter
+    def system(self, system: System[D]) -> None:
+        handoff.change(self, "_system", system)
+
+    @property
     def model(self) -> Model:
         """The model, which may be swapped at any turn."""
-        return self._model
+        return cast(Model, handoff.setting_of(self, "_model", handoff.holder_of(self)))
 
     @model.setter
     def model(self, model: Model | str) -> None:
-        self._model = as_model(model)
+        handoff.change(self, "_model", as_model(model))
         choices.overrule(self._core)
 
     @property
     def tools(self) -> Toolbox:
         """The tools that `ask` and `react` offer."""
-        return self._tools
+        return cast(Toolbox, handoff.setting_of(self, "_tools", handoff.holder_of(self)))
 
     @tools.setter
     def tools(self, tools: Tools) -> None:
-        self._tools = Toolbox(tools)
+        handoff.change(self, "_tools", Toolbox(tools))
 
     @property
     def usage(self) -> Usage:
@@ -137,7 +168,7 @@ class Agent(Generic[D]):
         return self._core.meter.total
 
     def __repr__(self) -> str:
-        return f"Agent(name={self.name!r}, model={self.model.name!r}, {len(self.messages)} messages)"
+        return f"Agent(name={self.name!r}, model={self._model.name!r}, {len(self.messages)} messages)"
 
     # Actions
 
@@ -197,7 +228,7 @@ class Agent(Generic[D]):
     ) -> Any:
         """Wait for the turn, push `prompt`, fire the trigger's listeners, and return `await fn(agent, args)`.
 
-        If it fails, the buffer returns to where it began, or to the latest step that ran a tool.
+        If it fails, the buffer and the state return to where it began, or to the latest step that ran a tool.
 
         Args:
             fn: The action.
@@ -266,6 +297,18 @@ class Agent(Generic[D]):
         """`ask` for sync code: a script, any thread, or a notebook whose loop is running."""
         return run_blocking(functools.partial(self.ask, prompt, trigger, output=output, **options))
 
+    def steer(self, text: str) -> None:
+        """Say something to the agent while it works, from any task or thread.
+
+        A running `ask` hears it as a user message before its next model call. If the reply in flight was to
+        be the last, there is one more. With nothing running, it goes before the next prompt.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"steer takes text, not {type(text).__name__}.")
+        if not text.strip():
+            raise ValueError("steer takes text that is not blank.")
+        steering.send(self._core, text)
+
     def events(
         self,
         fn: Callable[..., Awaitable[T]],
@@ -328,7 +371,9 @@ class Agent(Generic[D]):
     async def run_tools(
         self, calls: Iterable[ToolCall] | None = None, *, tools: Tools | None = None
     ) -> list[Message]:
-        """Fire the tool events, run the calls at once, and push and return their results, in order.
+        """Fire the tool events, run the calls, and push and return their results, in order.
+
+        They run at once, but for those of `sequential` tools, which run one after another.
 
         Args:
             calls: A reply's `tool_calls`. Without them, it goes on with the paused calls, if any.
@@ -337,8 +382,8 @@ class Agent(Generic[D]):
         Raises:
             Paused: A call awaits approval. The others have finished.
         """
-        toolbox = self.tools if tools is None else Toolbox(tools)
-        return await tool_call.run_tools(self, None if calls is None else list(calls), toolbox)
+        toolbox = None if tools is None else Toolbox(tools)
+        return await tool_step.run_tools(self, None if calls is None else list(calls), toolbox)
 
     async def note(self, name: str, /, **data: Any) -> None:
         """Attach JSON values to the running action or tool call, as a `Note` event, which traces keep."""
@@ -354,14 +399,18 @@ class Agent(Generic[D]):
     # Forks
 
     def fork(self, *, speculative: bool = False) -> Self:
-        """An independent copy of the buffer, tools and listeners, which shares the model, budget and data.
+        """An independent copy of the buffer, state, tools and listeners.
 
-        It copies no message, and its usage adds to this agent's. A `speculative` fork may be thrown
-        away, so it, its own forks and its sub-agents refuse tools that are not `repeatable`.
+        It shares the model, budget and data, and copies no message. Its usage adds to this agent's.
+        A `speculative` fork may be thrown away, so it, its own forks and its sub-agents refuse tools that
+        are not `repeatable`.
         """
         core = self._core.fork(speculative=speculative)
         fork = object.__new__(type(self))
         vars(fork).update(vars(self), _core=core, _tools=Toolbox(self._tools))
+        for (holder, setting), value in self._changed.items():
+            if setting == "_tools":
+                handoff.change_for(fork, setting, holder, Toolbox(value))
         for wrapper in reversed(wrappers.active(core.blocks)):
             wrapper.fork_made(self, fork)
         copier = current_context().copier
@@ -371,19 +420,39 @@ class Agent(Generic[D]):
         return fork
 
     def adopt(self, fork: Agent) -> None:
-        """Take a fork's buffer, with its pending calls and side effects, as this agent's own."""
+        """Take a fork's buffer and state, with its pending calls and side effects, as this agent's own."""
         self._core.conversation.adopt(fork._core.conversation)
 
     def as_tool(
-        self, name: str | None = None, description: str | None = None, **options: Any
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        output: Any = None,
+        max_steps: int | None = None,
+        **options: Any,
     ) -> Tool[[str], Any]:
-        """This agent as a tool that takes a `prompt`, and answers each on a fresh fork; see `Tool`."""
+        """This agent as a tool that takes a `prompt`, and answers each on a fresh fork; see `Tool`.
+
+        The fork works on its caller's state, and its answer's citations go to its caller's answer.
+        `output` and `max_steps` are those of `ask`.
+        """
+        tools = reachable_tools(self)
         defaults: ToolOptions = {
             "name": name or legal_name(self.name or "agent"),
             "description": description or f"Ask {self.name or 'another agent'} to do a task.",
-            "repeatable": all(each.repeatable for each in self.tools),
+            "repeatable": all(each.repeatable for each in tools),
+            "sequential": any(each.sequential and not handoff_target(each) for each in tools),
         }
-        return subagent.as_tool(self, **{**defaults, **options})
+        return subagent.as_tool(self, output, max_steps, **{**defaults, **options})
+
+    def as_handoff(self, **options: Unpack[ToolOptions]) -> Tool[..., Any]:
+        """A tool, `transfer_to_NAME`, after which this agent's system prompt, model and tools answer.
+
+        The handoff is kept in the conversation's state, under this agent's `name`. Its budget and its
+        `ToolStart` and `ToolEnd` listeners hold meanwhile, beside those of the conversation's own agent.
+        """
+        return as_handoff(self, **options)
 
     # Listeners
 
@@ -474,14 +543,17 @@ class Agent(Generic[D]):
     # Saving
 
     def to_dict(self) -> dict[str, Any]:
-        """The system prompt, model name, buffer, usage and pending calls, as versioned JSON values."""
+        """The system prompt, model name, buffer, state, usage and pending calls, as versioned JSON values."""
         return saving.encode(self)
 
     @classmethod
     def from_dict(
         cls, saved: Mapping[str, Any], /, *, model: Model | str | None = None, **options: Any
     ) -> Self:
-        """The inverse of `to_dict`. Tools, listeners and the rest are given again, as for `Agent`."""
+        """The inverse of `to_dict`. Tools, listeners and the rest are given again, as for `Agent`.
+
+        A `state` that is given supplies only the keys that were not saved.
+        """
         return cls._from_saved(saving.decode(saved), model, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -498,8 +570,12 @@ class Agent(Generic[D]):
         system = options.pop("system", saved.system)
         agent = cls(system, saved.model() if model is None else model, **{"name": saved.name, **options})
         core = agent._core
+        state = {**core.conversation.state.freeze(), **saved.conversation.state}
         if "messages" not in options:
             core.conversation.restore(saved.conversation)
+            for text in saved.steers:
+                agent.steer(text)
+        core.conversation.state.restore(state)
         core.conversation.system_text = saved.system
         core.conversation.note_failure(saved.unfinished)
         core.meter.total = saved.usage
@@ -515,6 +591,13 @@ def fork_for_caller(agent: _A) -> _A:
     fork._core.copier = Copier()
     fork.data = fork._core.copier.copy(agent.data)
     return fork
+
+
+def change_systems(agent: Agent, change: Callable[[Any], Any]) -> None:
+    """Put `change(system)` in place of the agent's system prompt, and of each that a handoff leads to."""
+    for each in handoff.reachable(agent):
+        holder = None if each is agent else each.name
+        handoff.change_for(agent, "_system", holder, change(handoff.setting_of(agent, "_system", holder)))
 
 
 def listeners_of(agent: Agent) -> tuple[Registration, ...]:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import attrs
 
 from espy._engine.approval import Approval, PausedCall, Snapshot
-from espy._engine.buffer import MessageStack, is_context, mark_as_context
+from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
+from espy._engine.state import freeze, thawed
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Request
 from espy._values.unfinished import Unfinished
@@ -26,7 +27,7 @@ from espy.storage import check_format, peek_header, write_atomically
 if TYPE_CHECKING:
     from espy._agent.agent import Agent
 
-VERSION = 2
+VERSION = 3
 # Not extra_body, which may hold anything, a key included.
 _SAVED_PARAMS = tuple(name for name in PARAMS if name != "extra_body")
 DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -45,6 +46,7 @@ class Saved:
     model_params: dict[str, Any]
     standard_server: bool
     unfinished: Unfinished
+    steers: list[str]
 
     def model(self) -> Model:
         """The saved model. A conversation with a private server must not go to the provider's own instead."""
@@ -57,18 +59,21 @@ class Saved:
 
 def encode(agent: Agent) -> dict[str, Any]:
     conversation = agent._core.conversation
-    model = agent.model
+    model = agent._model  # These are its own. A handoff is saved in the state.
     params = {name: value for name, value in getattr(model, "params", {}).items() if name in _SAVED_PARAMS}
     saved = {
         "format": "espy-agent",
         "version": VERSION,
         "name": agent.name,
-        "system": conversation.system_text if callable(agent.system) else agent.system,
+        "system": conversation.system_text if callable(agent._system) else agent._system,
         "model": {"name": model.name, "params": params, "standard": has_standard_server(model)},
         "usage": agent.usage.to_dict(),
         **_dump_snapshot(conversation.to_save()),
         **conversation.unfinished().to_dict(),
     }
+    inbox = [steer.text for steer in agent._core.unheard(conversation.heard)]
+    if inbox:
+        saved["inbox"] = inbox
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
 
@@ -96,10 +101,20 @@ def _dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:
         "messages": [message.to_dict() for message in lasting],
         "pending": [dump_waiting(waiting) for waiting in snapshot.waiting],
     }
-    context = [index for index, message in enumerate(lasting) if is_context(message)]
-    if context:
-        saved["context"] = context
-    return saved
+    optional = {
+        "context": [index for index, message in enumerate(lasting) if is_context(message)],
+        "steers": [index for index, message in enumerate(lasting) if is_steer(message)],
+        "state": thawed(snapshot.state),
+    }
+    return saved | {name: value for name, value in optional.items() if value}
+
+
+def load_steers(saved: Mapping[str, Any]) -> list[str]:
+    texts: list[str] = saved.get("inbox", [])
+    _expect(list, inbox=texts)
+    if not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ValueError(f"its inbox cannot be {texts!r:.40}")
+    return texts
 
 
 def dump_waiting(waiting: PausedCall) -> dict[str, Any]:
@@ -112,6 +127,8 @@ def dump_waiting(waiting: PausedCall) -> dict[str, Any]:
         saved["alias"] = waiting.alias
     if waiting.deferred:
         saved["deferred"] = True
+    if waiting.holder is not None:
+        saved["agent"] = waiting.holder
     saved |= waiting.unfinished.to_dict()
     if waiting.inner is not None:
         saved["sub_agent"] = _dump_snapshot(waiting.inner)
@@ -141,13 +158,14 @@ def load_message(saved: Mapping[str, Any]) -> Message:
 def _load_snapshot(saved: Mapping[str, Any]) -> Snapshot:
     _expect(list, messages=saved["messages"], pending=saved["pending"])
     messages = MessageStack(map(load_message, saved["messages"]))
-    context = saved.get("context", [])
-    _expect(list, context=context)
-    for index in context:
-        if type(index) is not int or not 0 <= index < len(messages):
-            raise ValueError(f"its context cannot hold {index!r:.40}")
-        mark_as_context(messages[index])
-    return Snapshot(messages, tuple(map(load_waiting, saved["pending"])))
+    for name, mark in (("context", mark_as_context), ("steers", mark_as_steer)):
+        indexes = saved.get(name, [])
+        _expect(list, **{name: indexes})
+        for index in indexes:
+            if type(index) is not int or not 0 <= index < len(messages):
+                raise ValueError(f"its {name} cannot hold {index!r:.40}")
+            mark(messages[index])
+    return Snapshot(messages, tuple(map(load_waiting, saved["pending"])), freeze(saved.get("state", {})))
 
 
 def load_waiting(saved: Mapping[str, Any]) -> PausedCall:
@@ -163,8 +181,10 @@ def load_waiting(saved: Mapping[str, Any]) -> PausedCall:
     inner = _load_snapshot(saved["sub_agent"]) if "sub_agent" in saved else None
     alias = str(saved.get("alias") or "") or None
     deferred = saved.get("deferred") is True
+    holder = saved.get("agent")
+    _expect(str | None, agent=holder)
     return PausedCall(
-        ToolCall(**saved["call"]), decision, inner, alias, deferred, Unfinished.from_dict(saved)
+        ToolCall(**saved["call"]), decision, inner, alias, deferred, Unfinished.from_dict(saved), holder
     )
 
 
@@ -184,10 +204,11 @@ def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
         if standard:
             check_params(params)
         unfinished = Unfinished.from_dict(data)
+        steers = load_steers(data)
     except DAMAGE as error:
         raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.", path=path) from error
     return Saved(
-        data["name"], data["system"], usage, conversation, model["name"], params, standard, unfinished
+        data["name"], data["system"], usage, conversation, model["name"], params, standard, unfinished, steers
     )
 
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 from espy._concurrency import Signal, Waiter
 from espy._concurrency.interrupts import interruptible, protected
 from espy._concurrency.limits import Limits
-from espy._engine import listeners, wrappers
+from espy._engine import listeners, steering, wrappers
 from espy._engine.approval import Snapshot
 from espy._engine.choices import keeping_pending
 from espy._engine.core import Core
 from espy._engine.events import ActionEnd, ActionStart
-from espy._engine.listeners import ListenerSpec, emit, listeners_for, reporting
+from espy._engine.listeners import ListenerSpec, emit, listeners_for, note_state, reporting
 from espy._engine.registry import Registration
 from espy._engine.run import CURRENT, Run, current
 from espy._engine.turn_lock import TurnLock
@@ -159,6 +159,7 @@ class ActionRun(Run):
     async def _announce_start(self, prompt: Content | Message | None) -> None:
         pushed = None
         if prompt is not None:
+            await steering.hear(self.agent, prompt)
             keep = keeping_pending(self.core) is not None
             pushed = self.core.conversation.push_prompt(prompt, keep_pending=keep)
         self.began = time.perf_counter()
@@ -168,6 +169,7 @@ class ActionRun(Run):
                 **self.ids(), name=self.name, trigger=self.trigger, args=self.args, prompt=pushed
             )
             await emit(self, heard, event)
+        await note_state(self)
 
     async def _fire_listeners(self) -> None:
         if not (self.triggers or self.context.listeners or self.core.registry.entries):
@@ -194,6 +196,17 @@ class ActionRun(Run):
 
     @interruptible
     async def _act(self) -> Any:
+        """Run the action. If it is a built-in way of answering, a steer that came too late gets an answer."""
+        result = await self._act_once()
+        while self._is_built_in() and not open_stream_of(result) and await steering.hear(self.agent):
+            result = await self._act_once()
+        return result
+
+    def _is_built_in(self) -> bool:
+        module = getattr(_unwrapped(self.fn), "__module__", None) or ""
+        return module == "espy" or module.startswith("espy._")
+
+    async def _act_once(self) -> Any:
         if self.arounds:
             return await self._go_around()
         no_args = self.args is None or (type(self.args) is tuple and not self.args)
@@ -218,6 +231,7 @@ class ActionRun(Run):
                 self.core.conversation.add_stand_in(self, core.conversation)
             run = ActionRun(agent, self.fn, self.args)
             run.arounds = self.arounds[1:]
+            run.stands_in_for = self.core if core.is_fork_of(self.core) else None
             run.update(muted=self.context.muted)
             result = await run.perform()
             stream = open_stream_of(result)
@@ -249,6 +263,8 @@ class ActionRun(Run):
         """End the action, and return its result as the `ActionEnd` listeners have left it."""
         await self._wait_for_leftovers()
         self.limits.check()
+        self.core.conversation.state.check()
+        await note_state(self)
         self._settle()
         result = await self._announce_end(result, None)
         await self._wait_for_leftovers()
@@ -273,7 +289,7 @@ class ActionRun(Run):
                 self._settle()
             with reporting(error):
                 try:
-                    await self._announce_end(None, error)
+                    await self._announce_failure(error)
                 finally:
                     for callback in self.on_end if self.lock else ():
                         await callback(self)
@@ -284,9 +300,7 @@ class ActionRun(Run):
         """`resume` can go on with a built-in way of answering, but with no other code around it."""
         if self.arounds:
             return Unfinished(triggers=[each.key for each in self.arounds if isinstance(each.key, str | int)])
-        module = getattr(_unwrapped(self.fn), "__module__", None) or ""
-        is_built_in = module == "espy" or module.startswith("espy._")
-        return NOTHING_UNFINISHED if is_built_in else Unfinished(self.name)
+        return NOTHING_UNFINISHED if self._is_built_in() else Unfinished(self.name)
 
     async def _wait_for_leftovers(self, *, stop: bool = False) -> None:
         """Finish or stop the streams and nested actions that still run: they could change the buffer."""
@@ -313,6 +327,13 @@ class ActionRun(Run):
         while self.cleanups:
             cleanup = self.cleanups.pop()
             cleanup()
+
+    async def _announce_failure(self, error: BaseException) -> None:
+        try:
+            if self.began is not None:
+                await note_state(self)  # The rollback is a change too.
+        finally:
+            await self._announce_end(None, error)
 
     async def _announce_end(self, result: Any, error: BaseException | None) -> Any:
         began = self.began
@@ -342,6 +363,8 @@ class ActionRun(Run):
         self.core.conversation.end(self)
         lock = self.lock
         self.lock = None
+        if self.core.inbox and lock is self.core.lock:
+            self.core.drop_heard_steers()
         if lock is not None:
             lock.release()
         for waiter in self.watchers:

@@ -9,7 +9,8 @@ from typing import Any
 import attrs
 
 from espy._engine.buffer import MessageStack
-from espy._values.messages import ToolCall
+from espy._engine.state import NO_STATE, FrozenState
+from espy._values.messages import Message, ToolCall
 from espy._values.unfinished import NOTHING_UNFINISHED, Unfinished
 
 
@@ -31,6 +32,7 @@ class PausedCall:
         alias: Another id for the user, if two pending calls have the same one.
         deferred: Whether the conversation has gone on without it. Its result in the buffer is `AWAITING`.
         unfinished: What its pause has cut short.
+        holder: The agent that the conversation had been handed to, whose tool this is.
     """
 
     call: ToolCall
@@ -39,6 +41,7 @@ class PausedCall:
     alias: str | None = None
     deferred: bool = False
     unfinished: Unfinished = NOTHING_UNFINISHED
+    holder: str | None = None
 
     @property
     def id(self) -> str:
@@ -53,10 +56,16 @@ class PausedCall:
 
 @attrs.frozen
 class Snapshot:
-    """A conversation at one moment: all that a rollback restores. Nothing may change its messages."""
+    """A conversation at one moment: all that a rollback restores. Nothing may change its messages.
+
+    Attributes:
+        heard: The steers that are among its messages, and still in an inbox.
+    """
 
     messages: MessageStack
     waiting: tuple[PausedCall, ...] = ()
+    state: FrozenState = NO_STATE
+    heard: tuple[Message, ...] = ()
 
 
 def _leaves(waiting: Sequence[PausedCall]) -> Iterator[PausedCall]:
@@ -77,7 +86,7 @@ def _mapped(
         if each.inner is None:
             changed.append(change(each))
         else:
-            inner = Snapshot(each.inner.messages, _mapped(each.inner.waiting, change))
+            inner = attrs.evolve(each.inner, waiting=_mapped(each.inner.waiting, change))
             changed.append(attrs.evolve(each, inner=inner))
     return tuple(changed)
 

@@ -71,8 +71,12 @@ class MessageStack(MutableSequence[Message]):
         return any(message is mark.message for mark in self._buffer.transient)
 
     def is_prompt(self, message: Message) -> bool:
-        """Whether it is a user message, and neither transient nor a listener's addition to a prompt."""
+        """Whether it is a user message that is not transient, a steer or a listener's addition."""
         return message.role == "user" and not is_context(message) and not self.is_transient(message)
+
+    def is_steer(self, message: Message) -> bool:
+        """Whether it came through `agent.steer`. A steer adds to a prompt, and is none itself."""
+        return is_steer(message)
 
     @overload
     def __getitem__(self, index: int) -> Message: ...
@@ -135,6 +139,15 @@ def is_context(message: Message) -> bool:
 
 def mark_as_context(message: Message) -> None:
     memo_of(message)["context"] = True
+
+
+def is_steer(message: Message) -> bool:
+    return "steer" in memo_of(message)
+
+
+def mark_as_steer(message: Message) -> None:
+    mark_as_context(message)
+    memo_of(message)["steer"] = True
 
 
 def _checked(messages: Iterable[Message]) -> list[Message]:

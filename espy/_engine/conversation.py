@@ -1,4 +1,4 @@
-"""A conversation: its messages, its paused calls, and how far it can roll back."""
+"""A conversation: its messages, its state, its paused calls, and how far it can roll back."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import attrs
 from espy._engine import approval, tool_results
 from espy._engine.approval import Approval, PausedCall, Snapshot
 from espy._engine.buffer import MessageStack
+from espy._engine.state import NO_STATE, FrozenState, State
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, ToolCall
 from espy._values.unfinished import NOTHING_UNFINISHED, Unfinished
@@ -26,11 +27,12 @@ def forks_part_after(message: Message) -> bool:
 
 
 class Conversation:
-    """A conversation. Only the methods here, and the user through `messages`, change it.
+    """A conversation. Only the methods here, and the user through `messages` and `state`, change it.
 
     Attributes:
         messages: The buffer. It also knows which messages are prompts, and which are transient.
         waiting: The tool calls that are paused.
+        heard: The steers that it has heard, of those that are still in an inbox.
         committed: The conversation as it was after its latest side effect, if it has had one.
         system_text: What the system prompt last said, if it is a function.
     """
@@ -42,14 +44,20 @@ class Conversation:
         "_steps",
         "_unfinished",
         "committed",
+        "heard",
         "messages",
+        "state",
         "system_text",
         "waiting",
     )
 
-    def __init__(self, messages: Iterable[Message] = (), waiting: PausedCalls = ()) -> None:
+    def __init__(
+        self, messages: Iterable[Message] = (), waiting: PausedCalls = (), state: FrozenState = NO_STATE
+    ) -> None:
         self.messages = MessageStack(messages)
         self.waiting = waiting
+        self.state = State(state)
+        self.heard: tuple[Message, ...] = ()
         self.committed: Snapshot | None = None
         self.system_text: str | None = None
         # For each step of tool calls that is running, a function that ends it in a copy of this one.
@@ -69,17 +77,19 @@ class Conversation:
         """An independent copy, in which no action is running. It copies no message."""
         if self.messages:
             memo_of(self.messages[-1])["forked"] = True
-        fork = Conversation(self.messages, self.waiting)
+        fork = Conversation(self.messages, self.waiting, self.state.check())
+        fork.state.announced = self.state.announced
+        fork.heard = self.heard
         fork.system_text = self.system_text
         fork._unfinished = self._unfinished
         return fork
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.messages.copy(), self.waiting)
+        return Snapshot(self.messages.copy(), self.waiting, self.state.freeze(), self.heard)
 
     def to_save(self) -> Snapshot:
         """A snapshot that also has the paused calls of the steps that are running."""
-        return Snapshot(self.messages.copy(), self._all_waiting())
+        return Snapshot(self.messages.copy(), self._all_waiting(), self.state.check(), self.heard)
 
     def if_interrupted(self, ending: ActionRun | None = None) -> Snapshot:
         """The conversation as it would be if every running action but `ending` were cancelled now."""
@@ -95,7 +105,8 @@ class Conversation:
         return marks[0] if marks else self.snapshot()
 
     def _copy_with(self, aside: dict[object, PausedCalls]) -> Conversation:
-        copy = Conversation(self.messages, self.waiting)
+        copy = Conversation(self.messages, self.waiting, self.state.freeze())
+        copy.heard = self.heard
         for step, waiting in aside.items():
             copy.set_aside(step, waiting, waiting)
         return copy
@@ -106,8 +117,11 @@ class Conversation:
     def restore(self, snapshot: Snapshot) -> None:
         self.messages._buffer.become(snapshot.messages._buffer)
         self.waiting = snapshot.waiting
+        self.state.restore(snapshot.state)
+        self.heard = snapshot.heard
 
     def adopt(self, fork: Conversation) -> None:
+        fork.state.check()
         self.restore(fork.snapshot())
         self.system_text = fork.system_text
         self._unfinished = fork._unfinished
@@ -121,6 +135,7 @@ class Conversation:
 
     def begin(self, action: ActionRun) -> None:
         """Mark the point that `action` rolls back to if it fails."""
+        self.state.check()
         self._marks[action] = self.snapshot()
         self.messages._buffer.claim_transient(action)
 
@@ -141,10 +156,14 @@ class Conversation:
             self._amend_marks(approval.withdraw)
         return self.messages.push(prompt)
 
+    def hear(self, steer: Message) -> None:
+        self.messages.append(steer)
+        self.heard += (steer,)
+
     def edit_mark(self, action: ActionRun, edit: Callable[[MessageStack], MessageStack]) -> None:
         """Change the messages that `action` rolls back to."""
         mark = self._marks[action]
-        self._marks[action] = Snapshot(edit(mark.messages), mark.waiting)
+        self._marks[action] = attrs.evolve(mark, messages=edit(mark.messages))
 
     def roll_back(self, action: ActionRun) -> None:
         mark = self._marks.get(action)
@@ -165,7 +184,7 @@ class Conversation:
     def _amend_marks(self, change: Callable[[PausedCalls], PausedCalls]) -> None:
         """Change the paused calls in each mark too, or a rollback would undo the user's decision."""
         for action, mark in list(self._marks.items()):
-            self._marks[action] = Snapshot(mark.messages, change(mark.waiting))
+            self._marks[action] = attrs.evolve(mark, waiting=change(mark.waiting))
 
     # Approval
 

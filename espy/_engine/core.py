@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from espy._concurrency import LOCK
 from espy._engine.conversation import Conversation
 from espy._engine.registry import Registry
 from espy._engine.run import Meter, current, current_action
 from espy._engine.turn_lock import TurnLock
 from espy._engine.wrappers import Block, Wrapper, blocks_for_new_agent
 from espy._private_data import Copier
+from espy._values.messages import Message
 
 
 class Core:
@@ -30,6 +32,8 @@ class Core:
         wrappers: The wrappers that are attached to this agent, whichever task uses it.
         blocks: The `with` blocks of wrappers that it was made in.
         copier: What made its `data`, if it serves one caller among many.
+        inbox: The steers that were sent to it. A fork starts with none.
+        has_side_effect: Whether a tool that isn't repeatable has begun inside one of its actions.
     """
 
     ancestors: tuple[weakref.ref[Meter], ...] = ()
@@ -40,6 +44,8 @@ class Core:
     overruled: tuple[str, ...] = ()
     wrappers: tuple[Wrapper, ...] = ()
     copier: Copier | None = None
+    inbox: tuple[Message, ...] = ()
+    has_side_effect = False
 
     def __init__(self, conversation: Conversation, parents_blocks: tuple[Block, ...] = ()) -> None:
         self.conversation = conversation
@@ -60,6 +66,22 @@ class Core:
         fork.wrappers = self.wrappers
         fork.copier = self.copier
         return fork
+
+    def add_steer(self, steer: Message) -> None:
+        with LOCK:
+            self.inbox += (steer,)
+
+    def unheard(self, heard: tuple[Message, ...]) -> list[Message]:
+        """The steers in its inbox that are not among these very objects."""
+        return [steer for steer in self.inbox if all(steer is not each for each in heard)]
+
+    def drop_heard_steers(self) -> None:
+        """Call this once no rollback can take them out of the conversation."""
+        conversation = self.conversation
+        with LOCK:
+            own = set(map(id, self.inbox))
+            self.inbox = tuple(self.unheard(conversation.heard))
+            conversation.heard = tuple(each for each in conversation.heard if id(each) not in own)
 
     def is_fork_of(self, other: Core) -> bool:
         return any(ancestor() is other.meter for ancestor in self.ancestors)

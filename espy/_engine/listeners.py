@@ -12,9 +12,10 @@ import anyio
 import attrs
 
 from espy._concurrency.interrupts import interruptible
-from espy._engine.events import Event, ModelStart, ToolEnd, ToolStart, Trigger
+from espy._engine.events import Event, ModelStart, Note, ToolEnd, ToolStart, Trigger
 from espy._engine.registry import Registration, Registry
 from espy._engine.run import CURRENT, Run, current
+from espy._engine.state import describe_changes, with_changes
 from espy._warnings import warn
 from espy.errors import UnknownTriggerWarning
 
@@ -205,6 +206,16 @@ async def emit(run: Run, listeners: list[Registration], event: Event) -> None:
                 failure = error
     if failure is not None:
         raise failure
+
+
+async def note_state(run: Run) -> None:
+    """Attach to `run` a note of what has changed in its agent's state since the last such note."""
+    state = run.core.conversation.state
+    heard = listeners_for(run, Note) if state.may_have_news() else []
+    changes = state.own_changes(state.announced) if heard else None
+    if changes:
+        state.announced = with_changes(state.announced, changes)
+        await emit(run, heard, Note(**run.ids(), name="state", data=describe_changes(changes)))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from espy._concurrency.interrupts import protected
-from espy._engine import listeners, wrappers
+from espy._engine import handoff, listeners, wrappers
 from espy._engine.chain import Layer, Response, ResponseStream, RoutedRequest, chain, fields_of
 from espy._engine.choices import chosen_model, chosen_params
 from espy._engine.events import ModelEnd, ModelName, ModelStart, Token
@@ -77,6 +77,7 @@ class ModelCall(Run):
         super().__init__(agent, current())
         self.optional_output = output if isinstance(output, OptionalOutput) else None
         self.wrappers = wrappers.begin(self)
+        handoff.join_holder(self, handoff.holder_of(agent))
         self._layers = layers
         self._rewrite = rewrite
         self._model = chosen_model(self, agent.model)
@@ -191,7 +192,7 @@ class ModelCall(Run):
                 else:
                     runnable.append(each)
             tools = Toolbox(runnable)
-        return (*[tool.schema for tool in offer(tools, self.context)], *forms)
+        return (*[tool.schema for tool in offer(tools, self)], *forms)
 
     async def _write_system(self, write: Callable[[Any], object]) -> str | None:
         text = write(self.agent)

@@ -100,12 +100,16 @@ class Run:
         listener: For the call of a listener, which listener it is.
         caller: For the call of a listener, the run whose task makes the call.
         listener_error: What an inherited listener raised in here. A tool must not make it its result.
+        state_keys: For a tool call, the keys of its agent's state that it has used.
+        stands_in_for: For an action that an `around` listener runs on a fork, the agent that was asked.
         on_end: Wrappers add functions here, which an action or a tool call awaits last, with itself.
     """
 
     listener: Registration | None = None
     caller: Run | None = None
     listener_error: Exception | None = None
+    state_keys: set[str] | None = None
+    stands_in_for: Any = None
     on_end: tuple[Callable[[Any], Awaitable[None]], ...] = ()
     ended = False
 

@@ -1,4 +1,4 @@
-"""Running the tool calls of one reply: all at once, each at most once, and only if the listeners allow it."""
+"""One tool call, which runs at most once, and only if the listeners allow it."""
 
 from __future__ import annotations
 
@@ -14,20 +14,18 @@ import attrs
 from typing_extensions import TypeVar
 
 from espy._concurrency import LOCK, run_together
-from espy._concurrency.interrupts import interruptible, protected
-from espy._engine import approval, tool_results, wrappers
+from espy._concurrency.interrupts import interruptible
+from espy._engine import approval, handoff, tool_results, wrappers
 from espy._engine.approval import Approval, PausedCall, Snapshot
-from espy._engine.choices import keeping_pending
-from espy._engine.conversation import Conversation
 from espy._engine.events import ToolEnd, ToolStart
-from espy._engine.listeners import emit, listeners_for, reporting
+from espy._engine.listeners import emit, listeners_for, note_state, reporting
 from espy._engine.run import CURRENT, Run, current
 from espy._engine.tool_results import INTERRUPTED, WITHHELD
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.gate import needs_approval
 from espy._tools.json_schema import as_content
-from espy._tools.tool import HiddenArgument
-from espy._values.messages import Content, Message, ToolCall
+from espy._tools.tool import HiddenArgument, is_enabled, is_resumable
+from espy._values.messages import Citation, Content, Message, ToolCall
 from espy.errors import Paused, ReplayError, ToolError, ungroup
 
 if TYPE_CHECKING:
@@ -59,73 +57,11 @@ class Suspended(Exception):
         self.error = error
 
 
-@protected
-async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolbox) -> list[Message]:
-    """Ask the listeners about each call in turn, run the allowed ones at once, and keep what happened.
-
-    With no `calls`, it goes on with the paused ones.
-    """
-    conversation = agent._core.conversation
-    keeping = keeping_pending(agent._core)
-    if calls is None:
-        if not conversation.waiting or (keeping and keeping.prompted and not conversation.blocking()):
-            return []
-        calls = conversation.calls_to_resume(keep_pending=keeping is not None)
-    paused = conversation.take_paused()
-    runs: list[ToolRun] = []
-    try:
-        runs = [ToolRun(agent, call, tools, paused) for call in calls]
-        for run in runs:
-            await run.ask_listeners()
-        await anyio.lowlevel.checkpoint_if_cancelled()
-    except BaseException as error:
-        conversation.put_back(paused)
-        await _announce_ends(runs, error)
-        raise
-
-    step = object()
-
-    def end_step(conversation: Conversation) -> None:
-        conversation.end_step(
-            step,
-            calls,
-            [run.message() for run in runs if run.waiting is None],
-            newly_paused=[run.waiting for run in runs if run.allowed and run.waiting],
-            earlier=paused,
-            had_effect=any(run.allowed or run.resumed for run in runs),
-        )
-
-    conversation.begin_step(step, end_step)
-    untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
-    conversation.set_aside(step, [*untouched, *(run.waiting for run in runs if run.waiting)], paused)
-    try:
-        if len(runs) == 1:
-            await runs[0].perform()
-        else:
-            await run_together(run.perform for run in runs)
-    finally:
-        end_step(conversation)
-
-    for run in runs:
-        if run.failure is not None:
-            raise run.failure
-    if conversation.blocking() if keeping else conversation.waiting:
-        raise Paused(agent, agent.pending)
-    return [run.message() for run in runs]
-
-
-async def _announce_ends(runs: list[ToolRun], error: BaseException) -> None:
-    for run in runs:
-        try:
-            await run.announce_end(error)
-        except Exception as later:
-            error.add_note(f"A listener then raised {later!r}")
-
-
 class ToolRun(Run):
     """One tool call.
 
     Attributes:
+        holder: The agent that the conversation had been handed to when the call was made.
         tool: It is `None` if the model named a tool that it was not offered.
         resumed: The paused call that this one goes on with.
         approval: The user's approval, if this call was paused.
@@ -134,6 +70,8 @@ class ToolRun(Run):
         failure: An error that `run_tools` must raise, once the other calls have finished.
         began: When it started, by `time.perf_counter`.
         content: What the model is shown of `result`. It is fixed at once, since the tool may change `result`.
+        citations: The sources that `result` rests on.
+        is_queued: Whether it waits for the sequential calls before it.
         is_withheld: Whether the `ToolEnd` listeners have yet to pass `content`, or have failed.
         will_replay: A wrapper sets this, as the call begins, if it expects to give the result itself.
         replayed: A wrapper sets this when it does so.
@@ -141,14 +79,22 @@ class ToolRun(Run):
 
     will_replay = False
     replayed = False
+    citations: tuple[Citation, ...] = ()
+    is_queued = False
 
-    def __init__(self, agent: Agent, call: ToolCall, tools: Toolbox, paused: Sequence[PausedCall]) -> None:
+    def __init__(
+        self, agent: Agent, call: ToolCall, tools: Toolbox | None, paused: Sequence[PausedCall]
+    ) -> None:
         super().__init__(agent, current())
         self.call = call
         self.args = call.args
-        self.tools = Toolbox() if self.context.no_tools else tools
-        self.tool = self.tools.get(call.name) if self._was_offered(call.name) else None
+        self.state_keys = set()
         self.resumed = next((each for each in paused if each.call == call and not each.deferred), None)
+        self.holder = self.resumed.holder if self.resumed else handoff.holder_of(agent)
+        if self.context.no_tools:
+            tools = Toolbox()
+        self.tools: Toolbox = handoff.setting_of(agent, "_tools", self.holder) if tools is None else tools
+        self.tool = self.tools.get(call.name) if self._was_offered(call.name) else None
         decision = self.resumed.decision if self.resumed else None
         self.approval = decision if isinstance(decision, Approval) else None
         self.waiting: PausedCall | None = None
@@ -160,8 +106,9 @@ class ToolRun(Run):
         self.began = time.perf_counter()
         self.finish(INTERRUPTED, ToolError(INTERRUPTED))  # This stands unless the call gets to its end.
         self._wrappers = wrappers.begin(self)
+        handoff.join_holder(self, self.holder)
         if self.tool is not None:
-            offer([self.tool], self.context)
+            offer([self.tool], self)
         elif self.resumed and self.resumed.ready and not isinstance(decision, str):
             raise ValueError(f"The approved call needs the tool {call.name}, which the agent lacks. Add it.")
 
@@ -199,7 +146,7 @@ class ToolRun(Run):
         if event.denied is not None:
             self._fail(ToolError(tool_results.denial(event.denied)))
         elif event.paused:
-            self.waiting = PausedCall(self.call)
+            self._pause()
         else:
             await self._ask_tool()
 
@@ -208,16 +155,26 @@ class ToolRun(Run):
         tool = self.tool
         if tool is None or not tool.approval or self.resumed is not None:
             self.allowed = True
-        elif self._is_readable():
+        elif self._is_enabled() and self._is_readable():
             try:
                 must_wait = await needs_approval(tool, self.args, ToolContext(self.agent, self.call.id))
             except ToolError as error:  # Nobody should be asked to approve arguments that are not valid.
                 self._fail(error)
                 return
-            self.waiting = PausedCall(self.call) if must_wait else None
+            if must_wait:
+                self._pause()
             self.allowed = not must_wait
 
+    def _pause(self, inner: Snapshot | None = None) -> None:
+        self.waiting = PausedCall(self.call, inner=inner, holder=self.holder)
+
+    def refuse(self, reason: str) -> None:
+        """Take back the listeners' permission, before the call has begun."""
+        self.allowed = False
+        self._fail(ToolError(reason))
+
     async def perform(self) -> None:
+        self.is_queued = False
         if self.allowed and self.tool is not None and self.tool.shield:
             # asyncio's own cancellation passes through a shield, but not into a task of a task group.
             await run_together([self._perform_shielded])
@@ -232,10 +189,10 @@ class ToolRun(Run):
         self.began = time.perf_counter()
         token = CURRENT.set(self)
         try:
-            if self.allowed and self._use_approval():
+            if self.allowed and self.waiting is None and self._use_approval():
                 await self._wrapped_invoke()
         except Suspended as pause:
-            self.waiting = PausedCall(self.call, inner=pause.snapshot)
+            self._pause(pause.snapshot)
             self.failure = pause.error
         except Exception as error:
             self.failure = error
@@ -267,16 +224,21 @@ class ToolRun(Run):
         invoke: Callable[[], Awaitable[None]] = self._invoke
         for wrapper in reversed(self._wrappers):
             invoke = functools.partial(wrapper.tool_call, self, invoke)
+        if self.tool is not None and not (self.tool.repeatable or is_resumable(self.tool)):
+            for run in self.lineage():
+                run.core.has_side_effect = True
         await invoke()
+        await note_state(self)
 
     @interruptible
     async def _invoke(self) -> None:
         call = self.call
         if self.tool is None:
-            names = ", ".join(each.name for each in self.tools if self._was_offered(each.name)) or "none"
+            offered = [each for each in self.tools if self._was_offered(each.name)]
+            names = ", ".join(each.name for each in offered if is_enabled(each, self.agent)) or "none"
             self._fail(ToolError(f"Unknown tool {call.name!r:.80}. The tools are: {names}."))
             return
-        if not self._is_readable():
+        if not (self._is_enabled() and self._is_readable()):
             return
         try:
             self.finish(await self.tool.run(self.args, ToolContext(self.agent, call.id)))
@@ -287,6 +249,18 @@ class ToolRun(Run):
             if not isinstance(error, ToolError):
                 _log.error("The tool %s crashed. The model is told, and goes on.", call.name, exc_info=error)
             self._fail(error)
+        try:
+            self.core.conversation.state.check()
+        except ValueError as error:
+            _log.error("The tool %s fails. %s", call.name, error)
+            self._fail(ToolError(f"The tool ran, but {error}"))
+
+    def _is_enabled(self) -> bool:
+        """Whether its tool may run now. If not, the call fails."""
+        if self.tool is None or is_enabled(self.tool, self.agent):
+            return True
+        self._fail(ToolError(tool_results.DISABLED))
+        return False
 
     def _is_readable(self) -> bool:
         """Whether the call has arguments. If the model wrote something else, the call fails."""
@@ -326,7 +300,9 @@ class ToolRun(Run):
             self.is_withheld = self.allowed and self.result is not INTERRUPTED
             with reporting(interruption):
                 await emit(self, listeners, event)
-                self.content = as_content(event.result)
+                content = as_content(event.result)
+                self.citations = self.citations if content == self.content else ()  # They may quote it.
+                self.content = content
                 self.is_withheld = False
         finally:
             self.ended = True
@@ -334,7 +310,8 @@ class ToolRun(Run):
     def message(self) -> Message:
         """Its result. That stays unknown until the `ToolEnd` listeners, which may redact it, have run."""
         if not self.ended:
-            known = self.content if not self.allowed else INTERRUPTED
+            unknown = tool_results.NOT_STARTED if self.is_queued else INTERRUPTED
+            known = unknown if self.allowed else self.content
             return tool_results.result_of(self.call, known, is_error=True)
         if self._message is None:
             content = WITHHELD if self.is_withheld else self.content
@@ -342,5 +319,7 @@ class ToolRun(Run):
             if edited is not None and edited != self.call.args:
                 content = tool_results.with_note_of_edit(content, edited)
             failed = self.is_withheld or self.error is not None
-            self._message = tool_results.result_of(self.call, content, is_error=failed)
+            self._message = tool_results.result_of(
+                self.call, content, is_error=failed, citations=() if failed else self.citations
+            )
         return self._message

@@ -10,17 +10,24 @@ import attrs
 
 from espy._engine.approval import PausedCall
 from espy._engine.buffer import MessageStack
-from espy._values.messages import Content, Message, ToolCall
+from espy._values.messages import Citation, Content, Message, ToolCall
 
 INTERRUPTED = "interrupted, outcome unknown"
 OVERTAKEN = "Not run: the conversation moved on before this call was approved."
 AWAITING = "Not run yet: this call awaits approval. Do not make it again. You will be told its result later."
+NOT_STARTED = "Not run: the work stopped before this call's turn came."
+OUT_OF_TURN = "Not run: an earlier call had to wait for approval. Make this one again if it is still needed."
+DISABLED = "Not run: this tool is not available now."
 WITHHELD = "The tool ran, but its result was withheld because it could not be checked."
 _EDITED = "[The person who approved this call changed its arguments. It ran with: "
 
 
-def result_of(call: ToolCall, content: Any, *, is_error: bool = False) -> Message:
-    return Message("tool", content, tool_call_id=call.id, name=call.name, is_error=is_error)
+def result_of(
+    call: ToolCall, content: Any, *, is_error: bool = False, citations: Sequence[Citation] = ()
+) -> Message:
+    return Message(
+        "tool", content, tool_call_id=call.id, name=call.name, is_error=is_error, citations=citations
+    )
 
 
 def with_note_of_edit(content: Content, args: dict[str, Any]) -> Content:

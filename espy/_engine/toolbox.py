@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import attrs
 
-from espy._engine.run import RunContext, current_context
-from espy._tools.tool import NAME, Tool
+from espy._engine.run import Run, current
+from espy._tools.tool import NAME, Tool, is_enabled
 from espy._values.memo import memo_of
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Schema
@@ -67,12 +67,13 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         return cast("Tool[..., Any] | None", found)
 
     def offered(self) -> list[Tool[..., Any]]:
-        """The tools that a model may be offered here: none inside a `ToolStart` listener.
+        """The tools that a model may be offered here: the enabled ones, and none in a `ToolStart` listener.
 
         Raises:
             ValueError: This is a speculative fork, and a tool is not `repeatable`.
         """
-        return offer(self, current_context())
+        run = current()
+        return offer(self, run) if run else [each for each in self if each.enabled is None]
 
     def __getitem__(self, index: Any) -> Any:
         return {each.name: each for each in self}[index] if isinstance(index, str) else list(self)[index]
@@ -126,9 +127,10 @@ class Toolbox(MutableSequence[Tool[..., Any]]):
         self._by_name = by_name
 
 
-def offer(tools: Iterable[Tool[..., Any]], context: RunContext) -> list[Tool[..., Any]]:
+def offer(tools: Iterable[Tool[..., Any]], run: Run) -> list[Tool[..., Any]]:
     """The tools to offer a model. A speculative fork refuses any that may have a side effect."""
-    offered = [] if context.no_tools else list(tools)
+    context = run.context
+    offered = [] if context.no_tools else [each for each in tools if is_enabled(each, run.agent)]
     risky = [each.name for each in offered if not each.repeatable] if context.speculative else []
     if risky:
         raise ValueError(

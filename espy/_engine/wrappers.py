@@ -27,14 +27,14 @@ W = TypeVar("W", bound="Wrapper")
 
 @attrs.frozen
 class OtherStep:
-    """A request for embeddings, or a value that `espy.recorded` makes.
+    """A request for embeddings, a value that `espy.recorded` makes, or a look at the steers that wait.
 
     Attributes:
-        request: JSON values that say what the step asks for.
+        request: JSON values that say what the step asks for. For steers, the messages that they come among.
         server: Where the request goes.
     """
 
-    kind: Literal["embedding", "value"]
+    kind: Literal["embedding", "value", "steers"]
     request: Any
     server: str = ""
 

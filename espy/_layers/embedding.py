@@ -22,6 +22,7 @@ from espy._values.usage import REFUSED, Tally, Usage
 from espy.errors import ProviderError
 from espy.providers import identity
 from espy.providers.catalog import check_retries, parse_spec
+from espy.providers.credentials import ApiKey
 from espy.providers.endpoint import Endpoint
 
 __all__ = ["EmbeddingModel"]
@@ -46,7 +47,7 @@ class EmbeddingModel:
         spec: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey = None,
         headers: Mapping[str, str] | None = None,
         client: Any = None,
         timeout: float | None = None,

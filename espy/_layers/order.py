@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from espy._engine.chain import Layer, ResponseStream, RoutedRequest, Send, chain
 from espy._engine.model_call import ModelCall
-from espy._layers import deltas, finish, overflow, prefix, retry, seed
+from espy._layers import citations, deltas, finish, overflow, prefix, retry, seed
 from espy._layers.budget.layer import within_budgets
 
 
@@ -14,6 +14,7 @@ def through_wrappers(call: ModelCall, request: RoutedRequest, send: Send) -> Res
 
 
 LAYERS: tuple[Layer, ...] = (
+    citations.keep_citations,  # Outside the journal and the cache, which keep a reply as the model gave it.
     overflow.shorten_and_resend,  # A journal sees both requests, so a replay shortens at the same point.
     deltas.fire_events,
     through_wrappers,

@@ -120,7 +120,10 @@ def _enter_in_table(call: Run, model: object, request: Request) -> SharedStart |
         path = _path(_tables.setdefault(model, _Table()), request, params, digests)
     # The leader may be waiting for a call that holds up a stream or a thread, so such a call follows none.
     may_wait = model.stagger and not call.context.held and not BLOCKED_THREADS.get()
-    return SharedStart(request, rules, path, may_wait=may_wait, on_fork=bool(call.core.ancestors))
+    # A listener's own question, such as for a summary, is not part of any later request.
+    is_aside = call.context.preparing and any(map(call.agent.messages.is_transient, request.messages[-1:]))
+    on_fork = bool(call.core.ancestors)
+    return SharedStart(request, rules, path, may_wait=may_wait, on_fork=on_fork, is_aside=is_aside)
 
 
 def _path(
@@ -174,7 +177,14 @@ class SharedStart:
     """The start of one request, which others may share. The first to send it leads, and the rest follow."""
 
     def __init__(
-        self, request: Request, rules: CacheRules, path: list[_Prefix], *, may_wait: bool, on_fork: bool
+        self,
+        request: Request,
+        rules: CacheRules,
+        path: list[_Prefix],
+        *,
+        may_wait: bool,
+        on_fork: bool,
+        is_aside: bool,
     ) -> None:
         self._messages = request.messages
         self._has_tools = bool(request.tools)
@@ -182,6 +192,7 @@ class SharedStart:
         self._path = path
         self._may_wait = may_wait
         self._on_fork = on_fork
+        self._is_aside = is_aside
         self._kept: list[_Prefix] = []  # What the provider will have cached, once the reply begins.
         self._followers: list[Waiter] = []
         self._patience = 0.0  # How long others may wait for it, in seconds.
@@ -252,6 +263,8 @@ class SharedStart:
         root = self._path[0]
         whole = self._path[-1]
         cached = self._cached()
+        if self._is_aside:
+            return [prefix for prefix in self._path if prefix is root or prefix is cached]
         shared = [
             prefix
             for prefix, longer in pairwise(self._path[1:])

@@ -16,10 +16,11 @@ from espy import errors
 from espy._agent.saving import load_message
 from espy._engine.action import ActionRun
 from espy._engine.run import Run
+from espy._engine.state import FrozenState, describe_changes, freeze
 from espy._engine.tool_call import ToolRun
 from espy._layers.finish import CutByBudgetError
 from espy._tools.json_schema import as_content
-from espy._values.messages import Content, Message
+from espy._values.messages import Citation, Content, Message
 from espy._values.request import Request
 from espy._values.usage import Tally
 from espy.errors import BudgetError, ProviderError
@@ -43,6 +44,8 @@ class Entry:
         budgets: The limits under which a call was refused.
         shown: What listeners made of a tool's result, where a replay cannot give them the same object.
         changed: Whether the tool changed its agent.
+        state: The new text of each key that the tool changed in its agent's state, or `None` for one removed.
+        state_order: All that state's keys after the call, in their order.
         is_prepaid: Whether a batch has counted `spent` already, as part of its item's total.
     """
 
@@ -54,6 +57,9 @@ class Entry:
     budgets: Any = None
     shown: Content | None = None
     changed: bool = False
+    state: Mapping[str, str | None] = {}
+    state_order: tuple[str, ...] = ()
+    citations: tuple[Citation, ...] = ()
     is_prepaid: bool = False
 
 
@@ -78,7 +84,17 @@ def _decode(record: Mapping[str, Any]) -> Entry:
         content = _content(record["content"])
         shown = _content(record["shown"]) if "shown" in record else None
         value = json.loads(record["content"]) if record.get("json") else content
-        return Entry(spent, value, failed=bool(record["error"]), shown=shown, changed="changed" in record)
+        state = record.get("state", {})
+        return Entry(
+            spent,
+            value,
+            failed=bool(record["error"]),
+            shown=shown,
+            changed="changed" in record,
+            state={**freeze(state.get("changed", {})), **dict.fromkeys(state.get("removed", ()))},
+            state_order=tuple(state.get("order", ())),
+            citations=tuple(Citation(**each) for each in record.get("citations", ())),
+        )
     if kind == "failure":
         error: Any = None
         if record["error"] is not None:
@@ -116,7 +132,7 @@ def describe_request(request: Request) -> str:
     return f"the model call that ends with {last[:60]!r}"
 
 
-def describe_result(run: ToolRun, spent: Tally) -> dict[str, Any]:
+def describe_result(run: ToolRun, spent: Tally, state_before: FrozenState) -> dict[str, Any]:
     result = run.result
     content = run.content
     # Listeners get a replayed value back as JSON, where that shows the model the very same text.
@@ -125,7 +141,18 @@ def describe_result(run: ToolRun, spent: Tally) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError):
         is_json = False
     error = run.error is not None
-    return {"content": describe_content(content), "json": is_json, "error": error, **spent.to_dict()}
+    state = run.core.conversation.state
+    changes = describe_changes(state.own_changes(state_before))
+    if changes.get("changed", {}).keys() - state_before.keys():
+        changes["order"] = list(state.freeze())  # Calls that run at once may end in another order.
+    extras = without_empty({"state": changes, "citations": list(map(attrs.asdict, run.citations))})
+    return {
+        "content": describe_content(content),
+        "json": is_json,
+        "error": error,
+        **spent.to_dict(),
+        **extras,
+    }
 
 
 def describe_content(content: Content) -> Any:

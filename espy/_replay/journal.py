@@ -17,25 +17,27 @@ from espy._agent.agent import Agent
 from espy._concurrency import in_forked_child, next_number
 from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.events import ToolEnd
+from espy._engine.handoff import setting_of
 from espy._engine.listeners import listeners_for
 from espy._engine.model_call import ModelCall
 from espy._engine.run import Meter, Run, count, current
+from espy._engine.state import with_changes
 from espy._engine.tool_call import ToolRun
 from espy._engine.tool_results import INTERRUPTED
 from espy._engine.wrappers import WRAPPERS, OtherStep, StepResult
 from espy._layers.budget.limits import ledgers_of
-from espy._replay import entries, keys
+from espy._replay import entries, keys, steers
 from espy._replay.drift import PATIENCE, DriftGuard
 from espy._replay.entries import Entry
 from espy._replay.order import ReplayOrder
 from espy._replay.places import PlacingWrapper
-from espy._replay.records import JournalRecords
+from espy._replay.records import STEERS, JournalRecords
 from espy._tools.tool import Tool, is_resumable, takes_context
 from espy._values.messages import Content, Message
 from espy._warnings import warn
 from espy.errors import BudgetError, ProviderError, ReplayError, StorageError, ToolError
 
-_CHANGE_IT_ELSEWHERE = "Make the change in a ToolEnd listener, or in a repeatable tool."
+_CHANGE_IT_ELSEWHERE = "Keep the change in agent.state, or make it in a ToolEnd listener."
 
 # The key of the tool call or recorded value that the running code is inside.
 _WITHIN: ContextVar[str | None] = ContextVar("espy.within", default=None)
@@ -214,6 +216,9 @@ class Journal(PlacingWrapper):
 
     async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[StepResult]]) -> StepResult:
         run = current()
+        if step.kind == "steers":
+            point = keys.digest(self.place_of(run), keys.of_history(step.request))[:16]
+            return await steers.replay_or_record(self.records, self.records.next_key(STEERS + point), inner)
         request = step.request if step.kind == "embedding" else {"value": step.request}
         key = self.records.next_key(keys.digest(self.place_of(run), request))
         entry = self.records.get("value", key)
@@ -274,6 +279,8 @@ class Journal(PlacingWrapper):
             _give(run, INTERRUPTED, failed=True)
             return True
         if result is None:
+            if records.has_state and len(run.core.conversation.state.calls) > 1:
+                await self._order.let_replays_finish()  # Or they would write over this call's changes.
             if records.live:
                 await self._write_start(run, key)
             elif start is None:  # With a start, it is a sub-agent that paused. Its own calls will replay.
@@ -287,6 +294,9 @@ class Journal(PlacingWrapper):
             warn(problem)
         await self._replay(run, "result", key)
         _give(run, result.value, failed=result.failed)
+        run.citations = result.citations
+        if result.state:
+            _replay_state(run, result)
         if result.shown is not None:
             run.on_end += (functools.partial(_replay_shown, result.shown),)
         return True
@@ -320,7 +330,8 @@ class Journal(PlacingWrapper):
     async def _record_tool(self, run: ToolRun, key: str, inner: Callable[[], Awaitable[None]]) -> None:
         meter = Meter()  # Not the run's own, which also counts the calls of its ToolStart listeners.
         run.update(meters=(*run.context.meters, meter))
-        setup = _setup_of(run.agent) if run.tool and takes_context(run.tool) else None
+        setup = _setup_of(run.agent, run.holder) if run.tool and takes_context(run.tool) else None
+        state_before = run.core.conversation.state.freeze()
         try:
             await inner()
         except anyio.get_cancelled_exc_class():
@@ -328,8 +339,8 @@ class Journal(PlacingWrapper):
                 self._write_failure(key, run, run.began, error=None)
             raise
         if self.records.live:
-            record = entries.describe_result(run, meter.tally())
-            if setup is not None and _setup_of(run.agent) != setup:
+            record = entries.describe_result(run, meter.tally(), state_before)
+            if setup is not None and _setup_of(run.agent, run.holder) != setup:
                 record["changed"] = True
             self.records.write("result", key, **record)
             if run.error or not isinstance(run.result, str):
@@ -350,9 +361,19 @@ async def _replay_shown(shown: Content, run: ToolRun) -> None:
         run.content = shown
 
 
-def _setup_of(agent: Agent) -> object:
-    """A value that compares equal for as long as the agent would send the same request."""
-    return [agent.system, agent.model, list(agent.tools), list(agent.messages)]
+def _replay_state(run: ToolRun, result: Entry) -> None:
+    assert run.state_keys is not None
+    run.state_keys.update(result.state)
+    state = run.core.conversation.state
+    changed = with_changes(state.freeze(), result.state)
+    state.restore({**{key: changed[key] for key in result.state_order if key in changed}, **changed})
+
+
+def _setup_of(agent: Agent, holder: str | None) -> object:
+    """A value that compares equal for as long as the agent would send the same request, state apart."""
+    system = setting_of(agent, "_system", holder)
+    model = setting_of(agent, "_model", holder)
+    return [system, model, list(setting_of(agent, "_tools", holder)), list(agent.messages)]
 
 
 def _detach_inside_tool() -> None:

@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from espy._agent.saving import DAMAGE, describe_damage
+from espy._concurrency import LOCK
 from espy._replay.effects import UnmetEffects
 from espy._replay.entries import Entry, decode
 from espy.errors import ReplayError, StorageError
 from espy.storage import check_format
 
-VERSION = 2
+VERSION = 3
+STEERS = "steers:"  # The start of the key of a point at which steers are heard.
 
 
 class JournalStore(Protocol):
@@ -48,6 +50,8 @@ class JournalRecords:
         broken: Whether a write has failed.
         retried: The keys of failed calls that their run made again, with success.
         built_on: The keys of failed calls that a later side effect may have depended on.
+        unsteered: The keys of the points that an earlier run went on from with no steer.
+        has_state: Whether a recorded tool call changed its agent's state.
         sections: The records of each `Section`, not yet decoded.
     """
 
@@ -68,6 +72,9 @@ class JournalRecords:
         self.broken = False
         self.retried: set[str] = set()
         self.built_on: set[str] = set()
+        self.unsteered: set[str] = set()
+        self.has_state = False
+        self._newly_unsteered: list[str] = []
         self.unmet = UnmetEffects()
         self.sections: dict[str, list[Mapping[str, Any]]] = {}
         self._store = store
@@ -97,10 +104,12 @@ class JournalRecords:
             return
         self.version = min(self.version, version)
         self._entries[record["kind"], record["key"]] = entry
-        if record["kind"] != "start":
+        if record["kind"] != "start" and not record["key"].startswith(STEERS):
             self._order.setdefault((record["kind"], record["key"]), len(self._order) + 1)
         self.retried.update(record.get("after", ()))
         self.built_on.update(record.get("despite", ()))
+        self.unsteered.update(record.get("unsteered", ()))
+        self.has_state = self.has_state or bool(entry.state)
         self.unmet.load(record, entry)
 
     def number_of(self, kind: str, key: str) -> int:
@@ -134,7 +143,16 @@ class JournalRecords:
             tool=tool,
         )
 
+    def note_unsteered(self, key: str) -> None:
+        """The next record will say that this point had no steer."""
+        with LOCK:
+            self._newly_unsteered.append(key)
+
     def write(self, kind: str, key: str, **fields: Any) -> None:
+        with LOCK:
+            if self._newly_unsteered:
+                fields["unsteered"] = self._newly_unsteered
+                self._newly_unsteered = []
         if not self.closed:
             self._append({"kind": kind, "key": key, **fields, "v": VERSION})
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, cast, overload
 
 import anyio
 import attrs
@@ -45,6 +45,8 @@ class ToolOptions(TypedDict, total=False):
     repeatable: bool
     approval: bool | Callable[..., Any] | None
     shield: bool
+    sequential: bool
+    enabled: Callable[[Any], object] | None
     parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None
 
 
@@ -58,12 +60,14 @@ class _Definition:
 
     Attributes:
         names: The local classes where it was defined, which its annotations may name.
+        handoff: The agent that it hands the conversation to, if it does.
     """
 
     description: str | None
     parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None
     names: Mapping[str, Any] = attrs.field(factory=dict)
     resumable: bool = False
+    handoff: Any = None
 
 
 class Tool(Generic[P, R]):
@@ -79,12 +83,11 @@ class Tool(Generic[P, R]):
         approval: Whether each call pauses until it is approved, on any agent. A sync or async function
             decides for each call, and gets the validated arguments that it names, as keywords.
         shield: Whether a call that has started finishes, even if its action is cancelled or times out.
+        sequential: Whether its calls wait for the sequential calls before them in the reply.
+        enabled: A sync function of the agent. The tool is offered, and can run, only while that is true.
         parameters: A ready JSON Schema, or a function that makes one, in place of the signature's.
             `fn` then gets the model's JSON as keywords, checked only for the required ones.
     """
-
-    approval: bool | Callable[..., Any] = False
-    shield = False
 
     def __init__(
         self,
@@ -97,6 +100,8 @@ class Tool(Generic[P, R]):
         repeatable: bool = False,
         approval: bool | Callable[..., Any] | None = None,
         shield: bool = False,
+        sequential: bool = False,
+        enabled: Callable[[Any], object] | None = None,
         parameters: dict[str, Any] | Callable[[], dict[str, Any]] | None = None,
     ) -> None:
         if not callable(fn):
@@ -108,16 +113,22 @@ class Tool(Generic[P, R]):
             raise ValueError(f"A tool's name is 1 to 64 letters, digits, '_' or '-'; not {name!r:.80}.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"A tool's timeout is a number of seconds above 0, not {timeout!r}.")
+        if not (enabled is None or callable(enabled)) or inspect.iscoroutinefunction(enabled):
+            raise TypeError(f"enabled is a sync function of the agent, not {enabled!r:.80}.")
+        # A tool that is wrapped in a partial, a decorator or another tool keeps its guards.
+        inner = _tool_inside(fn)
         if approval is None:
-            approval = _approval_of(fn)
+            approval = inner.approval if inner else False
         elif not (isinstance(approval, bool) or callable(approval)):
             raise TypeError(f"approval is True, False or a function of the arguments, not {approval!r:.80}.")
         self.name = name
         self.return_direct = return_direct
         self.timeout = timeout
         self.repeatable = repeatable
-        self.approval = approval
+        self.approval: bool | Callable[..., Any] = approval
         self.shield = shield
+        self.sequential: bool = sequential or bool(inner and inner.sequential)
+        self.enabled: Callable[[Any], object] | None = enabled or (inner.enabled if inner else None)
         self.__wrapped__ = fn
         self.__name__ = name
         self.__doc__ = fn.__doc__
@@ -214,11 +225,24 @@ class Tool(Generic[P, R]):
         return cache[bound]
 
 
-def _approval_of(fn: Any) -> bool | Callable[..., Any]:
-    """A tool that is wrapped in a partial, a decorator or another tool must still need approval."""
+def _tool_inside(fn: Any) -> Tool[..., Any] | None:
     while fn is not None and not isinstance(fn, Tool):
         fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__dict__", {}).get("__wrapped__")
-    return False if fn is None else fn.approval
+    return cast("Tool[..., Any] | None", fn)
+
+
+def is_enabled(tool: Tool[..., Any], agent: object) -> bool:
+    if tool.enabled is None:
+        return True
+    answer = tool.enabled(agent)
+    if inspect.iscoroutine(answer):  # It would always count as true.
+        answer.close()
+        raise TypeError(f"The `enabled` of {tool.name} must be a sync function.")
+    return bool(answer)
+
+
+def handoff_target(tool: Tool[..., Any]) -> Any:
+    return tool._definition.handoff
 
 
 def takes_context(tool: Tool[..., Any]) -> bool:
@@ -264,11 +288,12 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
             return made
         old = fn._definition
         if type(fn) is Tool:  # Change its options, and don't wrap it twice.
-            attributes = ("name", "return_direct", "timeout", "repeatable", "approval", "shield")
+            attributes = ToolOptions.__annotations__.keys() - {"description", "parameters"}
             kept: Any = {key: getattr(fn, key) for key in attributes}
             kept |= {"description": old.description, "parameters": old.parameters, **options}
             made = Tool(fn.__wrapped__, **kept)
             made._definition.resumable = old.resumable
+            made._definition.handoff = old.handoff
         else:
             made = Tool(fn, **options)
         made._definition.names = old.names

@@ -16,6 +16,7 @@ _PARTS = {
     "system": "another system prompt",
     "params": "a model with other params",
     "messages": "other starting messages",
+    "state": "another starting state",
     "tools": "other tools",
     "settings": "a flow with other settings",
 }
@@ -31,6 +32,7 @@ def setup_of(agent: Agent, action: object) -> dict[str, str]:
         "system": hashlib.sha256(repr(system).encode()).hexdigest(),
         "params": keys.digest(keys.params_of(getattr(agent.model, "params", None) or {})),
         "messages": keys.digest(keys.of_history(agent.messages)),
+        "state": keys.digest(agent.state),
         "tools": keys.digest(sorted(keys.of_schema(tool.schema) for tool in agent.tools)),
         "settings": keys.digest(_settings_of(action)),
     }

@@ -58,6 +58,11 @@ class Answerer:
         """The agent's own come first, so a line is ended before `--verbose` writes."""
         return [(ModelEnd, self._end_reply), (Note, self._sources.hear)]
 
+    @property
+    def can_be_steered(self) -> bool:
+        """Whether the turn's action hears steers. A vote's samples have no one conversation to steer."""
+        return not (self._votes or self._flow)
+
     async def answer(self, agent: Agent, text: str | None, attached: Sequence[Image | File] = ()) -> None:
         """Answer a prompt; or, with no `text`, go on with the agent's pending calls.
 

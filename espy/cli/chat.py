@@ -6,8 +6,9 @@ import argparse
 import os
 import signal
 import sys
+from collections import deque
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ import anyio
 from espy import ActionCancelledError, Agent, CompletionModel, File, Image, default_model
 from espy.cli.answering import Answerer
 from espy.cli.approving import on_interrupt
+from espy.cli.keyboard import reading_lines
 from espy.cli.options import add_agent_arguments, agent_options, attachments_of, check_price
 from espy.cli.terminal import Hangup, describe, say
 from espy.storage import locked
 
-_HELP = "Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, and \\ continues a line."
+_HELP = (
+    "Type while it works to steer it. Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, "
+    "and \\ continues a line."
+)
+_COMMANDS = ("/exit", "/quit", "/help", "/usage")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,6 +100,7 @@ class _Chat:
         self._session = session
         self._attached = attached
         self._typed = sys.stdin.isatty()
+        self._typed_ahead: deque[str | None] = deque()  # Commands that wait for the turn. `None` is Ctrl-D.
 
     async def run(self) -> int:
         self._save()  # A file that cannot be written is found before anything is paid for.
@@ -118,6 +125,8 @@ class _Chat:
 
     def _read(self) -> str | None:
         """The next message, or `None` at the end of input. Nothing else runs, so it may block the loop."""
+        if self._typed_ahead:
+            return self._typed_ahead.popleft()
         lines: list[str] = []
         try:
             with on_interrupt(signal.default_int_handler):
@@ -141,7 +150,8 @@ class _Chat:
         before = len(self._agent.messages)
         try:
             try:
-                await self._answerer.answer(self._agent, text, self._attached if text else ())
+                with reading_lines(self._hear) if self._typed else nullcontext():
+                    await self._answerer.answer(self._agent, text, self._attached if text else ())
             finally:
                 self._save()
         except ActionCancelledError:
@@ -157,6 +167,15 @@ class _Chat:
             say(f"error: {describe(error)}")
         if text and len(self._agent.messages) > before:
             self._attached = []
+
+    def _hear(self, text: str | None) -> None:
+        """Take a line that was typed while the agent works."""
+        if text is None or text.strip() in _COMMANDS:
+            self._typed_ahead.append(text)
+        elif text.strip() and self._answerer.can_be_steered:
+            self._agent.steer(text)
+        elif text.strip():
+            self._typed_ahead.append(text)
 
     def _save(self) -> None:
         if self._session is not None:

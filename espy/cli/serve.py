@@ -149,10 +149,11 @@ def _triggers(args: argparse.Namespace, agents: dict[str, Agent]) -> list[str | 
         raise ValueError(f"--vote takes a whole number above 0, not {args.vote}.")
     if "vote" in keys:
         raise ValueError("An agent already has a listener for 'vote'. Offer it with --trigger vote.")
+    from espy._agent.handoff import reachable_tools
     from espy.flows import SelfConsistency
 
     for agent in agents.values():
-        risky = [tool.name for tool in agent.tools if not tool.repeatable]
+        risky = [tool.name for tool in reachable_tools(agent) if not tool.repeatable]
         if risky:
             raise ValueError(
                 f"--vote would run {', '.join(risky)} once for each sample. Leave out --vote, or mark the "

@@ -10,14 +10,15 @@ import anyio
 import attrs
 
 from espy._agent.agent import Agent, fork_for_caller
-from espy._agent.saving import DAMAGE, describe_damage, dump_waiting, load_message, load_waiting
+from espy._agent.saving import DAMAGE, describe_damage, dump_waiting, load_message, load_steers, load_waiting
 from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
 from espy._engine.approval import Snapshot
-from espy._engine.buffer import MessageStack, is_context, mark_as_context
+from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
 from espy._engine.run import Run
+from espy._engine.state import NO_STATE, FrozenState, freeze, thawed
 from espy._engine.tool_call import ToolRun
 from espy._engine.wrappers import Wrapper
 from espy._values.messages import Message, ToolCall
@@ -43,21 +44,31 @@ class Contents:
     Attributes:
         messages: The buffer, without its transient messages. Nothing may change this list.
         waiting: The paused calls and the decisions on them, as JSON values.
+        state: The agent's state. It is `None` in a row of version 1, which had none.
+        inbox: The steers that it has not heard.
     """
 
     messages: Sequence[Message]
     waiting: list[dict[str, Any]]
     usage: Usage
     unfinished: Unfinished = NOTHING_UNFINISHED
+    state: FrozenState | None = NO_STATE
+    inbox: tuple[str, ...] = ()
 
-    def state(self) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
         """All but the messages, as JSON values."""
-        return {"waiting": self.waiting, "usage": self.usage.to_dict(), **self.unfinished.to_dict()}
+        fields = {"waiting": self.waiting, "usage": self.usage.to_dict(), **self.unfinished.to_dict()}
+        if self.state is not None:
+            fields["state"] = thawed(self.state)
+        return {**fields, "inbox": list(self.inbox)}
 
     @classmethod
-    def of(cls, messages: Sequence[Message], state: dict[str, Any]) -> Contents:
-        """The inverse of `state`."""
-        return cls(messages, state["waiting"], Usage.from_dict(state["usage"]), Unfinished.from_dict(state))
+    def of(cls, messages: Sequence[Message], header: dict[str, Any]) -> Contents:
+        """The inverse of `header`."""
+        usage = Usage.from_dict(header["usage"])
+        state = freeze(header["state"]) if "state" in header else None
+        inbox = tuple(load_steers(header))
+        return cls(messages, header["waiting"], usage, Unfinished.from_dict(header), state, inbox)
 
     def pending(self) -> list[ToolCall]:
         return approval.undecided([load_waiting(each) for each in self.waiting])
@@ -73,14 +84,16 @@ def dump_message(message: Message) -> dict[str, Any]:
     if "usage" in saved:
         saved["usage"] = {name: value for name, value in saved["usage"].items() if value or name == "cost"}
     if is_context(message):
-        saved["context"] = True
+        saved["context"] = "steer" if is_steer(message) else True
     return saved
 
 
 def restore_message(saved: dict[str, Any]) -> Message:
     was_context = saved.pop("context", False)
     message = load_message(saved)
-    if was_context:
+    if was_context == "steer":
+        mark_as_steer(message)
+    elif was_context:
         mark_as_context(message)
     return message
 
@@ -106,7 +119,10 @@ class Autosave(Wrapper):
         self._is_new = contents is None
         if contents is not None:
             waiting = tuple(load_waiting(each) for each in contents.waiting)
-            self._core.conversation.restore(Snapshot(MessageStack(contents.messages), waiting))
+            state = self._core.conversation.state.freeze() if contents.state is None else contents.state
+            self._core.conversation.restore(Snapshot(MessageStack(contents.messages), waiting, state))
+            for text in contents.inbox:
+                agent.steer(text)
             self._core.conversation.note_failure(contents.unfinished)
             self._core.meter.total = contents.usage
         self._written: Contents | None = self._now()  # It is `None` while a write is unfinished.
@@ -130,6 +146,7 @@ class Autosave(Wrapper):
             self._closed = True
         try:
             await self._write(self._now())
+            self._core.conversation.state.check()
         except Exception as later:
             if error is None or (isinstance(error, Exception) and not isinstance(error, StorageError)):
                 raise
@@ -202,7 +219,8 @@ class Autosave(Wrapper):
             messages = [message for message in messages if not stack.is_transient(message)]
         waiting = [dump_waiting(each) for each in snapshot.waiting]
         unfinished = self._core.conversation.unfinished_if_interrupted(snapshot, ending)
-        return Contents(messages, waiting, self._core.meter.total, unfinished)
+        inbox = tuple(steer.text for steer in self._core.unheard(snapshot.heard))
+        return Contents(messages, waiting, self._core.meter.total, unfinished, snapshot.state, inbox)
 
     async def _write(self, contents: Contents) -> None:
         written = self._written

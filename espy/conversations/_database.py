@@ -21,7 +21,7 @@ from espy import StorageError, run_together
 from espy.storage import check_format
 
 T = TypeVar("T")
-VERSION = 1
+VERSION = 2
 BUSY_SECONDS = 30  # How long a transaction waits for another one's lock.
 
 _SCHEMA = (
@@ -165,6 +165,11 @@ class Database:
         rows = connection.run("SELECT format, version FROM espy_schema")
         header = {"format": rows[0][0], "version": rows[0][1]} if rows else None
         check_format(header, "conversations", VERSION, self.name, path=self.path)
+        if rows[0][1] < VERSION:
+            # Its rows need no change. But an older espy would drop each conversation's state as it wrote.
+            connection.begin([b"schema"], durable=True)
+            connection.run("UPDATE espy_schema SET version = ? WHERE version < ?", VERSION, VERSION)
+            connection.run("COMMIT")
 
     def close(self) -> None:
         """Close the idle connections. The next use opens new ones."""

@@ -51,7 +51,7 @@ def read(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
     if not rows:
         return None
     [(log, revision, packed)] = rows
-    state = unpack(packed)
+    header = unpack(packed)
     if known is not None and known.revision == revision:
         return known
     spans = _spans_of(sql, log)
@@ -66,7 +66,7 @@ def read(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
     seen = known.decoded if known else {}  # Decoding takes far longer than reading.
     decoded = {body: seen.get(body) or restore_message(unpack(body)) for (body,) in bodies}
     messages = [decoded[body] for (body,) in bodies]
-    contents = Contents.of(messages, state)
+    contents = Contents.of(messages, header)
     return Stored(revision, spans, contents, decoded, sum(map(len, decoded)))
 
 
@@ -128,7 +128,7 @@ def _write_state(sql: Connection, key: bytes, log: int, contents: Contents) -> i
         key,
         log,
         revision,
-        pack(contents.state()),
+        pack(contents.header()),
         pack(pending) if pending else None,
     )
     return revision

@@ -147,6 +147,7 @@ def _settings_of(value: Any) -> dict[str, Any]:
             "messages": tuple(value.messages),
             "tools": tuple(value.tools),
             "listeners": _listeners(value),
+            **({"state": dict(value.state)} if value.state else {}),
         }
         return {**{name: getattr(value, name) for name in names}, **held}
     if isinstance(value, Message):

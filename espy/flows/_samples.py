@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -57,17 +58,19 @@ async def take(agent: Agent, action: Action, count: int = 1) -> list[Sample]:
 async def judge(samples: Sequence[Sample], function: Callable[[Agent, Any], Any], name: str) -> None:
     """Set the `verdict` of each usable sample to `function(fork, result)`, for all at once.
 
-    Each call is an action called `name`. What it says to the fork's model is not kept.
+    Each call is an action called `name`. What it adds to the fork's messages or state is not kept.
     """
 
     async def verdict_on(fork: Agent, sample: Sample) -> Any:
         conversation = fork.messages.copy()
+        state = copy.deepcopy(fork.state)
         try:
             verdict = await result_of(function(fork, sample.result))
         except Exception as error:
             error.add_note(f"The flow's `{name}` raised this, for the result {sample.result!r:.80}")
             raise
         fork.messages = conversation
+        fork.state = state
         return verdict
 
     verdict_on.__name__ = name

@@ -22,9 +22,9 @@ T = TypeVar("T", default=str)
 class Refine(RunsAction, Generic[T]):
     """An action, or an `around` listener, that tries again with feedback until a result passes a check.
 
-    Each try sees the earlier ones and their feedback, but only the last stays in the buffer. If none
-    passes before the rounds or the budget run out, it raises `RejectedError`. A try that raises
-    `ProviderError` or `InvalidOutputError` uses up its round.
+    Each try sees the earlier ones and their feedback, and starts from the last one's state. Only the last
+    stays in the buffer. If none passes before the rounds or the budget run out, it raises `RejectedError`.
+    A try that raises `ProviderError` or `InvalidOutputError` uses up its round.
 
     Args:
         check: `check(fork, result)` gives `None` to accept the result, or else the feedback, which the
@@ -48,14 +48,16 @@ class Refine(RunsAction, Generic[T]):
         """Refine the wrapped action, for `agent.around(trigger, Refine(...))`."""
         tries: list[Sample] = []
         history: list[Message] = []  # The tries that failed the check, each followed by its feedback.
+        state = None
         while len(tries) < self.rounds and not budget_error(tries):
-            [latest] = await take(agent, partial(_after, history, action))
+            [latest] = await take(agent, partial(_after, history, state, action))
             await judge([latest], self._feedback, "check")
             tries.append(latest)
             if latest.error is None:
                 if latest.verdict is None:
                     break
                 history += [*_added(agent, latest.fork), latest.verdict]
+                state = latest.fork.state
 
         if not any(each.error is None and each.verdict is None for each in tries):
             drop_cut_off(tries)
@@ -92,10 +94,12 @@ class Refine(RunsAction, Generic[T]):
         return message
 
 
-async def _after(history: list[Message], action: Action, fork: Agent) -> Any:
+async def _after(history: list[Message], state: dict[str, Any] | None, action: Action, fork: Agent) -> Any:
     """Run the action with `history` in the buffer. It is transient, so it goes when this try ends."""
 
     async def attempt(fork: Agent) -> Any:
+        if state is not None:
+            fork.state = state
         for message in history:
             fork.messages.push(message, transient=True)
         return await action(fork)
@@ -104,6 +108,6 @@ async def _after(history: list[Message], action: Action, fork: Agent) -> Any:
 
 
 def _added(agent: Agent, fork: Agent) -> list[Message]:
-    """The messages that the fork has and the agent has not."""
+    """The messages that the fork has and the agent has not, but for steers, which each try hears anew."""
     shared = {id(message) for message in agent.messages}
-    return [message for message in fork.messages if id(message) not in shared]
+    return [each for each in fork.messages if id(each) not in shared and not fork.messages.is_steer(each)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -25,7 +26,7 @@ class Provider:
     Attributes:
         name: The `PROVIDER` of `"PROVIDER:NAME"`.
         wire: Imports and returns the class of the wire that it speaks.
-        url: The base URL of its API.
+        url: The base URL of its API. It is empty if each customer has an address of their own.
         url_variable: The environment variable that replaces `url`.
         read_url: Turns the value of that variable, or a `base_url`, into a base URL.
         key_variables: The environment variables that may hold its key. The first one that is set is used.
@@ -156,6 +157,14 @@ def _read_ollama_host(value: str) -> str:
     return value.rstrip("/").removesuffix("/v1")
 
 
+def _read_azure_endpoint(value: str) -> str:
+    """The address of the v1 API. Azure's portal shows a resource's address bare, or with an older path."""
+    parts = urlsplit(value)
+    root = re.split(r"/openai(?:/|$)", parts.path)[0].rstrip("/")
+    query = "&".join(each for each in parts.query.split("&") if not each.startswith("api-version="))
+    return parts._replace(path=f"{root}/openai/v1", query=query).geturl()
+
+
 _REASONING_GPTS = r"gpt-(5\.[1-9]|[6-9])"  # Those whose reasoning can be turned off.
 LOCAL = Provider(
     name="local",
@@ -216,6 +225,25 @@ _ROWS = (
             no_reasoning_with_tools=("luna",),
             gets_account_headers=True,
             caching=(GPT, AUTOMATIC),
+            tpm_counts_output_limit=True,
+        ),
+    ),
+    Provider(
+        name="azure",
+        telemetry_name="azure.ai.openai",
+        tools_with_output=True,
+        wire=_responses,
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        read_url=_read_azure_endpoint,
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        other_hosts=("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"),
+        price_list="azure",
+        has_embeddings=True,
+        quirks=Quirks(
+            base64_embeddings=True,
+            file_types=(PDF,),
+            provider_tools=("web_search", "code_execution"),
+            no_logprobs_with_reasoning=_REASONING_GPTS,
             tpm_counts_output_limit=True,
         ),
     ),

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+import anyio
 
 from espy._values.usage import REFUSED, Usage
 from espy.errors import AuthError
 from espy.providers.catalog import Provider
 
+ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]] | None
 _NO_KEY = "no-key"  # The SDKs require a key, even for a server that takes none.
 _SHORTEST_SECRET = 6  # A shorter value in a header or a query is a setting, such as "1" or "true".
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -20,17 +25,20 @@ _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 class Credentials:
     """What the user gave to be let in at one provider's server. Each `url` is that server's address."""
 
-    def __init__(self, provider: Provider, api_key: str | None, headers: Mapping[str, str] | None) -> None:
-        if api_key is not None and not isinstance(api_key, str):
-            raise TypeError(f"api_key must be a string, not {type(api_key).__name__}.")
+    def __init__(self, provider: Provider, api_key: ApiKey, headers: Mapping[str, str] | None) -> None:
+        if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
+            raise TypeError(f"api_key must be a string or a function, not {type(api_key).__name__}.")
         self._provider = provider
-        self.key = (api_key or "").strip() or None
+        self.function = api_key if callable(api_key) else None
+        # Nothing says whose keys a function gives. So its stand-in is a key that no other model has.
+        self.key = os.urandom(16).hex() if callable(api_key) else (api_key or "").strip() or None
         self.headers = {} if headers is None else _checked_headers(headers)
         self.has_lost_headers = False
 
     def __getstate__(self) -> dict[str, Any]:
         has_lost_headers = self.has_lost_headers or bool(self.headers)
-        return {**vars(self), "key": None, "headers": {}, "has_lost_headers": has_lost_headers}
+        emptied: dict[str, Any] = {"key": None, "function": None, "headers": {}}
+        return {**vars(self), **emptied, "has_lost_headers": has_lost_headers}
 
     def may_use_environment(self, url: str) -> bool:
         """Whether the provider's variables are meant for this server."""
@@ -59,11 +67,26 @@ class Credentials:
                 code="missing_api_key",
                 usage=REFUSED,
             )
-        if not (self.key.isascii() and self.key.isprintable()):
-            raise AuthError(
-                "The API key contains an invisible or non-ASCII character. Copy it again.", usage=REFUSED
-            )
-        return self.key
+        return _printable(self.key)
+
+    async def fresh_key(self) -> str | None:
+        """The key for one request, if a function gives it. A sync one runs in a thread, as it may block."""
+        function = self.function
+        if function is None:
+            return None
+        key: object
+        try:
+            if inspect.iscoroutinefunction(function):
+                key = function()
+            else:  # The result is in a list, since trio won't let a thread return a coroutine.
+                [key] = await anyio.to_thread.run_sync(lambda: [function()], abandon_on_cancel=True)
+            key = await key if inspect.isawaitable(key) else key
+        except Exception as error:
+            raise AuthError(f"The api_key function raised {type(error).__name__}.", usage=Usage()) from error
+        if not (isinstance(key, str) and key.strip()):
+            given = "no text" if isinstance(key, str) else type(key).__name__
+            raise AuthError(f"The api_key function must return the key, and gave {given}.", usage=Usage())
+        return _printable(key.strip())
 
     def _needs_key(self, url: str) -> bool:
         provider = self._provider
@@ -76,6 +99,8 @@ class Credentials:
         """What to tell a user whom the server has not let in."""
         provider = self._provider
         variable = provider.key_variables[0]
+        if self.function:
+            return "Check the function that was given as api_key=."
         if self.key:
             return f"Check the API key (it comes from api_key=, or at its own address {variable})."
         if self.may_use_environment(url):
@@ -96,6 +121,14 @@ class Credentials:
         secrets += [getattr(client, name, None) for name in ("api_key", "auth_token")]
         secrets += [sent_headers.get(name, "").rpartition(" ")[2] for name in ("authorization", "api-key")]
         return secrets
+
+
+def _printable(key: str) -> str:
+    if not (key.isascii() and key.isprintable()):
+        raise AuthError(
+            "The API key contains an invisible or non-ASCII character. Copy it again.", usage=REFUSED
+        )
+    return key
 
 
 def redacted(text: str, secrets: Iterable[object]) -> str:

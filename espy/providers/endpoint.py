@@ -17,7 +17,7 @@ from espy._concurrency import LOOP_ENDS_SOON, in_forked_child
 from espy._values.usage import Usage
 from espy.errors import AuthError
 from espy.providers.catalog import Provider
-from espy.providers.credentials import Credentials, credentials_of, own_headers_of
+from espy.providers.credentials import ApiKey, Credentials, credentials_of, own_headers_of
 from espy.providers.wires.quirks import Quirks
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Endpoint:
         self,
         provider: Provider,
         base_url: str | None,
-        api_key: str | None,
+        api_key: ApiKey,
         client: Any,
         timeout: float | None,
         headers: Mapping[str, str] | None = None,
@@ -82,6 +82,11 @@ class Endpoint:
             if base_url:
                 _origin(base_url)  # This refuses what is no address.
             self._url = provider.read_url(base_url) if base_url else provider.url_from_environment()
+            if not (self._url or provider.run_by_espy):
+                variable = provider.url_variable
+                raise ValueError(
+                    f"{provider.name} needs your resource's address. Set {variable}, or pass base_url=."
+                )
         self.origin = _origin(self._url) if self._url else ""
         if not self.borrowed:
             self._credentials.read_environment(self._url)
@@ -219,13 +224,17 @@ class Endpoint:
         self._omitted_headers = sdk.omitted_headers()
         return sdk.make_client(quirks, options)
 
-    async def post(self, path: str, body: bytes) -> httpx2.Response:
+    async def fresh_key(self) -> str | None:
+        """The key for one request, if `api_key` is a function."""
+        return await self._credentials.fresh_key()
+
+    async def post(self, path: str, body: bytes, fresh_key: str | None) -> httpx2.Response:
         """Send a JSON body. The caller reads the response and closes it."""
         import httpx2
 
         # These go with each request. In older SDKs, a Bedrock client's `with_options` copy has connections
         # of its own, which nobody would close. It is also quicker than having the SDK copy its defaults.
-        headers = {**self._omitted_headers, **self._credentials.headers}
+        headers = {**self._omitted_headers, **self._key_headers(fresh_key), **self._credentials.headers}
         options = {"max_retries": 0, "timeout": self._http_timeout, "headers": headers}
         if self.borrowed:
             from pydantic_core import from_json
@@ -249,6 +258,16 @@ class Endpoint:
         # Older versions of the SDKs wrap the response in a stream of their own.
         response: httpx2.Response = result if isinstance(result, httpx2.Response) else result.response
         return response
+
+    def _key_headers(self, key: str | None) -> dict[str, str]:
+        """The client's headers that hold its stand-in for a key, with `key` in its place."""
+        stand_in = self._credentials.key
+        if key is None or stand_in is None:
+            return {}
+        headers = {**self._client.auth_headers, **self._client.default_headers}
+        return {
+            name: value.replace(stand_in, key) for name, value in headers.items() if stand_in in str(value)
+        }
 
     def secrets(self, sent_headers: Mapping[str, str]) -> list[object]:
         """What must not be shown in an error about a request with these headers."""

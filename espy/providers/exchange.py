@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -42,6 +42,7 @@ class Exchange:
             raise
         self._endpoint = endpoint
         self._model = model
+        self._fresh_key: str | None = None
         self._pool: Pool | None = None
         self._response: httpx2.Response | None = None
         self.on_output: Callable[[], None] | None = None
@@ -70,7 +71,8 @@ class Exchange:
         try:
             # Interim responses, or an error's body that trickles in, would keep resetting the socket's timer.
             with anyio.move_on_after(2 * self._endpoint.timeout):
-                self._response = await self._endpoint.post(path, body)
+                self._fresh_key = await self._endpoint.fresh_key()
+                self._response = await self._endpoint.post(path, body, self._fresh_key)
         except BaseException as error:  # On trio, a cancelled connection attempt raises a group.
             # The user's own client does not say when it sends.
             if not (sent or self._endpoint.borrowed or isinstance(error, Exception)):
@@ -207,7 +209,7 @@ class Exchange:
 
         If the error has a second argument, that is advice for the user, and it is never cut off.
         """
-        secrets = self._endpoint.secrets({} if response is None else response.request.headers)
+        secrets = self._secrets({} if response is None else response.request.headers)
         reason, *advice = error.args
         reason = failures.as_short_sentence(redacted(reason, secrets))
         advice_on_key = self._endpoint.advice_on_key() if isinstance(error, AuthError) else None
@@ -224,7 +226,10 @@ class Exchange:
 
     def _quotes_a_key(self, error: Exception) -> bool:
         shown = " ".join(f"{cause} {cause!r}" for cause in failures.causes(error))
-        return redacted(shown, self._endpoint.secrets({})) != shown
+        return redacted(shown, self._secrets({})) != shown
+
+    def _secrets(self, sent_headers: Mapping[str, str]) -> list[object]:
+        return [self._fresh_key, *self._endpoint.secrets(sent_headers)]
 
     async def close(self) -> None:
         """Close the response, and free the place in the pool."""

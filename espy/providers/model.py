@@ -13,6 +13,7 @@ from espy._values.prices import ListPrice, Price
 from espy._values.request import Model, Request
 from espy.providers import identity
 from espy.providers.catalog import LOCAL, PROVIDERS, check_params, check_retries, parse_spec
+from espy.providers.credentials import ApiKey
 from espy.providers.endpoint import Endpoint
 from espy.providers.pacing import Rates
 from espy.providers.wires.caching import CacheRules, rules_for
@@ -38,13 +39,14 @@ class CompletionModel:
 
     Args:
         spec: `"PROVIDER:NAME"`. The providers are `openai` (Responses), `openai-chat` (Chat Completions,
-            so any compatible server), `anthropic`, `gemini`, `openrouter`, `deepseek`, `groq`, `mistral`,
-            `xai`, `together`, `fireworks`, `cerebras`, `moonshot`, `ollama` and `local`.
+            so any compatible server), `azure`, `anthropic`, `gemini`, `openrouter`, `deepseek`, `groq`,
+            `mistral`, `xai`, `together`, `fireworks`, `cerebras`, `moonshot`, `ollama` and `local`.
         base_url: The server, in place of the provider's own or its variable's.
         api_key: The key, in place of the provider's variable, which goes only to the provider's own hosts
-            and to the address in its variable. It is never shown, saved or pickled.
+            and to the address in its variable. It is never shown, saved or pickled. For a key that
+            rotates, give a sync or async function, which is called for each request.
         headers: More HTTP headers for each request. They are kept as secret as the key is.
-        client: Your own async SDK client, such as Azure's or Bedrock's. You close it.
+        client: Your own async SDK client, such as Bedrock's. You close it.
         timeout: The seconds that the server may stay silent, 600 by default.
         max_retries: How often an agent repeats a call that may succeed later.
         fallback: The model or models that an agent tries, in order, when this one fails.
@@ -63,7 +65,7 @@ class CompletionModel:
         spec: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey = None,
         headers: Mapping[str, str] | None = None,
         client: Any = None,
         timeout: float | None = None,
@@ -97,12 +99,12 @@ class CompletionModel:
         self._rates = None if rpm is None and tpm is None else Rates(rpm, tpm)
 
     @classmethod
-    def default_openai(cls, api_key: str | None = None) -> Self:
+    def default_openai(cls, api_key: ApiKey = None) -> Self:
         """OpenAI's small current model, on the Responses API."""
         return cls(f"openai:{PROVIDERS['openai'].default_model}", api_key=api_key)
 
     @classmethod
-    def default_anthropic(cls, api_key: str | None = None) -> Self:
+    def default_anthropic(cls, api_key: ApiKey = None) -> Self:
         """Anthropic's small current model."""
         return cls(f"anthropic:{PROVIDERS['anthropic'].default_model}", api_key=api_key)
 

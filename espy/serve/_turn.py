@@ -21,7 +21,8 @@ from espy import (
 )
 from espy._actions.completions import valid_value
 from espy._actions.react import MAX_STEPS, take_steps, typed_reply
-from espy._agent.agent import listeners_of
+from espy._agent.agent import change_systems, listeners_of
+from espy._agent.handoff import reachable_tools
 from espy._engine.events import Trigger
 from espy._engine.model_call import OptionalOutput
 from espy._tools.json_schema import Mismatch, as_content, drop_nulls
@@ -87,8 +88,9 @@ class Turn:
         question: Question,
         say: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
+        own = {tool.name for tool in reachable_tools(fork)} if question.tools else ()
         for name in question.tools:
-            if fork.tools.get(name):
+            if name in own:
                 raise Refusal(400, f"The agent has its own tool {name!r}. Rename yours.", param="tools")
         self._fork = fork
         self._triggers = triggers
@@ -107,7 +109,7 @@ class Turn:
         prompt = history.pop() if history and history[-1].role == "user" else None
         fork.messages.extend(history)
         if self._question.system:
-            fork.system = _followed_by(fork.system, self._question.system)
+            change_systems(fork, lambda system: _followed_by(system, self._question.system))
         try:
             result = await fork.do_action(self.answer, (), self._triggers or None, prompt=prompt)
         except IncompleteReplyError as error:
@@ -136,15 +138,18 @@ class Turn:
 
     async def _until_answer(self, agent: Agent) -> Message:
         question = self._question
-        # A client that demands a call means a call of its own tools. It can never force one of the agent's.
-        own_tools = [] if question.tool_choice else list(agent.tools)
-        tools = [*own_tools, *question.tools.values()]
-        if question.output is not None and not tools:
+
+        def tools() -> list[Any]:
+            # A client that demands a call means one of its own tools. It can never force the agent's.
+            return [*(() if question.tool_choice else agent.tools), *question.tools.values()]
+
+        if question.output is not None and not tools():
             return await self._formatted(agent, question.output)
         output = None if question.output is None else OptionalOutput(question.output)
 
         async def step() -> Message:
-            reply = await self._complete(agent, tools=tools, tool_choice=question.tool_choice, output=output)
+            choice = question.tool_choice
+            reply = await self._complete(agent, tools=tools(), tool_choice=choice, output=output)
             theirs = [self._cleaned(call) for call in reply.tool_calls if call.name in question.tools]
             if theirs:
                 # The agent's own calls in this reply are dropped, as the client's history could not hold

@@ -4,7 +4,17 @@ from typing import TYPE_CHECKING
 
 from espy._exports import publish as _publish
 
-__all__ = ["MCP", "Files", "OpenAPIToolkit", "SerpAPI", "WebPage", "Wikipedia", "calculator", "load_tools"]
+__all__ = [
+    "MCP",
+    "Files",
+    "OpenAPIToolkit",
+    "SerpAPI",
+    "ToolSearch",
+    "WebPage",
+    "Wikipedia",
+    "calculator",
+    "load_tools",
+]
 
 if TYPE_CHECKING:
     from espy.toolkits.arithmetic import calculator
@@ -13,6 +23,7 @@ if TYPE_CHECKING:
     from espy.toolkits.mcp import MCP
     from espy.toolkits.openapi import OpenAPIToolkit
     from espy.toolkits.serpapi import SerpAPI
+    from espy.toolkits.tool_search import ToolSearch
     from espy.toolkits.webpage import WebPage
     from espy.toolkits.wikipedia import Wikipedia
 else:
@@ -32,6 +43,8 @@ else:
                 from espy.toolkits.openapi import OpenAPIToolkit as value
             case "SerpAPI":
                 from espy.toolkits.serpapi import SerpAPI as value
+            case "ToolSearch":
+                from espy.toolkits.tool_search import ToolSearch as value
             case "WebPage":
                 from espy.toolkits.webpage import WebPage as value
             case "Wikipedia":

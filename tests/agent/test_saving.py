@@ -195,7 +195,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "espy-agent", "version": 3}', "version 3 agent, from a newer espy"),
+        ('{"format": "espy-agent", "version": 4}', "version 4 agent, from a newer espy"),
         ('{"format":"espy-journal","version":1}\n{}\n', "It is an espy journal"),
     ],
 )

@@ -44,6 +44,27 @@ def leave(child):
     return child.wait()
 
 
+def test_a_line_typed_while_the_agent_works_steers_it_and_a_command_waits(server, terminal):
+    asked, typed = threading.Event(), threading.Event()
+
+    def respond(request):
+        asked.set()
+        assert typed.wait(30)
+        return f"Reply {len(server.requests)}."
+
+    server.respond = respond
+    child = terminal("chat", "--session", "chat.json")
+    child.sendline("Write a poem.")
+    assert asked.wait(30)
+    child.send("Make it \\\nshort.\n/usage\n")
+    child.expect_exact("/usage")
+    typed.set()
+    child.expect_exact("2 requests")
+    child.expect_exact(PROMPT)
+    assert leave(child) == 0
+    assert texts() == ["Write a poem.", "Reply 1.", "Make it \nshort.", "Reply 2."]
+
+
 def texts(session="chat.json"):
     return [message.text for message in Agent.load(session).messages]
 

@@ -34,8 +34,8 @@ async def test_the_first_format_still_opens(tmp_path):
 
 async def test_a_newer_schema_is_refused(store, connect, address):
     await say(store, "ann", "a")
-    query(address, "UPDATE espy_schema SET version = 2")
-    with pytest.raises(StorageError, match=r"version 2.*newer espy"):
+    query(address, "UPDATE espy_schema SET version = 3")
+    with pytest.raises(StorageError, match=r"version 3.*newer espy"):
         await connect().ids()
 
 

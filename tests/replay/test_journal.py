@@ -599,7 +599,7 @@ async def test_a_torn_last_line_is_asked_again(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":3', "newer espy"),
+        ('"version":1', '"version":4', "newer espy"),
         ("espy-journal", "espy-trace", "It is an espy trace"),
         ('{"kind"', '{"kind', "damaged at line 2"),
         ('"message"', '"massage"', "damaged at record 1: it lacks 'message'"),

@@ -69,7 +69,9 @@ def broken_promises(plan, folder, interruptions, log):
     stored = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     yield from (f"the key is in {path.name}" for path, data in stored.items() if SECRET.encode() in data)
     yield from (f"{effect} {log[effect]} times" for effect in EFFECTS if log[effect] > 1)
-    yield from (line for line in log if line.startswith(("overspent", "locked", "leaked")))
+    yield from (line for line in log if line.startswith(("overspent", "locked", "leaked", "diverged")))
+    if log["desk paid"] > 1:
+        yield "the desk paid twice"
     if not plan.changes or plan.driver == "batch":
         # A run that has changed pays for its new requests as well, and may stop.
         if log["answered"] > plan.requests:
@@ -107,7 +109,7 @@ def main(first, last):
             for problem in problems:
                 print(f"seed {seed}: {problem}\n  {plan}", flush=True)
             totals.update(ends, runs=1, effects=sum(log[effect] for effect in EFFECTS))
-            totals.update({line: count for line, count in log.items() if line.startswith("tenant")})
+            totals.update({line: count for line, count in log.items() if line.startswith(("tenant", "desk"))})
             totals.update(
                 exhausted=log["exhausted"],
                 stopped=sum(line.startswith("stopped") for line in log),

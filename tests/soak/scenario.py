@@ -26,6 +26,7 @@ from espy.observe import Trace
 from espy.rag import Index, Retrieve
 from espy.testing import ScriptedModel
 from tests.soak.cancelling import run_until
+from tests.soak.desk import Desk
 from tests.soak.tenants import Tenants, check_none_is_locked
 
 CANCELLED = 3  # The status of a life whose work was cancelled.
@@ -49,6 +50,7 @@ class Plan:
     concurrency: int
     stored: bool
     tenants: bool
+    desk: bool
 
     @classmethod
     def draw(cls, seed):
@@ -67,6 +69,7 @@ class Plan:
             concurrency=chance.choice([1, 2, 8]),
             stored=chance.random() < 0.25,
             tenants=chance.random() < 0.4,
+            desk=chance.random() < 0.5,
         )
 
 
@@ -245,6 +248,8 @@ class Life:
             await fan_out(agent, action, items)
 
     async def drive_to_the_end(self, agent):
+        if self.plan.desk:
+            await Desk(self).run()
         try:
             await self.drive(agent)
         except BudgetError:

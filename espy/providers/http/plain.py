@@ -10,10 +10,11 @@ import httpx2
 
 
 class PlainClient:
-    """Takes the options of an SDK's client, and has the one method of it that espy calls."""
+    """Takes the options of an SDK's client, and has the few parts of it that espy uses."""
 
     def __init__(self, credentials: Mapping[str, str], options: Mapping[str, Any]) -> None:
-        self._headers = {"content-type": "application/json", **credentials}
+        self.auth_headers = credentials
+        self.default_headers = {"content-type": "application/json", **credentials}
         self._http: httpx2.AsyncClient = options["http_client"]
         self._timeout = options["timeout"]
 
@@ -21,7 +22,7 @@ class PlainClient:
         self, url: str, *, content: bytes, options: Mapping[str, Any] | None = None, **_: object
     ) -> httpx2.Response:
         """The response, with its body still to be read. An error status raises `httpx2.HTTPStatusError`."""
-        headers = httpx2.Headers(self._headers)
+        headers = httpx2.Headers(self.default_headers)
         headers.update((options or {}).get("headers"))
         request = self._http.build_request(
             "POST", url, content=content, headers=headers, timeout=self._timeout

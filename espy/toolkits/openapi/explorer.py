@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from espy import ToolError
 from espy.toolkits.limits import Limits, shorten
 from espy.toolkits.openapi.operations import Operation
-from espy.toolkits.openapi.ranking import Ranking
+from espy.toolkits.openapi.ranking import OperationRanking
 from espy.toolkits.openapi.schemas import Schema, Schemas
 
 # From most detail to least: characters for a required field's type, an optional one's, and a description.
@@ -28,8 +28,8 @@ class Explorer:
         self._limits = limits
 
     @functools.cached_property
-    def _ranking(self) -> Ranking:
-        return Ranking(self._operations)
+    def _ranking(self) -> OperationRanking:
+        return OperationRanking(self._operations)
 
     def explore(self, query: str, field: str = "") -> str:
         """Search the API's spec for the operations that fit, with their parameters and bodies.
