@@ -16,6 +16,7 @@ from espy import (
     Message,
     ModelStart,
     Paused,
+    Price,
     ProviderError,
     Token,
     ToolCall,
@@ -283,6 +284,13 @@ async def test_a_summary_runs_no_tool_and_is_then_asked_for_from_a_transcript(fi
     [transcript] = model.requests[1].messages
     assert "user: question 0" in transcript.text and not model.requests[1].tools
     assert agent.messages[0].text.endswith("the gist") and paid == []
+
+
+async def test_a_free_model_gets_a_transcript():
+    model = ScriptedModel(["the gist", "ok"], price=Price(0, 0))
+    await Agent("system", model, messages=chat(3), listeners=[Summarize(10, keep=1)]).ask("new")
+    [transcript] = model.requests[0].messages
+    assert "user: question 0" in transcript.text
 
 
 @pytest.mark.parametrize("has_own_model", [False, True])

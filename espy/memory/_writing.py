@@ -15,8 +15,10 @@ from espy import (
     Message,
     Model,
     ModelStart,
+    Price,
     ProviderError,
     Tool,
+    Usage,
     estimate_tokens,
 )
 from espy.memory._history import HEADING
@@ -54,6 +56,10 @@ class Writer:
         starts_alike = event.model == self.model.name and event.output is None
         is_too_long = estimate_tokens(messages) > max(2 * self.room, _SMALLEST_PART)
         if not starts_alike or is_too_long or any(each.runs_at_provider for each in tools):
+            return None
+        if _is_free(
+            self.model
+        ):  # There is nothing to save, and a small model keeps far more of a transcript.
             return None
         # Any other effort would miss the cache. So would a `tool_choice`, so the text forbids the tools.
         effort = {name: value for name, value in event.params.items() if name == "reasoning_effort"}
@@ -119,6 +125,11 @@ class Writer:
                 "or give Summarize another model."
             )
         return reply.text.strip()
+
+
+def _is_free(model: Model) -> bool:
+    price = getattr(model, "price", None)
+    return isinstance(price, Price) and price.cost(Usage(input_tokens=1000)) == 0
 
 
 def in_words(message: Message) -> str:

@@ -293,6 +293,20 @@ async def test_a_stream_gives_the_text_that_a_listener_put_in_the_answers_place(
     assert text_of(await post(create_app(agent), stream=True)) == "Withheld."
 
 
+async def test_after_a_handoff_the_other_agents_tools_and_prompt_are_used_with_the_clients():
+    billing = scripted("12 euros.", name="billing", tools=[tool(lambda: 12, name="balance")])
+    billing.system = "Billing."
+    agent = scripted(ToolCall("1", "transfer_to_billing"), tools=[billing.as_handoff()])
+    response = await post(create_app(agent), messages=[{"role": "system", "content": "Be kind."}, *HI])
+    [request] = billing.model.requests
+    assert (text_of(response), request.system) == ("12 euros.", "Billing.\n\nBe kind.")
+    assert ([each.name for each in request.tools], agent.state, billing.system) == (
+        ["balance"],
+        {},
+        "Billing.",
+    )
+
+
 async def test_a_clients_system_message_follows_a_prompt_that_is_a_function():
     agent = scripted("Hello.")
     agent.system = lambda fork: f"You help {fork.data}."
