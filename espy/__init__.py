@@ -26,6 +26,7 @@ from espy._engine.events import (
     ToolStart,
 )
 from espy._engine.listeners import AgentListener, Handle
+from espy._engine.run import action_ids
 from espy._engine.tool_call import ToolContext
 from espy._engine.toolbox import Toolbox
 from espy._exports import publish as _publish
@@ -129,6 +130,7 @@ __all__ = [
     "Toolbox",
     "UnknownTriggerWarning",
     "Usage",
+    "action_ids",
     "cache",
     "default_model",
     "estimate_tokens",

@@ -18,6 +18,7 @@ from espy import (
     Paused,
     Price,
     ProviderError,
+    RefusalError,
     Token,
     ToolCall,
     ToolContext,
@@ -274,7 +275,9 @@ async def test_a_summary_replaces_all_but_the_newest_messages():
     assert agent.usage.requests == 2
 
 
-@pytest.mark.parametrize("first", [ToolCall("1", "pay"), ProviderError("No tools here.", status=400)])
+@pytest.mark.parametrize(
+    "first", [ToolCall("1", "pay"), ProviderError("No tools here.", status=400), RefusalError("No.")]
+)
 async def test_a_summary_runs_no_tool_and_is_then_asked_for_from_a_transcript(first):
     paid = []
     model = ScriptedModel([first, "the gist", "ok"])
@@ -284,6 +287,19 @@ async def test_a_summary_runs_no_tool_and_is_then_asked_for_from_a_transcript(fi
     [transcript] = model.requests[1].messages
     assert "user: question 0" in transcript.text and not model.requests[1].tools
     assert agent.messages[0].text.endswith("the gist") and paid == []
+
+
+@pytest.mark.parametrize("masks_first", [False, True])
+async def test_a_summary_never_has_the_system_prompt_that_a_listener_masks(masks_first):
+    listeners = [
+        Summarize(10, keep=1),
+        Window(9000),
+        (ModelStart, lambda event: setattr(event, "system", "#")),
+    ]
+    agent = Agent("secret", ok(), messages=chat(3), listeners=listeners[::-1] if masks_first else listeners)
+    await agent.ask("new")
+    assert "secret" not in repr(agent.model.requests)
+    assert (agent.model.requests[0].system == "#") == masks_first
 
 
 async def test_a_free_model_gets_a_transcript():

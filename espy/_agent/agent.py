@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -27,7 +28,7 @@ from espy._agent.sync import run_blocking
 from espy._concurrency import Signal
 from espy._engine import choices, handoff, listeners, steering, tool_step, wrappers
 from espy._engine.action import ActionRun
-from espy._engine.approval import Approval
+from espy._engine.approval import Approval, Snapshot
 from espy._engine.buffer import MessageStack
 from espy._engine.conversation import Conversation
 from espy._engine.core import Core
@@ -107,7 +108,9 @@ class Agent(Generic[D]):
         self.name = name
         self.data = cast(D, data)
         self._model = default_model() if model is None else as_model(model)
-        self._core = Core(Conversation(messages, (), NO_STATE if state is None else freeze(state)))
+        starting_state = NO_STATE if state is None else freeze(state)
+        self._core = Core(Conversation(messages, (), starting_state))
+        self._core.starting_state = starting_state
         self._tools = Toolbox(tools)
         for listener in (*listeners, *_observers(verbose)):
             self.insert_listener(listener)
@@ -132,7 +135,7 @@ class Agent(Generic[D]):
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        self._core.conversation.state.restore(freeze(values))
+        self._core.conversation.state.replace(freeze(values))
 
     @property
     def system(self) -> System[D]:
@@ -410,7 +413,7 @@ class Agent(Generic[D]):
         vars(fork).update(vars(self), _core=core, _tools=Toolbox(self._tools))
         for (holder, setting), value in self._changed.items():
             if setting == "_tools":
-                handoff.change_for(fork, setting, holder, Toolbox(value))
+                handoff.change_for(fork, setting, holder, copy.copy(value))
         for wrapper in reversed(wrappers.active(core.blocks)):
             wrapper.fork_made(self, fork)
         copier = current_context().copier
@@ -421,7 +424,7 @@ class Agent(Generic[D]):
 
     def adopt(self, fork: Agent) -> None:
         """Take a fork's buffer and state, with its pending calls and side effects, as this agent's own."""
-        self._core.conversation.adopt(fork._core.conversation)
+        self._core.adopt(fork._core)
 
     def as_tool(
         self,
@@ -552,7 +555,7 @@ class Agent(Generic[D]):
     ) -> Self:
         """The inverse of `to_dict`. Tools, listeners and the rest are given again, as for `Agent`.
 
-        A `state` that is given supplies only the keys that were not saved.
+        A `state` that is given supplies only the keys that the conversation has never been given.
         """
         return cls._from_saved(saving.decode(saved), model, options)
 
@@ -570,12 +573,14 @@ class Agent(Generic[D]):
         system = options.pop("system", saved.system)
         agent = cls(system, saved.model() if model is None else model, **{"name": saved.name, **options})
         core = agent._core
-        state = {**core.conversation.state.freeze(), **saved.conversation.state}
-        if "messages" not in options:
-            core.conversation.restore(saved.conversation)
+        if "messages" in options:
+            core.go_on_from(
+                Snapshot(agent.messages.copy(), (), saved.conversation.state), saved.supplied_keys
+            )
+        else:
+            core.go_on_from(saved.conversation, saved.supplied_keys)
             for text in saved.steers:
                 agent.steer(text)
-        core.conversation.state.restore(state)
         core.conversation.system_text = saved.system
         core.conversation.note_failure(saved.unfinished)
         core.meter.total = saved.usage

@@ -26,7 +26,7 @@ def as_handoff(target: Agent, **options: Any) -> Tool[..., Any]:
             return f"Transferred back to {name}. You are now {name}."
         if found is not target and not _are_forks(found, target):
             raise ValueError(f"Two agents that handoffs lead to are named {name!r}. Rename one.")
-        for key, value in thawed(target._core.conversation.state.freeze()).items():
+        for key, value in thawed(target._core.starting_state).items():
             agent.state.setdefault(key, value)  # Its tools expect these.
         agent.state[handoff.KEY] = name
         return f"Transferred to {name}. You are now {name}."

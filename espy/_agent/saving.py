@@ -47,6 +47,7 @@ class Saved:
     standard_server: bool
     unfinished: Unfinished
     steers: list[str]
+    supplied_keys: list[str]
 
     def model(self) -> Model:
         """The saved model. A conversation with a private server must not go to the provider's own instead."""
@@ -74,6 +75,9 @@ def encode(agent: Agent) -> dict[str, Any]:
     inbox = [steer.text for steer in agent._core.unheard(conversation.heard)]
     if inbox:
         saved["inbox"] = inbox
+    supplied = agent._core.supplied_keys.union(agent._core.starting_state)
+    if supplied:
+        saved["supplied"] = sorted(supplied)
     result: dict[str, Any] = json.loads(json.dumps(saved))  # A copy, and proof that it is JSON.
     return result
 
@@ -107,6 +111,14 @@ def _dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:
         "state": thawed(snapshot.state),
     }
     return saved | {name: value for name, value in optional.items() if value}
+
+
+def load_supplied(saved: Mapping[str, Any]) -> list[str]:
+    keys: list[str] = saved.get("supplied", [])
+    _expect(list, supplied=keys)
+    for key in keys:
+        _expect(str, supplied=key)
+    return keys
 
 
 def load_steers(saved: Mapping[str, Any]) -> list[str]:
@@ -205,10 +217,20 @@ def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:
             check_params(params)
         unfinished = Unfinished.from_dict(data)
         steers = load_steers(data)
+        supplied = load_supplied(data)
     except DAMAGE as error:
         raise StorageError(f"{source} is a damaged agent: {describe_damage(error)}.", path=path) from error
     return Saved(
-        data["name"], data["system"], usage, conversation, model["name"], params, standard, unfinished, steers
+        data["name"],
+        data["system"],
+        usage,
+        conversation,
+        model["name"],
+        params,
+        standard,
+        unfinished,
+        steers,
+        supplied,
     )
 
 

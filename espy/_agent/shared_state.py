@@ -19,17 +19,20 @@ class SharedState:
     With a copy, the sub-agent's rollbacks undo nothing that other tools have done meanwhile.
 
     Args:
+        copy: The caller's state, as the sub-agent is to find it.
         resumed: The sub-agent's conversation as it was when it paused, if it goes on from there.
     """
 
-    def __init__(self, callers: State, conversation: Conversation, resumed: Snapshot | None) -> None:
+    def __init__(
+        self, callers: State, copy: FrozenState, conversation: Conversation, resumed: Snapshot | None
+    ) -> None:
         self._callers = callers
         self._state = conversation.state
         start = {**self._state.freeze()}
         if resumed is not None:
             conversation.restore(resumed)
             start = {**_shared_part(start), **resumed.state}
-        self._start = start | _shared_part(callers.freeze())
+        self._start = start | _shared_part(copy)
         self._state.restore(self._start)
         self._state.announced = self._start
 

@@ -41,7 +41,9 @@ def as_tool(agent: Agent, output: Any, max_steps: int | None, **options: Any) ->
         # If a user's tool calls this function, there is no call of its own to go on with later.
         call = run if isinstance(run, ToolRun) and run.tool and run.tool.__wrapped__ is ask else None
         resumed = call.resumed.inner if call and call.resumed else None
-        state = SharedState(run.core.conversation.state, conversation, resumed)
+        callers = run.core.conversation.state
+        start = callers.freeze() if call is None or call.starting_state is None else call.starting_state
+        state = SharedState(callers, start, conversation, resumed)
         try:
             if resumed is None:
                 answer = await fork.ask(prompt, output=output, max_steps=max_steps)

@@ -76,6 +76,8 @@ class ActionRun(Run):
         watchers: The tasks that wait for it to end.
     """
 
+    _can_go_on = True  # Whether its conversation shows what it has done, so that running it again is safe.
+
     def __init__(
         self,
         agent: Agent,
@@ -198,7 +200,12 @@ class ActionRun(Run):
     async def _act(self) -> Any:
         """Run the action. If it is a built-in way of answering, a steer that came too late gets an answer."""
         result = await self._act_once()
-        while self._is_built_in() and not open_stream_of(result) and await steering.hear(self.agent):
+        while (
+            self._can_go_on
+            and self._is_built_in()
+            and not open_stream_of(result)
+            and await steering.hear(self.agent)
+        ):
             result = await self._act_once()
         return result
 
@@ -220,7 +227,10 @@ class ActionRun(Run):
 
     async def _go_around(self) -> Any:
         """Call the outermost `around` listener. It gets the action, wrapped in the other ones."""
-        mark = self.core.conversation.mark_of(self)
+        conversation = self.core.conversation
+        mark = conversation.mark_of(self)
+        adoptions = conversation.adoptions
+        heard: dict[int, Message] = {}  # The steers that forks have heard in this agent's place.
         # The forks that stand in for this agent, each with its latest side effect from before the action.
         stand_ins: list[tuple[Agent, Snapshot | None]] = []
 
@@ -234,6 +244,9 @@ class ActionRun(Run):
             run.stands_in_for = self.core if core.is_fork_of(self.core) else None
             run.update(muted=self.context.muted)
             result = await run.perform()
+            if run.stands_in_for is not None:
+                self._can_go_on = False
+                heard.update((id(steer), steer) for steer in core.conversation.heard)
             stream = open_stream_of(result)
             if stream is not None:
                 await stream.aclose()
@@ -242,12 +255,17 @@ class ActionRun(Run):
 
         action.__name__ = self.name
         try:
-            return await listeners.call(self, self.arounds[0], self.agent, action)
+            result = await listeners.call(self, self.arounds[0], self.agent, action)
         except BaseException as error:
             acted = [fork for fork, before in stand_ins if fork._core.conversation.committed is not before]
             if acted and self.core.conversation.mark_of(self) is mark:
                 self._keep_effects(acted, error)
             raise
+        if conversation.adoptions != adoptions:
+            self._can_go_on = True
+        else:  # The listener has kept only the answer, which has heeded those steers.
+            conversation.heard += tuple(heard.values())
+        return result
 
     def _keep_effects(self, forks: list[Agent], error: BaseException) -> None:
         """Adopt a fork that stood in for this agent, which must not forget a side effect or a paused call."""

@@ -33,6 +33,7 @@ class Conversation:
         messages: The buffer. It also knows which messages are prompts, and which are transient.
         waiting: The tool calls that are paused.
         heard: The steers that it has heard, of those that are still in an inbox.
+        adoptions: How many forks it has adopted.
         committed: The conversation as it was after its latest side effect, if it has had one.
         system_text: What the system prompt last said, if it is a function.
     """
@@ -43,6 +44,7 @@ class Conversation:
         "_stand_ins",
         "_steps",
         "_unfinished",
+        "adoptions",
         "committed",
         "heard",
         "messages",
@@ -58,6 +60,7 @@ class Conversation:
         self.waiting = waiting
         self.state = State(state)
         self.heard: tuple[Message, ...] = ()
+        self.adoptions = 0
         self.committed: Snapshot | None = None
         self.system_text: str | None = None
         # For each step of tool calls that is running, a function that ends it in a copy of this one.
@@ -122,6 +125,7 @@ class Conversation:
 
     def adopt(self, fork: Conversation) -> None:
         fork.state.check()
+        self.adoptions += 1
         self.restore(fork.snapshot())
         self.system_text = fork.system_text
         self._unfinished = fork._unfinished

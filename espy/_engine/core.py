@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import attrs
+
 from espy._concurrency import LOCK
+from espy._engine.approval import Snapshot
 from espy._engine.conversation import Conversation
 from espy._engine.registry import Registry
 from espy._engine.run import Meter, current, current_action
+from espy._engine.state import NO_STATE
 from espy._engine.turn_lock import TurnLock
 from espy._engine.wrappers import Block, Wrapper, blocks_for_new_agent
 from espy._private_data import Copier
@@ -33,6 +37,8 @@ class Core:
         blocks: The `with` blocks of wrappers that it was made in.
         copier: What made its `data`, if it serves one caller among many.
         inbox: The steers that were sent to it. A fork starts with none.
+        starting_state: The state that its agent was made with.
+        supplied_keys: The keys that earlier programs' starting states have given this conversation.
         has_side_effect: Whether a tool that isn't repeatable has begun inside one of its actions.
     """
 
@@ -45,6 +51,8 @@ class Core:
     wrappers: tuple[Wrapper, ...] = ()
     copier: Copier | None = None
     inbox: tuple[Message, ...] = ()
+    starting_state = NO_STATE
+    supplied_keys: frozenset[str] = frozenset()
     has_side_effect = False
 
     def __init__(self, conversation: Conversation, parents_blocks: tuple[Block, ...] = ()) -> None:
@@ -65,6 +73,8 @@ class Core:
         fork.overruled = self.overruled
         fork.wrappers = self.wrappers
         fork.copier = self.copier
+        fork.starting_state = self.starting_state
+        fork.supplied_keys = self.supplied_keys
         return fork
 
     def add_steer(self, steer: Message) -> None:
@@ -74,6 +84,24 @@ class Core:
     def unheard(self, heard: tuple[Message, ...]) -> list[Message]:
         """The steers in its inbox that are not among these very objects."""
         return [steer for steer in self.inbox if all(steer is not each for each in heard)]
+
+    def go_on_from(self, stored: Snapshot, supplied_keys: Iterable[str]) -> None:
+        """Take a stored conversation. Of its own state, it keeps only the keys that are new to that one.
+
+        A key that the conversation was given before, and has since removed, does not come back.
+        """
+        own = self.conversation.state.freeze()
+        supplied = frozenset(supplied_keys)
+        new = {key: text for key, text in own.items() if key not in supplied and key not in stored.state}
+        self.conversation.restore(attrs.evolve(stored, state={**stored.state, **new}))
+        self.supplied_keys = supplied.union(own)
+
+    def adopt(self, fork: Core) -> None:
+        self.conversation.adopt(fork.conversation)
+        if fork.inbox and fork is not self:
+            with LOCK:
+                self.inbox += tuple(fork.unheard(fork.conversation.heard))
+                fork.inbox = ()
 
     def drop_heard_steers(self) -> None:
         """Call this once no rollback can take them out of the conversation."""

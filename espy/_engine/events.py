@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
 from espy._engine.buffer import MessageStack
+from espy._engine.registry import Registration
+from espy._engine.run import current
 from espy._values.messages import Message, ToolCall
 from espy._values.request import Model, Schema
 from espy._values.usage import Usage
@@ -99,6 +102,20 @@ class ModelStart(Event):
     params: dict[str, Any]
     output: Schema | None = attrs.field(default=None, on_setattr=attrs.setters.frozen)
     on_overflow: list[Callable[[ModelStart], object]] = attrs.field(factory=list, init=False, repr=False)
+    _listeners: list[Registration] = attrs.field(factory=list, init=False, repr=False)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether no listener of yours that could change the request comes after the one that is running."""
+        run = current()
+        running = [each.listener for each in run.lineage()] if run else []
+        later = itertools.takewhile(lambda each: each not in running, reversed(self._listeners))
+        has_run = all(each not in running for each in self._listeners)
+        return has_run or all(each.passive or _is_espys(each.fn) for each in later)
+
+
+def _is_espys(fn: object) -> bool:
+    return (getattr(fn, "__module__", None) or "").startswith("espy.")
 
 
 @attrs.define(kw_only=True, eq=False)

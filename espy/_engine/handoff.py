@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from espy._engine.events import ToolEnd, ToolStart
+from espy._engine.events import Event, ToolEnd, ToolStart
 from espy._engine.run import Run, current_action
 from espy._engine.toolbox import Toolbox
 from espy._tools.tool import handoff_target
@@ -16,6 +16,20 @@ if TYPE_CHECKING:
 
 KEY = "espy.handoff"
 Setting: TypeAlias = Literal["_system", "_model", "_tools"]
+
+
+class _BorrowedTools(Toolbox):
+    """A copy of the holder's tools, which one conversation may change without changing another's."""
+
+    def __init__(self, original: Toolbox) -> None:
+        super().__init__(original)
+        self._original = self._by_name
+
+    def is_untouched(self) -> bool:
+        return self._by_name is self._original
+
+    def is_copy_of(self, original: Toolbox) -> bool:
+        return self._original is original._by_name
 
 
 def holder_of(agent: Agent) -> str | None:
@@ -30,7 +44,9 @@ def reachable(agent: Agent) -> Iterator[Agent]:
     names = {agent.name}
     for each in queue:
         yield each
-        for tool in agent._changed.get((each.name, "_tools"), each._tools):
+        own = agent._changed.get((each.name, "_tools"))
+        is_unchanged = own is None or (isinstance(own, _BorrowedTools) and own.is_untouched())
+        for tool in each._tools if is_unchanged else own or ():
             target = handoff_target(tool)
             if target is not None and target.name not in names:
                 names.add(target.name)
@@ -51,11 +67,14 @@ def setting_of(agent: Agent, setting: Setting, holder: str | None) -> Any:
     """The system prompt, model or tools with which `agent` answers while `holder` has the conversation."""
     if holder is None or setting in agent._pinned:
         return getattr(agent, setting)
-    if (holder, setting) not in agent._changed:
-        value = getattr(find(agent, holder), setting)
-        if setting != "_tools":
-            return value
-        change_for(agent, setting, holder, Toolbox(value))  # Other conversations share the original.
+    own = agent._changed.get((holder, setting))
+    if (holder, setting) in agent._changed and not (isinstance(own, _BorrowedTools) and own.is_untouched()):
+        return own
+    value = getattr(find(agent, holder), setting)
+    if setting != "_tools":
+        return value
+    if own is None or not own.is_copy_of(value):
+        change_for(agent, setting, holder, _BorrowedTools(value))
     return agent._changed[holder, setting]
 
 
@@ -86,6 +105,10 @@ def join_holder(run: Run, holder: str | None) -> None:
     context = run.context
     if target.budget is not None and target.budget not in context.budgets:
         run.update(budgets=(*context.budgets, target.budget))
-    guards = [each for each in target._core.registry.entries if each.key in (ToolStart, ToolEnd)]
-    if guards:
+    guards = [
+        each
+        for each in target._core.registry.entries
+        if each.key in (ToolStart, ToolEnd) or (each.key is Event and not each.passive)
+    ]
+    if guards and run.is_tool_call:
         run.update(listeners=(*context.listeners, *guards))

@@ -231,6 +231,7 @@ class ModelCall(Run):
             params=dict(request.params),
             output=request.output,
         )
+        self._start._listeners = heard
         await emit(self, heard, self._start)
         if isinstance(self._start.model, ModelName):
             self._model = self._start.model.model

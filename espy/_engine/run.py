@@ -100,7 +100,6 @@ class Run:
         listener: For the call of a listener, which listener it is.
         caller: For the call of a listener, the run whose task makes the call.
         listener_error: What an inherited listener raised in here. A tool must not make it its result.
-        state_keys: For a tool call, the keys of its agent's state that it has used.
         stands_in_for: For an action that an `around` listener runs on a fork, the agent that was asked.
         on_end: Wrappers add functions here, which an action or a tool call awaits last, with itself.
     """
@@ -108,7 +107,7 @@ class Run:
     listener: Registration | None = None
     caller: Run | None = None
     listener_error: Exception | None = None
-    state_keys: set[str] | None = None
+    is_tool_call = False
     stands_in_for: Any = None
     on_end: tuple[Callable[[Any], Awaitable[None]], ...] = ()
     ended = False
@@ -177,6 +176,12 @@ def current() -> Run | None:
 def current_action() -> ActionRun | None:
     run = current()
     return run.action if run else None
+
+
+def action_ids() -> list[str]:
+    """The `run_id` of each action that the running code is inside, on any agent, the outermost first."""
+    run = current()
+    return [each.id for each in run.lineage() if each.action is each][::-1] if run else []
 
 
 def current_context() -> RunContext:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeAlias
 
 from espy._concurrency import LOCK
-from espy._engine.run import Run, current
+from espy._engine.run import Run
+from espy._engine.state_authors import Authors
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 50
@@ -21,10 +23,18 @@ NO_STATE: FrozenState = {}
 
 def _noting_key(method: Any) -> Callable[..., Any]:
     def noted(values: StateDict, key: str, /, *args: Any) -> Any:
-        for run in _runs_around():
-            if run.state_keys is not None and run.core.conversation.state.owns(values):
-                run.state_keys.add(key)
+        if values.authors is not None:
+            values.authors.note_use([key])
         return method(values, key, *args)
+
+    return noted
+
+
+def _noting_all(method: Any) -> Callable[..., Any]:
+    def noted(values: StateDict) -> Any:
+        if values.authors is not None:
+            values.authors.note_use(list(values))
+        return method(values)
 
     return noted
 
@@ -32,7 +42,10 @@ def _noting_key(method: Any) -> Callable[..., Any]:
 class StateDict(dict[str, Any]):
     """`agent.state`. It notes which tool call uses which key, since the calls of one step run at once."""
 
-    __slots__ = ()
+    authors: Authors | None = None
+    values = _noting_all(dict.values)
+    items = _noting_all(dict.items)
+    clear = _noting_all(dict.clear)
     __getitem__ = _noting_key(dict.__getitem__)
     __setitem__ = _noting_key(dict.__setitem__)
     __delitem__ = _noting_key(dict.__delitem__)
@@ -44,6 +57,10 @@ class StateDict(dict[str, Any]):
         for key, value in dict(*args, **values).items():
             self[key] = value
 
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return StateDict, (dict(self),)
 
@@ -52,17 +69,17 @@ class State:
     """One conversation's state. It stays frozen, and costs nothing, until somebody asks for its `values`.
 
     Attributes:
-        calls: The tool calls of the steps that are running.
+        authors: Who has changed what, while tool calls run beside each other.
         announced: The state as listeners last heard of it.
     """
 
-    __slots__ = ("_frozen", "_values", "announced", "calls")
+    __slots__ = ("_frozen", "_values", "announced", "authors")
 
     def __init__(self, frozen: FrozenState = NO_STATE) -> None:
         self._frozen = frozen
         self._values: StateDict | None = None
         self.announced = NO_STATE
-        self.calls: tuple[Run, ...] = ()
+        self.authors: Authors | None = None
 
     @property
     def values(self) -> StateDict:
@@ -71,11 +88,44 @@ class State:
             values = StateDict(thawed(self._frozen))
             with LOCK:  # Two sync tools may ask for it at once.
                 if self._values is None:
+                    values.authors = self.authors
                     self._values = values
         return self._values
 
-    def owns(self, values: StateDict) -> bool:
-        return values is self._values
+    @contextmanager
+    def shared_by(self, calls: Sequence[Run]) -> Iterator[None]:
+        """Inside the block, these tool calls run at once."""
+        if self.authors is None:
+            self._set_authors(Authors(self._look))
+        assert self.authors is not None
+        running = self.authors.calls
+        running += calls
+        try:
+            yield
+        finally:
+            running[:] = [each for each in running if each not in calls]
+            if not running:
+                self._set_authors(None)
+
+    def _set_authors(self, authors: Authors | None) -> None:
+        with LOCK:
+            self.authors = authors
+            if self._values is not None:
+                self._values.authors = authors
+
+    def _look(self, key: str) -> str:
+        if self._values is None:
+            return self._frozen.get(key, "")
+        try:
+            return _encode(dict.__getitem__(self._values, key))
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            return "" if isinstance(error, KeyError) else "not JSON"
+
+    def replace(self, frozen: FrozenState) -> None:
+        """`restore`, as a change that the running code makes."""
+        if self.authors is not None:
+            self.authors.note_use({**self.freeze(), **frozen})
+        self.restore(frozen)
 
     def may_have_news(self) -> bool:
         return self._values is not None or self._frozen is not self.announced
@@ -100,7 +150,9 @@ class State:
         if self._values is None:
             return self._frozen
         self._frozen, problems = _frozen(self._values, self._frozen)
-        own = self._own(problems)
+        if not problems:
+            return self._frozen
+        own = self.authors.own(problems, latest=True) if self.authors else list(problems)
         for key in own:
             if key in self._frozen:
                 self._values[key] = json.loads(self._frozen[key])
@@ -121,7 +173,7 @@ class State:
                     if key not in problems and now.get(key) == frozen.get(key)
                 }
                 values = {key: kept[key] if key in kept else json.loads(frozen[key]) for key in frozen}
-                self._values.clear()
+                dict.clear(self._values)
                 dict.update(self._values, values)
         self._frozen = frozen
 
@@ -131,21 +183,7 @@ class State:
         if now is before:
             return {}
         keys = [key for key in {**now, **before} if now.get(key) != before.get(key)]
-        return {key: now.get(key) for key in self._own(keys)}
-
-    def _own(self, keys: Iterable[str]) -> list[str]:
-        """These keys, without those that only the tool calls beside the running code have used."""
-        keys = list(keys)
-        if not (keys and self.calls):
-            return keys
-        around = _runs_around()
-        users = {key: [call for call in self.calls if key in (call.state_keys or ())] for key in keys}
-        return [key for key in keys if not users[key] or any(call in around for call in users[key])]
-
-
-def _runs_around() -> list[Run]:
-    run = current()
-    return list(run.lineage()) if run else []
+        return {key: now.get(key) for key in (self.authors.own(keys) if self.authors else keys)}
 
 
 def freeze(values: Mapping[str, Any]) -> FrozenState:
@@ -185,7 +223,8 @@ def _frozen(values: Mapping[str, Any], earlier: FrozenState) -> tuple[FrozenStat
         else:
             texts.pop(key, None)
 
-    for key, value in list(values.items()):  # A sync tool may be changing them, in its thread.
+    # This copy notes no use, and a sync tool cannot change its size from another thread.
+    for key, value in dict(values).items():
         try:
             texts[key] = _encode(value)
             if texts[key] != earlier.get(key):
@@ -209,7 +248,7 @@ def _check_types(value: Any, depth: int) -> None:
         for key in list(value):
             if type(key) is not str:
                 raise TypeError(f"the key {key!r:.40} is not a str")
-        inner = list(value.values())
+        inner = list(dict.values(value))
     elif kind is list:
         inner = value
     else:

@@ -76,5 +76,4 @@ def _steered_by(core: Core) -> list[Core]:
 
 
 def _is_aside(run: Run) -> bool:
-    is_tool_call = run.state_keys is not None
-    return is_tool_call or (run.listener is not None and not run.listener.around)
+    return run.is_tool_call or (run.listener is not None and not run.listener.around)

@@ -20,6 +20,7 @@ from espy._engine.approval import Approval, PausedCall, Snapshot
 from espy._engine.events import ToolEnd, ToolStart
 from espy._engine.listeners import emit, listeners_for, note_state, reporting
 from espy._engine.run import CURRENT, Run, current
+from espy._engine.state import FrozenState
 from espy._engine.tool_results import INTERRUPTED, WITHHELD
 from espy._engine.toolbox import Toolbox, offer
 from espy._tools.gate import needs_approval
@@ -71,15 +72,18 @@ class ToolRun(Run):
         began: When it started, by `time.perf_counter`.
         content: What the model is shown of `result`. It is fixed at once, since the tool may change `result`.
         citations: The sources that `result` rests on.
+        starting_state: A wrapper may set this, to have a sub-agent start from the state that it had before.
         is_queued: Whether it waits for the sequential calls before it.
         is_withheld: Whether the `ToolEnd` listeners have yet to pass `content`, or have failed.
         will_replay: A wrapper sets this, as the call begins, if it expects to give the result itself.
         replayed: A wrapper sets this when it does so.
     """
 
+    is_tool_call = True
     will_replay = False
     replayed = False
     citations: tuple[Citation, ...] = ()
+    starting_state: FrozenState | None = None
     is_queued = False
 
     def __init__(
@@ -88,14 +92,15 @@ class ToolRun(Run):
         super().__init__(agent, current())
         self.call = call
         self.args = call.args
-        self.state_keys = set()
         self.resumed = next((each for each in paused if each.call == call and not each.deferred), None)
         self.holder = self.resumed.holder if self.resumed else handoff.holder_of(agent)
+        decision = self.resumed.decision if self.resumed else None
+        if isinstance(decision, str):  # A denial needs no tool, and that agent may be gone.
+            self.holder = None
         if self.context.no_tools:
             tools = Toolbox()
         self.tools: Toolbox = handoff.setting_of(agent, "_tools", self.holder) if tools is None else tools
         self.tool = self.tools.get(call.name) if self._was_offered(call.name) else None
-        decision = self.resumed.decision if self.resumed else None
         self.approval = decision if isinstance(decision, Approval) else None
         self.waiting: PausedCall | None = None
         self.failure: Exception | None = None
@@ -305,6 +310,9 @@ class ToolRun(Run):
                 self.content = content
                 self.is_withheld = False
         finally:
+            authors = self.core.conversation.state.authors
+            if authors is not None:
+                authors.note_end(self)
             self.ended = True
 
     def message(self) -> Message:

@@ -63,11 +63,13 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
     conversation.begin_step(step, end_step)
     untouched = [each for each in paused if all(run.resumed is not each for run in runs)]
     conversation.set_aside(step, [*untouched, *(run.waiting for run in runs if run.waiting)], paused)
-    state.calls += tuple(runs)
     try:
-        await _perform(runs)
+        if len(runs) == 1:
+            await runs[0].perform()
+        else:
+            with state.shared_by(runs):
+                await _perform_together(runs)
     finally:
-        state.calls = tuple(each for each in state.calls if each not in runs)
         end_step(conversation)
 
     for run in runs:
@@ -78,10 +80,7 @@ async def run_tools(agent: Agent, calls: Sequence[ToolCall] | None, tools: Toolb
     return [run.message() for run in runs]
 
 
-async def _perform(runs: list[ToolRun]) -> None:
-    if len(runs) == 1:
-        await runs[0].perform()
-        return
+async def _perform_together(runs: list[ToolRun]) -> None:
     queue = [run for run in runs if run.tool is not None and run.tool.sequential]
     jobs = [run.perform for run in runs if run not in queue]
     for run in queue:

@@ -46,6 +46,7 @@ class Entry:
         changed: Whether the tool changed its agent.
         state: The new text of each key that the tool changed in its agent's state, or `None` for one removed.
         state_order: All that state's keys after the call, in their order.
+        starting_state: For the start of a sub-agent beside other calls, its caller's state.
         is_prepaid: Whether a batch has counted `spent` already, as part of its item's total.
     """
 
@@ -59,6 +60,7 @@ class Entry:
     changed: bool = False
     state: Mapping[str, str | None] = {}
     state_order: tuple[str, ...] = ()
+    starting_state: FrozenState | None = None
     citations: tuple[Citation, ...] = ()
     is_prepaid: bool = False
 
@@ -106,8 +108,11 @@ def _decode(record: Mapping[str, Any]) -> Entry:
         seconds = float(record["seconds"])
         budgets = record.get("budgets")
         return Entry(spent, error, pieces, seconds=seconds, budgets=budgets)
-    if kind in ("start", "value"):
-        return Entry(spent, record["value"] if kind == "value" else record.get("approved"))
+    if kind == "start":
+        starting_state = freeze(record["state"]) if "state" in record else None
+        return Entry(spent, record.get("approved"), starting_state=starting_state)
+    if kind == "value":
+        return Entry(spent, record["value"])
     raise ValueError(f"no record is of the kind {kind!r}")
 
 

@@ -21,7 +21,7 @@ from espy._engine.handoff import setting_of
 from espy._engine.listeners import listeners_for
 from espy._engine.model_call import ModelCall
 from espy._engine.run import Meter, Run, count, current
-from espy._engine.state import with_changes
+from espy._engine.state import thawed, with_changes
 from espy._engine.tool_call import ToolRun
 from espy._engine.tool_results import INTERRUPTED
 from espy._engine.wrappers import WRAPPERS, OtherStep, StepResult
@@ -279,8 +279,9 @@ class Journal(PlacingWrapper):
             _give(run, INTERRUPTED, failed=True)
             return True
         if result is None:
-            if records.has_state and len(run.core.conversation.state.calls) > 1:
-                await self._order.let_replays_finish()  # Or they would write over this call's changes.
+            run.starting_state = start.starting_state if start else None
+            if records.has_state:
+                await _let_calls_beside_replay(run)
             if records.live:
                 await self._write_start(run, key)
             elif start is None:  # With a start, it is a sub-agent that paused. Its own calls will replay.
@@ -311,7 +312,13 @@ class Journal(PlacingWrapper):
             "despite": has_effect and self._failures_before(run),
             "within": _WITHIN.get(),
         }
-        records.write("start", key, **self._guard.describe(run), **entries.without_empty(extras))
+        fields = self._guard.describe(run) | entries.without_empty(extras)
+        state = run.core.conversation.state
+        if run.tool is not None and is_resumable(run.tool) and state.authors is not None:
+            # If it runs again, its records will fit only this state, which the calls beside it may change.
+            run.starting_state = state.freeze() if run.starting_state is None else run.starting_state
+            fields["state"] = thawed(run.starting_state)
+        records.write("start", key, **fields)
         if has_effect:
             await records.flush()
 
@@ -361,12 +368,22 @@ async def _replay_shown(shown: Content, run: ToolRun) -> None:
         run.content = shown
 
 
+async def _let_calls_beside_replay(run: ToolRun) -> None:
+    """A replay sets whole values, so a later one would write over what this call is about to change."""
+    run.will_replay = False
+    authors = run.core.conversation.state.authors
+    is_in_queue = run.tool is not None and run.tool.sequential
+    for other in list(authors.calls) if authors else ():
+        assert isinstance(other, ToolRun)
+        if other.parent is run.parent and not (is_in_queue and other.is_queued):
+            while other.will_replay and not other.ended:
+                await anyio.sleep(0.001)
+
+
 def _replay_state(run: ToolRun, result: Entry) -> None:
-    assert run.state_keys is not None
-    run.state_keys.update(result.state)
     state = run.core.conversation.state
     changed = with_changes(state.freeze(), result.state)
-    state.restore({**{key: changed[key] for key in result.state_order if key in changed}, **changed})
+    state.replace({**{key: changed[key] for key in result.state_order if key in changed}, **changed})
 
 
 def _setup_of(agent: Agent, holder: str | None) -> object:

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from espy import Agent
+from espy._engine.handoff import reachable
 from espy._replay import keys
 
 # Each part of a setup, as an error names another one.
@@ -18,12 +19,22 @@ _PARTS = {
     "messages": "other starting messages",
     "state": "another starting state",
     "tools": "other tools",
+    "handoffs": "other agents to hand off to",
     "settings": "a flow with other settings",
 }
 
 
 def setup_of(agent: Agent, action: object) -> dict[str, str]:
     """The model's name, and a digest of each other part."""
+    handoffs = [_parts_of(each) for each in reachable(agent) if each is not agent]
+    return {
+        **_parts_of(agent),
+        "handoffs": keys.digest(handoffs),
+        "settings": keys.digest(_settings_of(action)),
+    }
+
+
+def _parts_of(agent: Agent) -> dict[str, str]:
     system: object = agent.system
     if callable(system):  # A function's repr holds its address, which differs from run to run.
         system = getattr(system, "__qualname__", type(system).__qualname__)
@@ -34,7 +45,6 @@ def setup_of(agent: Agent, action: object) -> dict[str, str]:
         "messages": keys.digest(keys.of_history(agent.messages)),
         "state": keys.digest(agent.state),
         "tools": keys.digest(sorted(keys.of_schema(tool.schema) for tool in agent.tools)),
-        "settings": keys.digest(_settings_of(action)),
     }
 
 

@@ -10,7 +10,15 @@ import anyio
 import attrs
 
 from espy._agent.agent import Agent, fork_for_caller
-from espy._agent.saving import DAMAGE, describe_damage, dump_waiting, load_message, load_steers, load_waiting
+from espy._agent.saving import (
+    DAMAGE,
+    describe_damage,
+    dump_waiting,
+    load_message,
+    load_steers,
+    load_supplied,
+    load_waiting,
+)
 from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
@@ -44,7 +52,7 @@ class Contents:
     Attributes:
         messages: The buffer, without its transient messages. Nothing may change this list.
         waiting: The paused calls and the decisions on them, as JSON values.
-        state: The agent's state. It is `None` in a row of version 1, which had none.
+        supplied: The keys that agents' starting states have given its `state`.
         inbox: The steers that it has not heard.
     """
 
@@ -52,23 +60,23 @@ class Contents:
     waiting: list[dict[str, Any]]
     usage: Usage
     unfinished: Unfinished = NOTHING_UNFINISHED
-    state: FrozenState | None = NO_STATE
+    state: FrozenState = NO_STATE
+    supplied: frozenset[str] = frozenset()
     inbox: tuple[str, ...] = ()
 
     def header(self) -> dict[str, Any]:
         """All but the messages, as JSON values."""
         fields = {"waiting": self.waiting, "usage": self.usage.to_dict(), **self.unfinished.to_dict()}
-        if self.state is not None:
-            fields["state"] = thawed(self.state)
-        return {**fields, "inbox": list(self.inbox)}
+        return {**fields, "state": thawed(self.state), "supplied": sorted(self.supplied), "inbox": self.inbox}
 
     @classmethod
     def of(cls, messages: Sequence[Message], header: dict[str, Any]) -> Contents:
         """The inverse of `header`."""
         usage = Usage.from_dict(header["usage"])
-        state = freeze(header["state"]) if "state" in header else None
+        state = freeze(header.get("state", {}))
+        supplied = frozenset(load_supplied(header))
         inbox = tuple(load_steers(header))
-        return cls(messages, header["waiting"], usage, Unfinished.from_dict(header), state, inbox)
+        return cls(messages, header["waiting"], usage, Unfinished.from_dict(header), state, supplied, inbox)
 
     def pending(self) -> list[ToolCall]:
         return approval.undecided([load_waiting(each) for each in self.waiting])
@@ -117,10 +125,12 @@ class Autosave(Wrapper):
         self._closed = False
         self._failure: Exception | None = None
         self._is_new = contents is None
-        if contents is not None:
+        if contents is None:
+            self._core.supplied_keys = frozenset(self._core.conversation.state.freeze())
+        else:
             waiting = tuple(load_waiting(each) for each in contents.waiting)
-            state = self._core.conversation.state.freeze() if contents.state is None else contents.state
-            self._core.conversation.restore(Snapshot(MessageStack(contents.messages), waiting, state))
+            stored = Snapshot(MessageStack(contents.messages), waiting, contents.state)
+            self._core.go_on_from(stored, contents.supplied)
             for text in contents.inbox:
                 agent.steer(text)
             self._core.conversation.note_failure(contents.unfinished)
@@ -220,7 +230,10 @@ class Autosave(Wrapper):
         waiting = [dump_waiting(each) for each in snapshot.waiting]
         unfinished = self._core.conversation.unfinished_if_interrupted(snapshot, ending)
         inbox = tuple(steer.text for steer in self._core.unheard(snapshot.heard))
-        return Contents(messages, waiting, self._core.meter.total, unfinished, snapshot.state, inbox)
+        core = self._core
+        return Contents(
+            messages, waiting, core.meter.total, unfinished, snapshot.state, core.supplied_keys, inbox
+        )
 
     async def _write(self, contents: Contents) -> None:
         written = self._written

@@ -26,6 +26,7 @@ import attrs
 
 from espy import Agent, Budget, Message, Tool
 from espy._agent.agent import listeners_of
+from espy._tools.tool import handoff_target
 
 _SPELLED_OUT = (str, bytes, int, float, Decimal, Enum, PurePath, date, time, timedelta, re.Pattern, range)
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
@@ -153,7 +154,10 @@ def _settings_of(value: Any) -> dict[str, Any]:
     if isinstance(value, Message):
         return {"content": (value.role, value.content, value.tool_calls)}
     if isinstance(value, Tool):
-        return {"schema": value.schema, "function": value.__wrapped__}
+        optional = {"enabled": value.enabled, "handoff": handoff_target(value)}
+        return {"schema": value.schema, "function": value.__wrapped__} | {
+            k: v for k, v in optional.items() if v
+        }
     if _is_model(value):
         params = dict(sorted((getattr(value, "params", None) or {}).items()))
         return {"name": value.name, "params": params, "fallback": getattr(value, "fallback", None) or None}

@@ -17,6 +17,7 @@ from espy import (
     ModelStart,
     Price,
     ProviderError,
+    RefusalError,
     Tool,
     Usage,
     estimate_tokens,
@@ -53,7 +54,8 @@ class Writer:
         Returns `None` if the summary has to be written from a transcript.
         """
         tools = [each.schema if isinstance(each, Tool) else each for each in event.tools]
-        starts_alike = event.model == self.model.name and event.output is None
+        # A later listener may yet mask the system prompt, or hide a tool.
+        starts_alike = event.is_final and event.model == self.model.name and event.output is None
         is_too_long = estimate_tokens(messages) > max(2 * self.room, _SMALLEST_PART)
         if not starts_alike or is_too_long or any(each.runs_at_provider for each in tools):
             return None
@@ -70,7 +72,8 @@ class Writer:
         try:
             reply = await scribe.complete(tools=tools, **effort)
         except ProviderError as error:
-            if isinstance(error, ContextOverflowError) or error.status == 400:
+            is_refused = error.status == 400 or error.code == "empty_reply"
+            if is_refused or isinstance(error, ContextOverflowError | RefusalError):
                 return None
             raise
         return None if reply.tool_calls else self._text_of(reply)

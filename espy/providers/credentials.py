@@ -30,7 +30,7 @@ class Credentials:
             raise TypeError(f"api_key must be a string or a function, not {type(api_key).__name__}.")
         self._provider = provider
         self.function = api_key if callable(api_key) else None
-        # Nothing says whose keys a function gives. So its stand-in is a key that no other model has.
+        # With a function, the client is made with a stand-in, which each request replaces.
         self.key = os.urandom(16).hex() if callable(api_key) else (api_key or "").strip() or None
         self.headers = {} if headers is None else _checked_headers(headers)
         self.has_lost_headers = False
@@ -69,11 +69,9 @@ class Credentials:
             )
         return _printable(self.key)
 
-    async def fresh_key(self) -> str | None:
-        """The key for one request, if a function gives it. A sync one runs in a thread, as it may block."""
-        function = self.function
-        if function is None:
-            return None
+    @staticmethod
+    async def fresh_key(function: Callable[[], Any]) -> str:
+        """The key for one request. A sync function runs in a thread, as it may block."""
         key: object
         try:
             if inspect.iscoroutinefunction(function):

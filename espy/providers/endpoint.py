@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
+import anyio
 import attrs
 
 from espy._concurrency import LOOP_ENDS_SOON, in_forked_child
@@ -149,7 +150,8 @@ class Endpoint:
         address = urlsplit(self._url)
         headers = dict(self._credentials.headers)
         query = sorted(parse_qsl(address.query, keep_blank_values=True))
-        key = self._credentials.key
+        # A function may give any tenant's key for any request, so no two of its requests count as alike.
+        key = os.urandom(16).hex() if self._credentials.function else self._credentials.key
         if self.borrowed:
             headers = {**own_headers_of(self._client), **headers}
             query += sorted((name, str(value)) for name, value in self._client.default_query.items())
@@ -226,7 +228,11 @@ class Endpoint:
 
     async def fresh_key(self) -> str | None:
         """The key for one request, if `api_key` is a function."""
-        return await self._credentials.fresh_key()
+        if self._credentials.function is None:
+            return None
+        with anyio.move_on_after(self.timeout):
+            return await self._credentials.fresh_key(self._credentials.function)
+        raise AuthError(f"The api_key function gave no key within {self.timeout:g} s.", usage=Usage())
 
     async def post(self, path: str, body: bytes, fresh_key: str | None) -> httpx2.Response:
         """Send a JSON body. The caller reads the response and closes it."""

@@ -69,9 +69,9 @@ class Exchange:
         sent: list[bool] = []
         token = ON_SENT.set(lambda: sent.append(True))
         try:
+            self._fresh_key = await self._endpoint.fresh_key()
             # Interim responses, or an error's body that trickles in, would keep resetting the socket's timer.
             with anyio.move_on_after(2 * self._endpoint.timeout):
-                self._fresh_key = await self._endpoint.fresh_key()
                 self._response = await self._endpoint.post(path, body, self._fresh_key)
         except BaseException as error:  # On trio, a cancelled connection attempt raises a group.
             # The user's own client does not say when it sends.

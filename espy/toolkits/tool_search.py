@@ -31,7 +31,7 @@ class ToolSearch:
             raise ValueError(f"k must be a whole number, at least 1; not {k!r:.60}.")
         self._k = k
         self._all = list(Toolbox(tools))
-        finder = tool(self._find, name="find_tools", repeatable=True, sequential=True)
+        finder = tool(self._find, name="find_tools", repeatable=True)
         self.tools: list[Tool[..., Any]] = [finder, *map(_hidden_until_found, self._all)]
 
     @functools.cached_property
@@ -56,13 +56,15 @@ class ToolSearch:
         found = usable[: self._k]
         if not found:
             return "No tool fits that. Try other words."
-        earlier = agent.state.get(_KEY, [])
+        names = {each.name for each in self._all}
+        earlier = [name for name in agent.state.get(_KEY, ()) if name in names]
+        others = [name for name in agent.state.get(_KEY, ()) if name not in names]  # Another agent's finds.
         in_use = _names_in_use(agent)
         needed = dict.fromkeys(
             [*(each.name for each in found), *(name for name in earlier if name in in_use)]
         )
         room = max(2 * self._k - 1, len(needed))
-        agent.state[_KEY] = list(dict.fromkeys([*needed, *earlier]))[:room]
+        agent.state[_KEY] = list(dict.fromkeys([*needed, *earlier]))[:room] + others
         lines = [f"- {each.name}: {shorten(each.description, 200)}" for each in found]
         return "\n".join(["You can now call these tools:", *lines])
 

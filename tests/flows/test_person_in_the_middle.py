@@ -27,8 +27,8 @@ def test_the_flow_goes_on_the_next_day_and_pays_for_nothing_twice(server, tmp_pa
     server.reply("The final text.")
     assert "A draft." in day() and "A draft." in day()
     assert len(server.requests) == 1
-    (tmp_path / "answer.txt").write_text("Make it warmer.")
+    (tmp_path / "remarks.txt").write_text("Make it warmer.")
     assert day() == "The final text.\n"
-    (tmp_path / "answer.txt").unlink()
+    (tmp_path / "remarks.txt").unlink()
     assert day() == "The final text.\n"
     assert len(server.requests) == 2 and "Make it warmer." in str(server.requests[1].messages)

@@ -4,9 +4,10 @@ import contextvars
 import itertools
 import pickle
 
+import anyio
 import pytest
 
-from espy import Agent, AuthError, CompletionModel, EmbeddingModel, cache
+from espy import Agent, AuthError, Budget, CompletionModel, EmbeddingModel, cache
 from espy.flows import fan_out
 from espy.providers.catalog import PROVIDERS
 
@@ -77,11 +78,19 @@ async def test_an_embedder_takes_one(server):
     assert keys_in(server.requests[0]) == {"fresh-key"}
 
 
-async def test_a_cache_does_not_mix_up_two_functions_at_a_gateway(server, tmp_path):
+async def test_a_cache_does_not_mix_up_two_tenants_at_a_gateway(server, tmp_path):
+    model = server.model(api_key=lambda: name)
     for name in ("ada", "bob"):
         server.reply(name)
         with cache(tmp_path / "cache.db"):
-            assert await Agent(None, server.model(api_key=lambda name=name: name)).ask("Hi") == name
+            assert await Agent(None, model).ask("Hi") == name
+
+
+async def test_a_function_that_hangs_is_named_and_costs_nothing(server):
+    budget = Budget(tokens=100_000)
+    with pytest.raises(AuthError, match="gave no key within"):
+        await Agent(None, server.model(api_key=anyio.sleep_forever, timeout=0.01), budget=budget).ask("Hi")
+    assert budget.spent.total_tokens == 0
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,17 @@ from espy import (
     Budget,
     BudgetError,
     EspyError,
+    Event,
     Paused,
     ProviderError,
+    StorageError,
     ToolStart,
     journal,
     react,
     react_text,
     tool,
 )
+from espy.batch import run_batch
 from espy.conversations import Conversations
 from espy.evals import Recipe
 from espy.flows import Cascade, SelfConsistency
@@ -176,3 +179,38 @@ def test_an_agent_needs_a_name_and_its_side_effects_count_for_a_sub_agent():
     with pytest.raises(ValueError, match="name"):
         Agent(None, ScriptedModel([])).as_handoff()
     assert desks([], [])[0].as_tool().repeatable and not desks([], [], [])[0].as_tool().repeatable
+
+
+async def test_a_guard_that_hears_every_event_holds_too():
+    refunds = []
+    guard = (Event, lambda event: event.deny("Never.") if isinstance(event, ToolStart) else None)
+    triage, _ = desks([call(TRANSFER)], [call("refund"), "No."], refunds, listeners=[guard])
+    await triage.ask("Refund me.")
+    assert (refunds, results(triage)[-1]) == ([], "Denied: Never.")
+
+
+async def test_it_takes_nothing_from_the_other_agents_own_conversation_and_follows_its_tools():
+    triage, billing = desks([call(TRANSFER)], ["Hello."], [], state={"card": None})
+    billing.state["card"] = "4111"
+    await triage.ask("Hi")
+    assert triage.state["card"] is None and "refund" in triage.tools
+    billing.tools = []
+    assert "refund" not in triage.tools
+
+
+async def test_a_call_of_an_agent_that_is_gone_can_be_denied():
+    triage, _ = desks([call(TRANSFER)], [call("refund")], [])
+    with pytest.raises(Paused):
+        await triage.ask("Refund me.")
+    alone = Agent.from_dict(triage.to_dict(), model=ScriptedModel(["Sorry."]))
+    del alone.state["espy.handoff"]
+    alone.deny(alone.pending[0].id)
+    assert await alone.resume() == "Sorry."
+
+
+async def test_a_batch_notices_that_the_other_agent_has_changed(tmp_path):
+    triage, billing = desks(["Hello."], [])
+    await run_batch(Agent.ask, ["Hi"], tmp_path / "out.jsonl", agent=triage, progress=False)
+    billing.system = "Changed."
+    with pytest.raises(StorageError, match="hand off"):
+        await run_batch(Agent.ask, ["Hi"], tmp_path / "out.jsonl", agent=triage, progress=False)

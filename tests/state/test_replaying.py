@@ -82,3 +82,40 @@ async def test_a_call_that_runs_again_keeps_its_change_beside_one_that_replays(t
         with anyio.CancelScope() as scope, journal(tmp_path / "journal"):
             await agent.ask("Go.")
     assert agent.state == {"words": ["early", "late"]}
+
+
+@pytest.mark.parametrize("beside", ["a reader", "a sub-agent"])
+async def test_no_change_is_lost_or_doubled_wherever_the_journal_ends(tmp_path, beside):
+    @tool(repeatable=True)
+    async def add(ctx: ToolContext, word: str):
+        ctx.agent.state["words"].append(word)
+        for _ in range(60 if word == "slow" else 0):
+            await anyio.lowlevel.checkpoint()
+
+    @tool(repeatable=True)
+    async def read(ctx: ToolContext):
+        for _ in range(10):
+            await anyio.lowlevel.checkpoint()
+        return bool(ctx.agent.state["words"])
+
+    def reply(messages):
+        if len(messages) > 1:
+            return "Done."
+        if messages[0].text != "Go.":
+            return ToolCall("1", "add", {"word": messages[0].text})
+        if beside == "a reader":
+            return [ToolCall("1", "add", {"word": "slow"}), ToolCall("2", "read")]
+        return [ToolCall(word, "agent", {"prompt": word}) for word in ("slow", "quick")]
+
+    async def words_after(path):
+        tools = [add, read, Agent(None, ScriptedModel(reply), tools=[add]).as_tool()]
+        agent = Agent(None, ScriptedModel(reply), tools=tools, state={"words": []})
+        with journal(path):
+            await agent.ask("Go.")
+        return sorted(agent.state["words"])
+
+    unbroken = await words_after(tmp_path / "whole")
+    lines = (tmp_path / "whole").read_text().splitlines(keepends=True)
+    for kept in range(1, len(lines)):
+        (tmp_path / "cut").write_text("".join(lines[:kept]))
+        assert await words_after(tmp_path / "cut") == unbroken, kept

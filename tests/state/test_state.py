@@ -11,6 +11,7 @@ import pytest
 
 from espy import Agent, Note, ProviderError, StorageError, ToolContext, io_completion, tool
 from espy.batch import run_batch
+from espy.conversations import Conversations
 from espy.flows import BestOfN, Refine, SelfConsistency, fan_out
 from espy.observe import Trace
 from espy.testing import ScriptedModel
@@ -306,3 +307,39 @@ async def test_a_failed_tools_valid_changes_stay_as_its_result_does():
     agent = scripted(call("half"), "Oh.", tools=[half])
     await agent.ask("Go.")
     assert (agent.state, results(agent)) == ({"tried": True}, ["RuntimeError: no"])
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+async def test_a_tool_that_only_reads_a_key_is_not_blamed_for_it(reads_first):
+    turns = [anyio.Event(), anyio.Event()]
+
+    async def take_turn(number, use):
+        if number:
+            await turns[0].wait()
+        use()
+        turns[number].set()
+        await turns[1].wait()
+
+    async def spoil(ctx: ToolContext):
+        await take_turn(reads_first, lambda: ctx.agent.state["todo"].append({1}))
+        await anyio.wait_all_tasks_blocked()
+
+    async def read(ctx: ToolContext):
+        await take_turn(not reads_first, lambda: ctx.agent.state["todo"])
+
+    agent = scripted([call("spoil"), call("read")], "Oh.", tools=[spoil, read], state={"todo": []})
+    await agent.ask("Go.")
+    assert [each.is_error for each in agent.messages.filter("tool")] == [True, False]
+
+
+@pytest.mark.parametrize("way", ["store", "save"])
+async def test_an_old_conversation_gets_a_new_starting_key_and_no_removed_one_back(tmp_path, way):
+    store = Conversations(tmp_path / "chats.db")
+    saved = echoing().to_dict()
+    for start in ({"coupon": 1}, {"coupon": 1, "todo": []}, {"coupon": 1, "todo": []}):
+        async with store.open("ada", echoing(state=start)) as chat:
+            agent = chat if way == "store" else Agent.from_dict(saved, state=start)
+            seen = dict(agent.state)
+            agent.state.pop("coupon", None)
+            saved = agent.to_dict()
+    assert seen == {"todo": []}

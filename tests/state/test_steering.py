@@ -206,3 +206,30 @@ async def test_a_listeners_own_question_does_not_take_it():
 def test_it_takes_text(text, error):
     with pytest.raises(error, match="steer takes text"):
         echoing().steer(text)
+
+
+@pytest.mark.parametrize("comes", ["during", "after"])
+async def test_a_listener_that_adopts_nothing_is_not_run_again(comes):
+    runs = []
+
+    async def answer_only(agent, action):
+        runs.append(1)
+        answer = await action(agent.fork())
+        if comes == "after":
+            agent.steer("Left!")
+        return answer
+
+    agent = steered_during(1 if comes == "during" else 0)
+    agent.around("aside", answer_only)
+    assert await agent.ask("Go.", "aside") == ("re Left!" if comes == "during" else "re Go.")
+    await agent.ask("Next.")
+    assert (runs, texts(agent).count("Left!")) == ([1], comes == "after")
+
+
+async def test_one_that_waits_on_a_fork_is_adopted_with_it():
+    agent = echoing()
+    fork = agent.fork()
+    fork.steer("Left!")
+    agent.adopt(fork)
+    await agent.ask("Go.")
+    assert texts(agent) == ["Left!", "Go.", "re Go."]

@@ -21,6 +21,7 @@ from espy import (
     Usage,
     estimate_tokens,
 )
+from espy._agent.handoff import reachable_tools
 from espy.batch.items import Source
 from espy.batch.runner import check_options
 from espy.evals.evaluation import Evaluation, opened
@@ -125,7 +126,7 @@ async def tune(
         raise TypeError(f"tune's first argument is an Agent, not {type(agent).__name__}.")
     check_options(concurrency, budget, timeout, agent)
     check_scorer(scorer)
-    risky = [tool.name for tool in agent.tools if not tool.repeatable]
+    risky = [tool.name for tool in reachable_tools(agent) if not tool.repeatable]
     if risky:
         raise ValueError(
             f"{', '.join(risky)} may have side effects, and tune runs each item many times. Mark the tool "
