@@ -12,6 +12,7 @@ import docstring_parser
 BATTERIES = [
     "conversations",
     "flows",
+    "workspace",
     "memory",
     "rag",
     "toolkits",

@@ -38,6 +38,12 @@ def _seeded_task_order(request):
     trio_random.seed(f"{os.environ.get('TEST_SEED', '0')} {request.node.name}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_folder(tmp_path_factory):
+    """No test writes to the user's own store of workspaces."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public test data."""

@@ -74,6 +74,8 @@ def run(server, tmp_path):
         done = run_python(*arguments, input=stdin, cwd=tmp_path, env=os.environ | variables)
         if missing := re.search(r"MissingExtraError: (.*?) \(", done.stderr):
             pytest.skip(missing[1])
+        if "Commands run only in a sandbox" in done.stderr:
+            pytest.skip("needs bubblewrap")
         assert done.returncode == 0, done.stderr
         assert "Warning" not in done.stderr
         return done.stdout

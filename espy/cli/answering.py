@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
-from typing import Any
+from typing import Any, TextIO
 
 from espy import (
     ActionCancelledError,
@@ -25,6 +26,7 @@ from espy import (
     io_completion,
     react,
 )
+from espy._actions.react import MAX_STEPS
 from espy.cli.approving import REFUSED, objection_to, on_interrupt
 from espy.cli.sources import Sources
 from espy.cli.terminal import exact, inert, say
@@ -37,15 +39,31 @@ class Answerer:
         votes: How many samples to take, if more than a plain answer.
         confirm: Whether to ask before a tool that isn't repeatable.
         flow: The action that answers, in place of a plain reply or the tool loop.
+        max_steps: The most model calls in the tool loop.
+        out: Where the answer goes, if not to stdout.
+
+    Attributes:
+        label_of: Gives what starts each line about an agent's tool calls.
     """
 
-    def __init__(self, *, votes: int | None, confirm: bool, verbose: bool, flow: object = None) -> None:
+    def __init__(
+        self,
+        *,
+        votes: int | None,
+        confirm: bool,
+        verbose: bool,
+        flow: object = None,
+        max_steps: int = MAX_STEPS,
+        out: TextIO | None = None,
+    ) -> None:
+        self.label_of: Callable[[Agent], str] = lambda agent: ""
+        self._react = functools.partial(react, max_steps=max_steps)
         self._flow = flow
         self._votes = votes
         self._confirm = confirm
         self._verbose = verbose
-        self._out = sys.stdout
-        self._on_screen = sys.stdout.isatty()
+        self._out = out or sys.stdout
+        self._on_screen = self._out.isatty()
         self._stop = Signal()
         self._sources = Sources()
         # The id of this turn's action. It tells the turn's own calls from those of a tool or a fork.
@@ -108,7 +126,7 @@ class Answerer:
             else:
                 agent.approve(call.id)
         self._action = self._streamed = None
-        action: Any = self._flow or (react if agent.tools or prompt is None else io_completion)
+        action: Any = self._flow or (self._react if agent.tools or prompt is None else io_completion)
         listeners: list[Any] = [(ActionStart, self._begin), (ToolStart, self._vet), (ToolEnd, self._report)]
         voting = self._votes and prompt is not None
         if voting:
@@ -176,7 +194,7 @@ class Answerer:
             event.deny(REFUSED)  # Deny first, so that the call stays denied if asking fails in any way.
             event.denied = self._ask(event.call.name, event.args)
         elif not self._verbose:
-            say(_shortened(f"{event.call.name} {exact(event.args)}"))
+            say(_shortened(f"{self.label_of(event.agent)}{event.call.name} {exact(event.args)}"))
 
     def _ask(self, name: str, args: Mapping[str, Any]) -> str | None:
         try:
@@ -188,7 +206,7 @@ class Answerer:
     def _report(self, event: ToolEnd) -> None:
         failed = isinstance(event.error, Exception) and not isinstance(event.error, Paused)
         if failed and not self._verbose and not self._stop.cancelled:
-            say(_shortened(f"{event.call.name}: {event.result}"))
+            say(_shortened(f"{self.label_of(event.agent)}{event.call.name}: {event.result}"))
 
 
 def _shortened(text: str) -> str:

@@ -10,7 +10,7 @@ import anyio
 
 from espy import ActionCancelledError, Agent, File, Image
 from espy.cli.answering import Answerer
-from espy.cli.options import add_agent_arguments, agent_options, attachments_of, check_price
+from espy.cli.options import add_agent_arguments, agent_options, attachments_of, check_price, number
 
 MAX_STDIN_BYTES = 16 * 2**20
 
@@ -22,14 +22,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--confirm", action="store_true", help="ask before a tool that isn't repeatable, as chat does"
     )
+    add = parser.add_argument
+    add("--check", metavar="COMMAND", help="with --workspace: an attempt passes if this command succeeds")
+    add("--tries", metavar="N", type=number(int, "a whole number"), help="with --check: the most attempts")
+    add("--apply", action="store_true", help="with --workspace: write the patch into the folder")
 
 
 def run(args: argparse.Namespace) -> int:
+    for name in ("check", "tries", "apply", "read_only"):
+        if getattr(args, name) and args.workspace is None:
+            raise ValueError(
+                f"--{name.replace('_', '-')} is for a workspace. Name a folder with --workspace."
+            )
     attached = attachments_of(args)
     text = "\n\n".join(part for part in (" ".join(args.prompt), _piped()) if part.strip())
     if not (text or attached):
         raise ValueError('There is nothing to ask. Give a prompt, as in `espy ask "Why?"`, or pipe one in.')
     try:
+        if args.workspace is not None:
+            from espy.cli.workspace import ask_in_workspace
+
+            return anyio.run(ask_in_workspace, args, text, attached)
         anyio.run(_ask, args, text, attached)
     except ActionCancelledError:
         return 130

@@ -10,17 +10,21 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from espy import ActionCancelledError, Agent, CompletionModel, File, Image, default_model
+from espy import ActionCancelledError, Agent, CompletionModel, EspyError, File, Image, default_model
+from espy._actions.react import MAX_STEPS
 from espy.cli.answering import Answerer
 from espy.cli.approving import on_interrupt
 from espy.cli.keyboard import reading_lines
 from espy.cli.options import add_agent_arguments, agent_options, attachments_of, check_price
 from espy.cli.terminal import Hangup, describe, say
 from espy.storage import locked
+
+if TYPE_CHECKING:
+    from espy.cli.workspace import ChatFiles
 
 _HELP = (
     "Type while it works to steer it. Ctrl-C stops a reply, Ctrl-D or /exit leaves, /usage counts tokens, "
@@ -44,12 +48,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.conversation is not None and args.store is None:
         raise ValueError("--conversation names a conversation in a store. Add --store FILE.")
+    if args.read_only and args.workspace is None:
+        raise ValueError("--read-only is for a workspace. Name a folder with --workspace.")
     return anyio.run(_chat, args)
 
 
 async def _chat(args: argparse.Namespace) -> int:
     attached = attachments_of(args)
-    answerer = Answerer(votes=args.vote, confirm=True, verbose=args.verbose)
+    files = None
+    if args.workspace is not None:
+        from espy.cli.workspace import ChatFiles
+
+        files = ChatFiles(args)
+    steps = MAX_STEPS if files is None else files.max_steps
+    answerer = Answerer(votes=args.vote, confirm=True, verbose=args.verbose, max_steps=steps)
     async with AsyncExitStack() as stack:
         options = await agent_options(args, stack)
         options["listeners"] += answerer.listeners
@@ -58,9 +70,11 @@ async def _chat(args: argparse.Namespace) -> int:
             stack.enter_context(locked(args.session, "session"))  # Two chats would lose each other's turns.
         agent = _open(args.session, options)
         check_price(args, agent.model)
+        if files is not None:
+            await files.equip(agent)
         if args.store is not None:
             agent = await _open_stored(args, agent, stack)
-        return await _Chat(agent, answerer, args.session, attached).run()
+        return await _Chat(agent, answerer, args.session, attached, files).run()
 
 
 async def _open_stored(args: argparse.Namespace, agent: Agent, stack: AsyncExitStack) -> Agent:
@@ -93,8 +107,16 @@ def _open(session: Path | None, options: dict[str, Any]) -> Agent:
 
 class _Chat:
     def __init__(
-        self, agent: Agent, answerer: Answerer, session: Path | None, attached: list[Image | File]
+        self,
+        agent: Agent,
+        answerer: Answerer,
+        session: Path | None,
+        attached: list[Image | File],
+        files: ChatFiles | None,
     ) -> None:
+        self._files = files
+        self._commands = (*_COMMANDS, *(files.commands if files else ()))
+        self._help = f"{_HELP} {files.help}" if files else _HELP
         self._agent = agent
         self._answerer = answerer
         self._session = session
@@ -107,13 +129,19 @@ class _Chat:
         if self._typed:
             with suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives input() line editing and history.
-            say(_HELP)
+            say(self._help)
         with _leaving_on_hangup():
             if self._agent.pending:
                 await self._turn(None)
-            while (text := self._read()) is not None and text.strip() not in ("/exit", "/quit"):
-                if text.strip() == "/help":
-                    say(_HELP)
+            while True:
+                text = self._read()
+                if text is None or text.strip() in ("/exit", "/quit"):
+                    if self._files is None or await self._files.may_leave(self._agent, can_stay=self._typed):
+                        break
+                elif self._files is not None and text.strip() in self._files.commands:
+                    await self._run_command(self._files, text.strip())
+                elif text.strip() == "/help":
+                    say(self._help)
                 elif text.strip() == "/usage":
                     used = self._agent.usage
                     cost = "price unknown" if used.cost is None else f"${used.cost:.4f}"
@@ -122,6 +150,15 @@ class _Chat:
                     await self._turn(text)
         self._save()
         return 0
+
+    async def _run_command(self, files: ChatFiles, command: str) -> None:
+        try:
+            await self._agent.do_action(files.run, command)  # As an action, its change is stored at once.
+        except EspyError as error:
+            if not self._typed:
+                raise
+            say(f"error: {describe(error)}")
+        self._save()
 
     def _read(self) -> str | None:
         """The next message, or `None` at the end of input. Nothing else runs, so it may block the loop."""
@@ -148,6 +185,8 @@ class _Chat:
 
     async def _turn(self, text: str | None) -> None:
         before = len(self._agent.messages)
+        if self._files is not None:
+            self._files.remember(self._agent)
         try:
             try:
                 with reading_lines(self._hear) if self._typed else nullcontext():
@@ -170,7 +209,7 @@ class _Chat:
 
     def _hear(self, text: str | None) -> None:
         """Take a line that was typed while the agent works."""
-        if text is None or text.strip() in _COMMANDS:
+        if text is None or text.strip() in self._commands:
             self._typed_ahead.append(text)
         elif text.strip() and self._answerer.can_be_steered:
             self._agent.steer(text)

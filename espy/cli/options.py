@@ -14,7 +14,7 @@ from espy import Agent, Budget, File, Image, Model, Toolbox, Usage, cache
 from espy.cli.targets import load_model, load_object
 
 
-def _number(kind: Callable[[str], float], wanted: str) -> Callable[[str], float]:
+def number(kind: Callable[[str], float], wanted: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -44,8 +44,20 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add("--file", action="append", default=[], help="a PDF or a text file, or a PDF's URL; may be repeated")
     add("--docs", metavar="FOLDER", help="answer from this folder's documents, and list the sources")
     add("--embedder", help="for --docs: PROVIDER:NAME, local or none (default: local, if it is installed)")
-    add("--vote", metavar="N", type=_number(int, "a whole number"), help="keep the commonest of N answers")
-    add("--budget-usd", metavar="USD", type=_number(float, "a number"), help="the most dollars to spend")
+    add(
+        "--workspace",
+        metavar="FOLDER",
+        help="let it edit a copy of this folder, and run commands in a sandbox",
+    )
+    add(
+        "--read-only",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="paths there that it may not change",
+    )
+    add("--vote", metavar="N", type=number(int, "a whole number"), help="keep the commonest of N answers")
+    add("--budget-usd", metavar="USD", type=number(float, "a number"), help="the most dollars to spend")
     add("-v", "--verbose", action="store_true", help="show each step on stderr")
     add("--cache", metavar="PATH", help="reuse the model replies in this file, and add to them")
     add("--trace", metavar="FILE", help="append the run to this trace, for `espy view`")

@@ -9,7 +9,17 @@ from typing import Any
 
 import attrs
 
-from espy import Agent, BudgetError, PartialStream, Paused, Stream
+from espy import (
+    ActionStart,
+    Agent,
+    AgentListener,
+    BudgetError,
+    Handle,
+    PartialStream,
+    Paused,
+    Stream,
+    action_ids,
+)
 from espy.flows._inputs import Action
 from espy.flows.branches import cut_error, describe, is_survivable, run_all, warn_of, was_cut
 from espy.flows.checks import result_of
@@ -23,6 +33,7 @@ class Sample:
         verdict: What the user's function said of the result.
         error: Why the flow must go on without it.
         is_cut: Whether the user's `max_tokens` cut off one of its replies.
+        step, judged_in: The ids of the actions that ran it and that gave its verdict.
     """
 
     fork: Agent
@@ -30,16 +41,37 @@ class Sample:
     error: Exception | None = None
     verdict: Any = None
     is_cut: bool = False
+    step: str | None = None
+    judged_in: str | None = None
 
     def to_note(self, **facts: Any) -> dict[str, Any]:
         """The sample as JSON values. One that failed before it had a result has no `answer`."""
         answer = None if self.error and self.result is None else str(self.result)
-        return {"answer": answer, **facts, "error": describe(self.error) if self.error else None}
+        error = describe(self.error) if self.error else None
+        return {"answer": answer, **facts, "error": error, "step": self.step, "judged_in": self.judged_in}
+
+
+class _FirstAction(AgentListener):
+    """Notes the id of the first action on a fork, and then takes itself off that fork."""
+
+    trigger = ActionStart
+    passive = True
+
+    def __init__(self, fork: Agent) -> None:
+        self.id: str | None = None
+        self._handle: Handle | None = fork.insert_listener(self)
+
+    def sync_method(self, event: ActionStart, /) -> None:
+        if self._handle is not None:
+            self.id = event.run_id
+            self._handle.remove()
+            self._handle = None
 
 
 async def take(agent: Agent, action: Action, count: int = 1) -> list[Sample]:
     """Run the action on `count` speculative forks at once. The samples are in the order of the forks."""
     forks = [agent.fork(speculative=True) for _ in range(count)]
+    firsts = [_FirstAction(fork) for fork in forks]
     try:
         outcomes = await run_all([partial(action, fork) for fork in forks], keep=is_survivable)
     except Paused as pause:
@@ -50,8 +82,8 @@ async def take(agent: Agent, action: Action, count: int = 1) -> list[Sample]:
     if any(isinstance(result, Stream | PartialStream) for result, _ in outcomes):
         raise TypeError("This flow cannot judge streams. Use io_completion or function_completion.")
     return [
-        Sample(fork, result, error, is_cut=was_cut(agent, fork))
-        for fork, (result, error) in zip(forks, outcomes, strict=True)
+        Sample(fork, result, error, is_cut=was_cut(agent, fork), step=first.id)
+        for fork, first, (result, error) in zip(forks, firsts, outcomes, strict=True)
     ]
 
 
@@ -62,6 +94,7 @@ async def judge(samples: Sequence[Sample], function: Callable[[Agent, Any], Any]
     """
 
     async def verdict_on(fork: Agent, sample: Sample) -> Any:
+        sample.judged_in = action_ids()[-1]
         conversation = fork.messages.copy()
         state = copy.deepcopy(fork.state)
         try:

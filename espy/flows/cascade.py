@@ -66,22 +66,26 @@ class Cascade(RunsAction, Generic[T]):
                     continue
                 await judge([step], self._accepts, "accept")
             elif step.error and not budget_error(steps):
+                await self._note(agent, steps, adopted=None, stopped=None)
                 raise step.error
             if step.verdict or budget_error(steps):
                 break
 
         last = survivors(steps, "Cascade's models")[-1]
-        names = [model.name for model in self.models]
-        listing = [each.to_note(model=names[n], accepted=each.verdict) for n, each in enumerate(steps)]
         stopped = "budget" if budget_error(steps) else None
         adopted = None if stopped else steps.index(last)
-        await agent.note("cascade", steps=listing, adopted=adopted, stopped=stopped)
+        await self._note(agent, steps, adopted=adopted, stopped=stopped)
         if stopped:
             text = "The budget ran out before Cascade had a result that it accepts."
             raise rejected(text, last.result, None, budget_error(steps))
         agent.adopt(last.fork)
         result: T = last.result
         return result
+
+    async def _note(self, agent: Agent, steps: list[Sample], **outcome: Any) -> None:
+        names = [model.name for model in self.models]
+        listing = [each.to_note(model=names[n], accepted=each.verdict) for n, each in enumerate(steps)]
+        await agent.note("cascade", steps=listing, **outcome)
 
     async def _accepts(self, fork: Agent, result: T) -> bool:
         return bool(await result_of(self.accept(fork, result)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from espy import Agent, BudgetError
+from espy import Agent, BudgetError, action_ids
 from espy.flows.branches import cut_error, is_survivable, run_all, was_cut
 from espy.flows.checks import as_number, result_of
 from espy.flows.keys import Key
@@ -32,6 +32,7 @@ class Tree:
         errors: What the branches that failed raised.
         broke: The budget's error, once it has run out.
         steps_ran_out: Whether an adaptive search took all its steps, and could have gone on.
+        steps: For each node, the ids of the actions that it was `proposed_in`, `scored_in` and `expanded_in`.
     """
 
     agent: Agent
@@ -47,6 +48,10 @@ class Tree:
     errors: list[Exception] = attrs.field(factory=list)
     broke: BudgetError | None = None
     steps_ran_out: bool = False
+    steps: defaultdict[Node[Any], dict[str, str]] = attrs.field(factory=lambda: defaultdict(dict))
+    _scored_in: dict[Key, str] = attrs.field(factory=dict)
+    # By a proposed state's `id` and its parent: the state, so that no other takes that `id`, and the action.
+    _proposed_in: dict[tuple[int, Node[Any]], tuple[Any, str]] = attrs.field(factory=dict)
     _seen: set[tuple[int, Key]] = attrs.field(factory=set)
     _keys: dict[Node[Any], Key] = attrs.field(factory=dict)
     _scores: dict[Key, float] = attrs.field(factory=dict)
@@ -81,6 +86,7 @@ class Tree:
         child = Node(state, parent, parent.depth + 1, finished=await self.is_finished(state))
         parent.children.append(child)
         self._keys[child] = key
+        self.steps[child]["proposed_in"] = self._proposed_in[id(state), parent][1]
         return child
 
     async def settle(self, children: Sequence[Node[Any]]) -> list[Node[Any]]:
@@ -113,14 +119,19 @@ class Tree:
         return self.finished is not None and bool(await result_of(self.finished(state)))
 
     async def propose(self, fork: Agent, state: Any, *, node: Node[Any]) -> list[Any]:
+        step = self.steps[node]["expanded_in"] = action_ids()[-1]
         states = await result_of(self.proposer(fork, node))
         if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
             raise TypeError(f"propose must return a list of next states, or [] for none, not {states!r:.80}.")
         if was_cut(self.agent, fork):
             self._cut[node] = cut_error(fork)
-        return list(states)
+        states = list(states)
+        for each in states:
+            self._proposed_in.setdefault((id(each), node), (each, step))
+        return states
 
     async def evaluate(self, fork: Agent, state: Any, *, node: Node[Any]) -> float:
+        self._scored_in[self._keys[node]] = action_ids()[-1]
         return await as_number(self.evaluator(fork, state), "evaluate", state)
 
     async def _score(self, keys: dict[Node[Any], Key]) -> None:
@@ -129,6 +140,8 @@ class Tree:
             self._scores[keys[node]] = score
         for node, key in keys.items():
             node.score = self._scores.get(key)
+            if key in self._scored_in:
+                self.steps[node]["scored_in"] = self._scored_in[key]
             node.pruned = node.score == -math.inf
 
     async def _on_forks(

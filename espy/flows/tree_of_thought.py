@@ -92,7 +92,7 @@ class TreeOfThought(Generic[S]):
         stopped = self._why_stopped(tree)
         if not frontier and stopped == "exhausted":
             frontier = [root]
-        await agent.note("search", strategy=self.strategy, stopped=stopped, **_as_json(root, frontier))
+        await agent.note("search", strategy=self.strategy, stopped=stopped, **_as_json(tree, frontier))
         if not frontier:
             raise tree.broke or tree.errors[0]
         warn_of(tree.errors, "the search's branches")
@@ -142,13 +142,24 @@ def _question(agent: Agent, state: Any) -> Any:
     return state
 
 
-def _repr_field(state: Any) -> dict[str, str]:
-    """A trace has a step's state by its `repr`, so the page needs that to find a node's steps."""
-    return {} if isinstance(state, str) or repr(state) == str(state) else {"repr": repr(state)}
+def _added_field(node: Node[Any]) -> dict[str, str]:
+    """For a state that is its parent's list or tuple with more steps at the end: those steps."""
+    before = node.parent.state if node.parent else None
+    if not (isinstance(before, list | tuple) and isinstance(node.state, list | tuple)):
+        return {}
+    added = node.state[len(before) :]
+    is_longer = added and all(map(_is_same_step, before, node.state))
+    return {"added": ", ".join(map(str, added))} if is_longer else {}
 
 
-def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
+def _is_same_step(one: Any, other: Any) -> bool:
+    """It avoids ==, which on a step of the user's may raise or give an array."""
+    return one is other or repr(one) == repr(other)
+
+
+def _as_json(tree: Tree, frontier: list[Node[Any]]) -> dict[str, Any]:
     """The tree as traces keep it. JSON has no infinity, so such a score is text, under `infinite`."""
+    root = tree.root
     ids: dict[Node[Any] | None, int] = {node: number for number, node in enumerate(root.walk())}
     nodes = [
         {
@@ -161,7 +172,8 @@ def _as_json(root: Node[Any], frontier: list[Node[Any]]) -> dict[str, Any]:
         }
         | ({"finished": True} if node.finished else {})
         | ({"infinite": str(node.score)} if node.score in (math.inf, -math.inf) else {})
-        | _repr_field(node.state)
+        | _added_field(node)
+        | tree.steps.get(node, {})
         for node in root.walk()
     ]
     return {"best": ids[frontier[0]] if frontier else None, "nodes": nodes}

@@ -18,6 +18,7 @@ SCRIPTS = (
     "dom.js",
     "trace.js",
     "links.js",
+    "files.js",
     "notes.js",
     "search-tree.js",
     "details.js",

@@ -32,9 +32,18 @@ def pick(options, *about):
     return options[zlib.crc32(repr(about).encode()) % len(options)]
 
 
+def without_ids(value):
+    """A note's data, but for the ids of steps, which differ in each run. The page's tests follow those."""
+    if isinstance(value, list):
+        return [without_ids(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: without_ids(each) for key, each in value.items() if not key.endswith(("step", "_in"))}
+
+
 def notes_of(agent):
     notes = []
-    agent.on(Note, lambda note: notes.append((note.name, note.data)))
+    agent.on(Note, lambda note: notes.append((note.name, without_ids(note.data))))
     return notes
 
 

@@ -24,14 +24,6 @@ def output(monkeypatch, capsys):
     return run
 
 
-def test_code_is_refined_until_its_tests_pass(output):
-    wrong = "def initials(name):\n    return ''.join(word[0] + '.' for word in name.split())\n"
-    right = wrong.replace("word[0]", "word[0].upper()")
-    first, second, *_ = output("refine_code.py", [wrong, f"Here:\n```python\n{right}```"]).splitlines()
-    assert "gave 'a.m.t.', not 'A.M.T.'" in first
-    assert second == "try 2: The tests passed."
-
-
 def test_only_a_split_vote_goes_to_the_dear_model(output):
     lines = output("cascade.py", list("777123555")).splitlines()
     assert (lines[1], lines[4]) == ("  asked: scripted", "  asked: scripted, then scripted")

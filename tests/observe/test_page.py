@@ -225,7 +225,7 @@ def in_view(tab, locator, pane="#details"):
 
 def test_a_node_shows_the_calls_that_proposed_and_scored_it(show):
     tab = show(flowing.search)
-    tab.locator(".node", has_text="('go', 1, 2)").click()
+    tab.get_by_title("('go', 1, 2)").click()
     expect(tab.locator(".calls .message .text")).to_have_text(
         [
             "How good is ('go', 1, 2)?",
@@ -238,7 +238,7 @@ def test_a_node_shows_the_calls_that_proposed_and_scored_it(show):
     expect(tab.locator(".node b")).to_contain_text(["", "-∞", "15,001", "-∞", "15,002", "15,003"])
     assert tab.locator(".node b").evaluate_all("all => all.every(b => b.scrollWidth <= b.clientWidth)")
     tab.get_by_role("button", name="evaluate").click()
-    expect(tab.locator(SELECTED)).to_contain_text('["go",1,2]')
+    expect(tab.locator(SELECTED)).to_contain_text("15,003")
 
 
 @pytest.mark.parametrize(("goal", "title"), [(("go", 2, 1), "Winning path"), (None, "Best path found")])
@@ -276,7 +276,7 @@ def test_the_page_scrolls_to_the_best_node_to_a_choice_and_to_a_match(show):
     assert in_view(tab, best) and in_view(tab, tab.locator(".path li").first)
 
     tab.fill("#search", "('go', 1, 1)")  # A weak end, which was folded away.
-    expect(tab.locator(".node[aria-current] span")).to_have_text("('go', 1, 1)")
+    assert tab.get_by_title("('go', 1, 1)").get_attribute("aria-current")
     assert in_view(tab, tab.locator(".node[aria-current]"))
 
 

@@ -148,7 +148,7 @@ function showDetails(step) {
     measures(step),
     step.status === "unfinished" && el("p.aside", "The trace has no end for this step: it was still running, or its process was killed."),
     error && el(`div.failure.${statusClass(step)}`, el("b", marked(asText(error.type))), textBlock(error.message)),
-    step.notes.map((note) => noteView(note, step)),
+    step.notes.map(noteView),
     step.kind === "model" ? modelSections(step) : callSections(step),
   );
   $("details").replaceChildren(view);

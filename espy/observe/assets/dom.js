@@ -38,22 +38,40 @@ function readable(value, indent = "") {
   return lines.length ? `${open}\n${lines.join(",\n")}\n${indent}${close}` : open + close;
 }
 
-/** A line for each text. Of texts that begin alike at length, it shows the place where they part. */
+/** A line for each text. Of texts that begin alike at length, it shows each place where one parts from the others. */
 function toldApart(texts) {
   const sorted = [...new Set(texts)].sort();
-  const alike = (one, other = "") => {
+  // How far each text is like the next. The least of these between two texts is how far those two are alike.
+  const alike = sorted.slice(1).map((next, place) => {
     let length = 0;
-    while (length < one.length && one[length] === other[length]) length += 1;
+    while (length < next.length && next[length] === sorted[place][length]) length += 1;
     return length;
-  };
+  });
   const labels = new Map();
   sorted.forEach((text, place) => {
-    const shared = Math.max(alike(text, sorted[place - 1]), alike(text, sorted[place + 1]));
-    // It starts a few characters early, at the start of a word if one is near.
-    const from = Math.max(text.lastIndexOf(" ", shared - 6) + 1, shared - 14);
-    labels.set(text, shared > 24 ? `…${oneLine(text.slice(from))}` : oneLine(text));
+    const partings = new Set();
+    for (const lengths of [alike.slice(0, place).reverse(), alike.slice(place)]) {
+      let least = Infinity;
+      for (const length of lengths) partings.add((least = Math.min(least, length)));
+    }
+    labels.set(text, excerpts(text, [...partings].sort((a, b) => a - b)));
   });
   return texts.map((text) => labels.get(text));
+}
+
+/** The text on one line, with only the words round these places if some come late. */
+function excerpts(text, places) {
+  if (!places.some((place) => place > 24)) return oneLine(text);
+  let label = "";
+  let shown = 0; // How far into the text the label has come.
+  for (const place of places) {
+    // Each starts a few characters early, at the start of a word if one is near.
+    const from = Math.max(text.lastIndexOf(" ", place - 6) + 1, place - 14, shown);
+    const to = Math.max(from, place + 1 + text.slice(place + 1, place + 12).search(/\s|$/));
+    label += (from > shown ? "…" : "") + text.slice(from, to);
+    shown = to;
+  }
+  return oneLine(label + text.slice(shown, shown + 200));
 }
 
 const thousands = new Intl.NumberFormat("en");

@@ -1,15 +1,41 @@
 // Notes: each of espy's flows has a view of its own, and any other note is shown as its fields.
 
-function noteView(note, step) {
+function noteView(note) {
   const data = valueOf(note.data);
-  const samples = listOf(note.samples).filter((sample) => !sample.unlisted);
+  const samples = listOf(note.samples);
   if (note.name === "vote" && isVote(data)) return voteView(data, samples);
-  if (note.name === "search" && isSearch(data)) return searchView(data, step, note);
+  if (note.name === "search" && isSearch(data)) return searchView(data);
   if (note.name === "best_of" && samples.length) return bestOfView(data, samples);
   if (note.name === "refine" && samples.length) return refineView(data, samples);
   if (note.name === "cascade" && samples.length) return cascadeView(data, samples);
+  if (note.name === "patch" && isPatch(data)) return el("section", data.patch ? patchView(data.patch) : el("p.aside", "No file differs from the folder."));
+  if (note.name === "command" && isCommand(data)) return el("section", commandView(data));
   const fields = Object.entries(data ?? {}).map(([name, value]) => [marked(name), textBlock(value)]);
   return section(["Note: ", marked(note.name)], facts("dl.fields", fields));
+}
+
+const isPatch = (data) => typeof data?.patch === "string" && "snapshot" in data;
+const isCommand = (data) => typeof data?.output === "string" && "command" in data && "status" in data;
+
+/** The texts that the view of a note shows. A search of the page must find these, and nothing that is hidden. */
+function textsOfNote(note) {
+  const data = valueOf(note.data);
+  const scores = (values) => values.map(scoreWriter(values));
+  if (note.name === "search" && isSearch(data)) {
+    const nodes = searchNodes(data).nodes;
+    const ofNodes = nodes.flatMap((node) => [node.state, node.scoreText, node.verdict, node.error, node.error && "error", node.finished && "finished"]);
+    return [data.strategy, data.stopped, ...ofNodes];
+  }
+  const samples = listOf(note.samples);
+  if (samples.length || (note.name === "vote" && isVote(data))) {
+    const ofSamples = samples.flatMap((sample) => [sample.answer, sample.key, sample.feedback, sample.model, sample.error, fateOf(sample)?.[1]]);
+    const weights = samples.map((sample) => sample.weight).filter((weight) => weight !== 1);
+    const counted = listOf(data.counts).map((pair) => pair?.[0]);
+    return [data.answer, STOPS.get(data.stopped), ...counted, ...ofSamples, ...scores(samples.map((sample) => sample.score)), ...scores(weights)];
+  }
+  if (note.name === "patch" && isPatch(data)) return [data.patch];
+  if (note.name === "command" && isCommand(data)) return [data.command, data.output];
+  return Object.entries(data ?? {}).flat();
 }
 
 const STOPS = new Map([
@@ -25,7 +51,7 @@ function flowTitle(title, summary, stopped) {
 
 function fateBadge(sample) {
   const fate = fateOf(sample);
-  return fate && el(`span.badge.${fate[0]}`, fate[1]);
+  return fate && el(`span.badge.${fate[0]}`, marked(fate[1]));
 }
 
 /** A sample's name, as a button that goes to its step if it has one. */
@@ -45,6 +71,7 @@ function sampleRow(sample, place, cells) {
     cells,
     el("span", fateBadge(sample)),
     sample.error && el("span.why", marked(oneLine(sample.error))),
+    attemptView(sample),
   );
 }
 
@@ -93,8 +120,10 @@ function bestOfView({ stopped }, samples) {
   const high = finite.reduce((most, score) => Math.max(most, score), 0);
   const share = (score) => (Number.isFinite(score) ? (score - low) / (high - low || 1) : Number(score === "inf"));
   const written = scoreWriter(scores);
-  const rows = samples.map((sample, place) => sampleRow(sample, place, [bar(share(sample.score)), el("b", written(sample.score))]));
-  return section(flowTitle(`Best of ${samples.length}`, ["by score"], stopped), el("ol.samples", rows));
+  const rows = samples.map((sample, place) => sampleRow(sample, place, [bar(share(sample.score)), el("b", marked(written(sample.score)))]));
+  const answer = samples.find((sample) => sample.adopted)?.answer;
+  const whole = answer && facts("dl.fields", [["Answer", textBlock(answer)]]);
+  return section(flowTitle(`Best of ${samples.length}`, ["by score"], stopped), whole, el("ol.samples", rows));
 }
 
 /** One of several tries that were made in turn, with its whole answer. */
@@ -106,6 +135,7 @@ function tryView(sample, name, ...after) {
     el("h4", sampleLink(sample, name), fateBadge(sample), el("small", listOf(measured).filter(Boolean).join(" · "))),
     sample.answer != null && textBlock(sample.answer),
     sample.error && el("div.failure", textBlock(sample.error)),
+    attemptView(sample),
     after,
   );
 }

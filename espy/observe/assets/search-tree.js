@@ -10,7 +10,7 @@ function isSearch(data) {
 }
 
 /** The nodes, parents first, each with its `children`, `depth` and `verdict`. */
-function searchNodes(data, step, note) {
+function searchNodes(data) {
   const byId = new Map();
   const nodes = data.nodes.map((given) => {
     const node = { ...given, score: given.score ?? given.infinite, above: byId.get(given.parent), children: [] };
@@ -23,14 +23,14 @@ function searchNodes(data, step, note) {
   const best = byId.get(data.best);
   // Only a search that was solved has a winner. Any other ends with the best that it found.
   for (let node = best; node; node = node.above) node.verdict = data.stopped === "solved" ? "winning" : "leading";
-  linkNodes(nodes, step, note);
+  linkNodes(nodes);
   const write = scoreWriter(nodes.map((node) => node.score));
   for (const node of nodes) node.scoreText = write(node.score);
   return { nodes, best };
 }
 
 const isOnBestPath = (node) => node.verdict === "winning" || node.verdict === "leading";
-const isSought = (node) => Boolean(sought?.test(`${asText(thoughtOf(node))}\n${asText(node.error ?? "")}`));
+const isSought = (node) => Boolean(sought?.test([node.added == null ? thoughtOf(node) : node.state, node.scoreText, node.error ?? ""].map(asText).join("\n")));
 
 /** The children to draw: all that lead on or are sought, the best dead ends, and one stand-in for the rest. */
 function shownChildren(node) {
@@ -71,6 +71,7 @@ function layOut(nodes) {
 
 /** A state often repeats its parent's and adds a line, and only that line tells it from its siblings. */
 function thoughtOf(node) {
+  if (node.added != null) return node.added;
   const [before, state] = [node.above?.state, node.state];
   if (typeof before === "string" && typeof state === "string" && state.startsWith(`${before}\n`)) {
     return state.slice(before.length + 1);
@@ -112,8 +113,8 @@ function callsView(title, step) {
   return el("div.calls", el("h4", title, link, el("small", about)), exchanges.flat(), more);
 }
 
-function searchView(data, step, note) {
-  const { nodes, best } = searchNodes(data, step, note);
+function searchView(data) {
+  const { nodes, best } = searchNodes(data);
   for (const node of nodes) node.folded = nodes.length > MANY_NODES;
   const canvas = el("div.canvas");
   const frame = el("div.search-tree", canvas);
@@ -131,9 +132,10 @@ function searchView(data, step, note) {
       el("h4", { "aria-live": "polite" }, node === best ? bestTitle : `Path to this ${node.verdict} node`),
       el(`ol.path.${node.verdict}`, thoughts),
       node.error ? el("div.failure", textBlock(node.error)) : "",
+      attemptView({ step: node.scored, judge: node.scored, adopted: true }) ?? "",
       callsView("Scored by", node.scored) ?? "",
-      callsView("Proposed by", proposerOf(node)) ?? "",
-      (node.error && callsView("Expanded by", node.expanded.at(-1))) || "",
+      callsView("Proposed by", node.proposed) ?? "",
+      (node.error && callsView("Expanded by", node.expanded)) || "",
     );
   }
 

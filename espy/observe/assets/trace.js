@@ -157,6 +157,7 @@ const hasNote = (step, ...names) => Boolean(step?.notes.some((note) => names.inc
 
 function previewOf(step) {
   // The states of a search tend to begin alike.
+  if (step.node?.added) return oneLine(step.node.added);
   if (step.args && hasNote(step.above, "search")) return oneLine(asText(valueOf(step.args)).trim().split("\n").at(-1));
   // The samples of a flow are all given the same, and differ in what they give.
   if (step.sample?.answer != null) return step.sample.label;
@@ -185,9 +186,10 @@ function stepsMatching(pattern) {
     const schemas = [...listOf(valueOf(step.tools)), step.output?.$ref].filter((id) => id && !offered.has(id) && offered.add(id));
     const fields = [step.name, step.agent, step.trigger, step.call_id, step.answered_by, step.system, step.args, step.result];
     const shown = [...fields.map(valueOf), error?.type, error?.message, ...Object.entries(valueOf(step.params) ?? {}).flat()];
-    for (const note of step.notes) shown.push(note.name, ...Object.entries(valueOf(note.data) ?? {}).flat());
+    const noted = step.notes.flatMap((note) => [note.name, ...textsOfNote(note).filter((text) => text !== false)]);
+    shown.push(step.sample && fateOf(step.sample)?.[1]);
     for (const id of schemas) shown.push(...Object.values(values.get(id) ?? {}));
-    if (shown.some(holds)) return true;
+    if (shown.some(holds) || noted.some(holds)) return true;
     const ids = step.list ? [...latestIds(step), ...lists.get(step.list).parts.map((part) => part.id)] : [];
     return [...ids.filter((id) => !replies.has(id)), step.prompt?.$ref, step.reply?.$ref].some((id) => id && says(id));
   });

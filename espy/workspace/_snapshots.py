@@ -1,0 +1,142 @@
+"""Snapshots as git commits.
+
+A reading of the folder is a commit with no parent. A snapshot is a child of one, and its tree has the changes
+that a patch shows. Its message lists all its changes as JSON, since a git tree can hold no empty folder, mode
+or age, and should hold no ignored file.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from espy.workspace._git import Import
+from espy.workspace._patterns import ignored, is_left_out
+from espy.workspace._store import Store
+from espy.workspace._tree import FOLDER, Base, Entry, Tree, parents_of
+
+
+class Snapshots:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._repository = store.repository
+        # Forks ask for the same few again and again.
+        self._base = functools.lru_cache(4)(self._read_base)
+        self._description = functools.lru_cache(64)(self._read_description)
+        self._ignored = functools.lru_cache(8)(self._ask_what_is_ignored)
+
+    def is_reading(self, id: str) -> bool:
+        """Whether it is a reading of the folder, with no change."""
+        return "base" not in self._description(id)
+
+    def load(self, id: str) -> Tree:
+        if self.is_reading(id):
+            return Tree(self._base(id))
+        described = self._description(id)
+        changes = {path: entry and Entry(*entry) for path, entry in described["changes"].items()}
+        return Tree(self._base(described["base"]), changes)
+
+    def _read_description(self, id: str) -> dict[str, Any]:
+        with self._repository.reader() as objects:
+            described: dict[str, Any] = json.loads(objects.read(id).partition(b"\n\n")[2])
+        return described
+
+    def _read_base(self, id: str) -> Base:
+        entries = dict.fromkeys(self._description(id)["folders"], FOLDER)
+        for line in self._repository.run("ls-tree", "-r", "-l", "-z", id).split(b"\0")[:-1]:
+            about, _, path = line.partition(b"\t")
+            mode, _, blob, size = about.decode().split()
+            entries[os.fsdecode(path)] = Entry(int(mode, 8), blob, int(size) if size.isdigit() else 0)
+        return Base(id, entries)
+
+    def save_base(self, entries: Mapping[str, Entry], blobs: Import) -> str:
+        folders = sorted(path for path, entry in entries.items() if entry.is_folder)
+        files = {path: entry for path, entry in entries.items() if not entry.is_folder}
+        return blobs.commit(None, files, json.dumps({"folders": folders}).encode())
+
+    def save(self, tree: Tree, blobs: Import, excludes: Path) -> str:
+        """The id of a snapshot of `tree`. With no changes, that is its base's.
+
+        Args:
+            blobs: It has each blob of the tree that the store may lack.
+            excludes: A file with more patterns to ignore.
+        """
+        if not tree.changes:
+            return tree.base.id
+        if any(posixpath.basename(path) == ".gitignore" for path in tree.changes):
+            blobs.finish()  # Its new rules must be read back.
+        hidden = self._hidden(tree, excludes)
+        files = {}
+        for path, entry in tree.changes.items():
+            if path not in hidden:
+                files[path] = None if entry is None or entry.is_folder else entry
+        # A folder that is new, or that was a file, is made by the files in it.
+        files = {path: entry for path, entry in files.items() if entry or path in tree.base.entries}
+        described = {"base": tree.base.id, "changes": tree.changes, "hidden": sorted(hidden)}
+        return blobs.commit(tree.base.id, files, json.dumps(described, sort_keys=True).encode())
+
+    def _hidden(self, tree: Tree, excludes: Path) -> set[str]:
+        """The new paths that a patch leaves out, by the snapshot's own `.gitignore` files."""
+        new = {path: entry for path, entry in tree.changes.items() if entry and path not in tree.base.entries}
+        hidden = {path for path in new if any(map(is_left_out, path.split("/")))}
+        asked = {path: new[path].is_folder for path in new.keys() - hidden}
+        files = {posixpath.join(parent, ".gitignore") for path in asked for parent in ("", *parents_of(path))}
+        rules = {path: entry.blob for path in files if (entry := tree.get(path)) and stat.S_ISREG(entry.mode)}
+        if not asked or not (rules or excludes.is_file()):
+            return hidden
+        return hidden | self._ignored(frozenset(asked.items()), frozenset(rules.items()), excludes)
+
+    def _ask_what_is_ignored(
+        self, asked: frozenset[tuple[str, bool]], rules: frozenset[tuple[str, str]], excludes: Path
+    ) -> set[str]:
+        """`asked` says of each path whether it is a folder, and `rules` gives each `.gitignore`'s blob."""
+        with self._store.scratch() as folder, self._repository.reader() as objects:
+            for path, blob in rules:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_bytes(objects.read(blob))
+            for path, is_folder in asked:
+                if is_folder:  # Git looks on the disk to see whether `build/` names it.
+                    (folder / path).mkdir(parents=True, exist_ok=True)
+            return ignored(self._repository, folder, dict(asked), excludes)
+
+    def visible_changes(self, id: str) -> dict[str, Entry | None]:
+        """The changes that a patch shows, with the folders that were made or removed."""
+        tree = self.load(id)
+        hidden = set(self._description(id).get("hidden", ()))
+        changes = {
+            path: entry and entry.as_in_git() for path, entry in tree.changes.items() if path not in hidden
+        }
+        return {path: entry for path, entry in changes.items() if entry != tree.base.entries.get(path)}
+
+    def patch(self, id: str) -> str:
+        """What the snapshot has changed, for `git apply`."""
+        if self.is_reading(id):
+            return ""
+        sections = self._sections(id)
+        if not all(map(_is_utf8, sections)):  # As text, a file in another encoding would not survive.
+            with self._store.scratch() as folder:
+                (folder / "attributes").write_text("* -diff\n")
+                binary = self._sections(id, "-c", f"core.attributesFile={folder / 'attributes'}")
+            sections = [
+                text if _is_utf8(text) else other for text, other in zip(sections, binary, strict=True)
+            ]
+        return b"".join(sections).decode(errors="replace")
+
+    def _sections(self, id: str, *options: str) -> list[bytes]:
+        patch = self._repository.run(*options, "diff-tree", "--patch", "--binary", "--no-commit-id", id)
+        return re.split(rb"(?m)^(?=diff --git )", patch)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeError:
+        return False
+    return True
