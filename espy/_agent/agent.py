@@ -401,6 +401,11 @@ class Agent(Generic[D]):
 
     # Forks
 
+    @property
+    def speculative(self) -> bool:
+        """Whether its work may be thrown away, since it is a speculative fork or runs inside one."""
+        return self._core.speculative or current_context().speculative
+
     def fork(self, *, speculative: bool = False) -> Self:
         """An independent copy of the buffer, state, tools and listeners.
 

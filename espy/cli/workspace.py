@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import glob
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -22,11 +24,21 @@ _SYSTEM = (
 _LINES_OF_A_FAILED_CHECK = 20
 
 
+def _workspace_of(args: argparse.Namespace) -> Workspace:
+    project = Workspace(args.workspace, read_only=args.read_only)
+    for pattern in args.read_only:
+        folder, slash, _ = pattern.partition("/")
+        if folder and slash and not glob.glob(folder, root_dir=os.path.expanduser(args.workspace)):
+            say(f"--read-only {pattern} matches nothing yet, as there is no {folder} in {args.workspace}")
+    return project
+
+
 async def _equip(agent: Agent, project: Workspace) -> None:
     """Give the agent the tools. A folder or a sandbox that won't do is found before anything is paid."""
     agent.tools.extend(project)
     agent.system = agent.system or _SYSTEM
-    tried = await project.run(agent.fork(), ":")
+    await project.diff(agent)  # A stored conversation's snapshot may be gone.
+    tried = await project.run(Agent(None, agent.model), ":")
     if tried.status:
         raise WorkspaceError(f"The sandbox cannot run a command: {tried.output:.300}")
 
@@ -60,12 +72,12 @@ class _Attempts:
         self.checks: dict[Agent, CommandResult] = {}
 
     async def attempts(self, agent: Agent) -> str:
-        return await BestOfN(self._tries, self._passes, self._attempt, enough=1)(agent)
+        return await BestOfN(self._tries, self.check, self.attempt, enough=1)(agent)
 
     def label_of(self, fork: Agent) -> str:
         return f"attempt {self._numbers[fork]}: " if fork in self._numbers else ""
 
-    async def _attempt(self, fork: Agent) -> str:
+    async def attempt(self, fork: Agent) -> str:
         self._numbers[fork] = len(self._numbers) + 1
         say(f"attempt {self._numbers[fork]} of {self._tries} begins")
         try:
@@ -74,7 +86,7 @@ class _Attempts:
             say(f"{self.label_of(fork)}stopped after {MAX_STEPS} steps")
             return ""
 
-    async def _passes(self, fork: Agent, answer: str) -> bool:
+    async def check(self, fork: Agent, answer: str) -> bool:
         result = self.checks[fork] = await self._project.run(fork, self._check)
         verdict = f"failed the check, with status {result.status}" if result.status else "passed the check"
         say(f"{self.label_of(fork)}{verdict}")
@@ -86,7 +98,7 @@ async def ask_in_workspace(args: argparse.Namespace, text: str, attached: Sequen
         raise ValueError("--workspace picks an attempt by --check, so it takes neither --vote nor --recipe.")
     if (args.tries and args.check is None) or (args.check is not None and not args.check.strip()):
         raise ValueError('Attempts are told apart by a command, such as --check "pytest -q". Give one.')
-    project = Workspace(args.workspace, read_only=args.read_only)
+    project = _workspace_of(args)
     flow = _Attempts(project, args.check, args.tries or 1) if args.check else None
     answerer = Answerer(
         votes=None,
@@ -128,7 +140,7 @@ class ChatFiles:
     max_steps = MAX_STEPS
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._project = Workspace(args.workspace, read_only=args.read_only)
+        self._project = _workspace_of(args)
         self._is_kept = bool(args.session or args.store)
         self._before_turns: list[Agent] = []
         self._warned_of = ""

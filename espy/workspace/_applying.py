@@ -14,6 +14,7 @@ from espy.workspace._git import ObjectReader, blob_id
 from espy.workspace._opening import OpenStore
 from espy.workspace._patterns import DRAFT
 from espy.workspace._reading import contents_of
+from espy.workspace._snapshots import in_git
 from espy.workspace._store import locked
 from espy.workspace._tree import FOLDER, Entry, Tree, git_mode, parents_of
 
@@ -22,7 +23,8 @@ Changes = Mapping[str, Entry | None]
 
 def apply(opened: OpenStore, root: Path, snapshot: str) -> list[str]:
     """Returns the paths of the files and links that the snapshot has changed."""
-    base = opened.snapshots.load(snapshot).base
+    tree = opened.snapshots.load(snapshot)
+    base = tree.base
     changes = opened.snapshots.visible_changes(snapshot)
     with locked(root), opened.store.repository.reader() as objects:
         escaping = _escaping_links(Tree(base, changes), root, objects)
@@ -39,12 +41,19 @@ def apply(opened: OpenStore, root: Path, snapshot: str) -> list[str]:
                 "Undo those changes, or merge the agent's patch yourself."
             )
         todo = {path: entry for path, entry in found.items() if entry != changes[path]}
+        in_the_way = [each for path in todo for each in _in_the_way(root, path, found[path], changes)]
+        if in_the_way:
+            raise WorkspaceError(
+                f"Nothing was written, since a file is to take the place of the folder that holds these in "
+                f"{root}: {listed(in_the_way)}. Move them, or delete them."
+            )
         try:
-            _write(root, todo, changes, objects)
+            _write(root, todo, tree.changes, objects)
         except OSError as error:
             raise WorkspaceError(
                 f"The changes were only partly written to {root}, with each file either old or new: "
-                f"{error.strerror}. Put that right, and apply them again."
+                f"{error.strerror}, at {error.filename2 or error.filename or root}. Put that right, and "
+                "apply them again."
             ) from error
     return [path for path in found if {changes[path], base.entries.get(path)} - {None, FOLDER}]
 
@@ -85,7 +94,7 @@ def _entry_at(root: Path, path: str) -> Entry | None:
 def _conflicts(
     root: Path, path: str, found: Entry | None, base: Mapping[str, Entry], changes: Changes
 ) -> bool:
-    old = base.get(path)
+    old = in_git(base.get(path))
     new = changes[path]
     if found == new:
         return False
@@ -95,10 +104,15 @@ def _conflicts(
         return True
     if new is None:
         return False
-    if found == FOLDER and any(f"{path}/{name}" not in changes for name in os.listdir(root / path)):
-        return True
     unchanged = [parent for parent in parents_of(path) if parent not in changes]
     return any(_entry_at(root, parent) not in (None, FOLDER) for parent in unchanged)
+
+
+def _in_the_way(root: Path, path: str, found: Entry | None, changes: Changes) -> list[str]:
+    """What the agent never saw, in a folder that it has replaced with a file."""
+    if found != FOLDER or changes[path] is None:
+        return []
+    return sorted({f"{path}/{name}" for name in os.listdir(root / path)} - changes.keys())
 
 
 def _write(root: Path, found: Changes, changes: Changes, objects: ObjectReader) -> None:
@@ -144,7 +158,7 @@ def _replace(file: Path, entry: Entry, data: bytes) -> None:
 def _write_draft(draft: Path, data: bytes, mode: int, old: os.stat_result | None) -> None:
     """Where the system can, the file gets its name only once it is whole."""
     can_run = bool(mode & stat.S_IXUSR)
-    permissions = 0o600 if old else 0o777 if can_run else 0o666
+    permissions = 0o600 if old else stat.S_IMODE(mode) | 0o600
     try:
         descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, permissions)
     except (AttributeError, OSError):

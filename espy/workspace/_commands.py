@@ -16,7 +16,6 @@ from espy.workspace._copies import WorkingCopy
 from espy.workspace._errors import OverLimitError, listed
 from espy.workspace._opening import OpenStore
 from espy.workspace._patterns import matches
-from espy.workspace._reading import excludes_of
 from espy.workspace._sandbox import dependencies_of, environment, overlay
 from espy.workspace._tree import FOLDER, Tree, parents_of
 
@@ -35,6 +34,10 @@ class Settings:
     network: bool
     sandbox: Sandbox
     timeout: float
+
+    def describe(self) -> list[object]:
+        """What a replayed step depends on, as JSON values. The variables' values may be keys."""
+        return [str(self.root), self.read_only, list(map(str, self.shared)), sorted(self.env), self.network]
 
     def mounted(self) -> list[Path]:
         """What a command may read besides its files and the system's."""
@@ -146,5 +149,5 @@ def _keep_changes(
                 undone += [path] * ((old and old.as_in_git()) != (new and new.as_in_git()))
                 after.put(path, old)
         if after.changes != before.changes:
-            snapshot = opened.snapshots.save(after, blobs, excludes_of(settings.root))
+            snapshot = opened.snapshots.save(after, blobs, opened.checkout_of(settings.root))
     return snapshot, undone

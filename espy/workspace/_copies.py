@@ -16,9 +16,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from espy.workspace._errors import Quota
+from espy.workspace._errors import MAX_FILES, Quota
 from espy.workspace._git import Import
-from espy.workspace._reading import Stamp, contents_of, stamp_of
+from espy.workspace._reading import Stamp, contents_of, mode_of, stamp_of
 from espy.workspace._store import Store, remove_folder
 from espy.workspace._tree import FOLDER, Base, Entry, Tree, parents_of
 
@@ -119,10 +119,9 @@ class WorkingCopy:
             if not (is_link or status.st_mode & stat.S_IRUSR):
                 (self._folder / path).chmod(stat.S_IRUSR)
             data = contents_of(self._folder / path, status)
-            mode = stat.S_IFLNK if is_link else stat.S_IFREG | (status.st_mode & 0o777)
             age = int(status.st_mtime) - _EPOCH  # A file that was only moved or opened has kept its time.
-            age = age if 0 <= age <= newest else ages[status.st_mtime_ns]
-            tree.put(path, Entry(mode, blobs.add_blob(data), len(data), age))
+            age = age if -MAX_FILES <= age <= newest else ages[status.st_mtime_ns]
+            tree.put(path, Entry(mode_of(status), blobs.add_blob(data), len(data), age))
         return tree
 
     def _walk(self, tree: Tree, skipped: Collection[str]) -> list[tuple[str, os.stat_result]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from espy import EspyError
@@ -10,6 +11,7 @@ MAX_FILES = 200_000
 MAX_BYTES = 2**30
 MAX_FILE_BYTES = 128 * 2**20
 MAX_DEPTH = 100
+LONGEST_PATH = 2000  # In bytes.
 
 
 class WorkspaceError(EspyError):
@@ -42,6 +44,8 @@ class Quota:
             raise OverLimitError(f"At {path!r:.200}, there are more than {MAX_FILES:,} files and folders.")
         if path.count("/") >= MAX_DEPTH:
             raise OverLimitError(f"{path!r:.200} is more than {MAX_DEPTH} folders deep.")
+        if len(os.fsencode(path)) > LONGEST_PATH:
+            raise OverLimitError(f"The path {path!r:.200} is longer than {LONGEST_PATH:,} bytes.")
 
 
 def listed(paths: Sequence[str]) -> str:

@@ -83,6 +83,13 @@ class Repository:
             raise self.full_disk()
         raise WorkspaceError(f"git failed in the workspace store {self.path.parent}: {said}")
 
+    def ask_users(self, folder: Path, *arguments: str) -> str:
+        """What git says of the user's own repository round `folder`, or nothing if there is none."""
+        # That setting names a program, which a repository from elsewhere must not get to run.
+        command = [self._program, "-c", "core.fsmonitor=", "-C", str(folder), *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=_ISOLATED)
+        return "" if done.returncode else os.fsdecode(done.stdout)
+
     def full_disk(self) -> WorkspaceError:
         return WorkspaceError(
             f"The disk of the workspace store {self.path.parent} is full, so the files are as they were. "
@@ -134,9 +141,9 @@ class ObjectReader:
         data = answers.read(int(header[2]) + 1) if len(header) == 3 else b""
         if not data or len(data) <= int(header[2]):
             raise WorkspaceError(
-                f"The snapshot or file {id!r:.60} is not in the store {self._repository.path.parent}. Give "
-                "the Workspace the store= that this conversation was made with. To start again from the "
-                'folder, delete the keys of agent.state that start with "espy.workspace".'
+                f"The snapshot or file {id!r:.60} is not in the store {self._repository.path.parent}. Use "
+                "the store that this conversation was made with, or begin a new conversation. In Python, "
+                'deleting the keys of agent.state that start with "espy.workspace" keeps its messages.'
             )
         return data[:-1]
 

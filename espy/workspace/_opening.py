@@ -14,6 +14,7 @@ import anyio.lowlevel
 
 from espy import run_together
 from espy.workspace._copies import BasesOnDisk
+from espy.workspace._patterns import checkout_of
 from espy.workspace._reading import FolderReader
 from espy.workspace._sandbox import Bubblewrap, find_bubblewrap
 from espy.workspace._snapshots import Snapshots
@@ -34,7 +35,11 @@ class OpenStore:
         self.store = Store(path)
         self.snapshots = Snapshots(self.store)
         self.bases = BasesOnDisk(self.store)
-        self.reader_of = functools.lru_cache(16)(lambda root: FolderReader(root, self.store, self.snapshots))
+        self.checkout_of = functools.lru_cache(256)(functools.partial(checkout_of, self.store.repository))
+        self.reader_of = functools.lru_cache(16)(self._new_reader)
+
+    def _new_reader(self, root: Path) -> FolderReader:
+        return FolderReader(self.checkout_of(root), self.store, self.snapshots)
 
     @functools.cached_property
     def bubblewrap(self) -> Bubblewrap:
@@ -69,7 +74,7 @@ async def in_thread(store: Path, work: Callable[[OpenStore, threading.Event], T]
 
     def open_and_work() -> T:
         opened = _opened(store)
-        with opened.store.naming_a_full_disk():
+        with opened.store.explaining_os_errors():
             return work(opened, cancelled)
 
     async def wait_for_thread() -> None:

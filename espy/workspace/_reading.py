@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from espy.workspace._errors import OverLimitError, Quota, WorkspaceError
-from espy.workspace._patterns import ignored, is_left_out
+from espy.workspace._patterns import Checkout, ignored, is_left_out
 from espy.workspace._snapshots import Snapshots
 from espy.workspace._store import Store
-from espy.workspace._tree import FOLDER, Entry, git_mode
+from espy.workspace._tree import FOLDER, Entry, parents_of
 
 _SETTLED_NANOSECONDS = 2 * 10**9  # A file that is newer than this could change again and keep its stamp.
 Stamp = tuple[int, ...]
@@ -34,16 +34,16 @@ def contents_of(path: Path, status: os.stat_result) -> bytes:
         return file.read()
 
 
-def excludes_of(root: Path) -> Path:
-    """The file in which a repository's owner lists more to ignore."""
-    return root / ".git" / "info" / "exclude"
+def mode_of(status: os.stat_result) -> int:
+    return stat.S_IFLNK if stat.S_ISLNK(status.st_mode) else stat.S_IFREG | (status.st_mode & 0o777)
 
 
 class FolderReader:
     """Reads one folder. After the first time, it opens only the files that have changed."""
 
-    def __init__(self, root: Path, store: Store, snapshots: Snapshots) -> None:
-        self._root = root
+    def __init__(self, checkout: Checkout, store: Store, snapshots: Snapshots) -> None:
+        self._checkout = checkout
+        self._root = checkout.root
         self._store = store
         self._snapshots = snapshots
         self._lock = threading.Lock()
@@ -56,7 +56,10 @@ class FolderReader:
             settled = time.time_ns() - _SETTLED_NANOSECONDS
             entries = {}
             known = {}
-            for path, status in self._find(skipped).items():
+            found = self._find(skipped)
+            times = {status.st_mtime_ns for status in found.values() if not stat.S_ISDIR(status.st_mode)}
+            ages = {time: -rank for rank, time in enumerate(sorted(times, reverse=True))}
+            for path, status in found.items():
                 stamp, entry = self._known.get(path, ((), FOLDER))
                 if stat.S_ISDIR(status.st_mode):
                     entry = FOLDER
@@ -67,8 +70,9 @@ class FolderReader:
                         continue
                     except PermissionError:
                         raise _unreadable(path) from None
-                    entry = Entry(git_mode(status.st_mode), blobs.add_blob(data), len(data))
-                entries[path] = entry
+                    entry = Entry(mode_of(status) | stat.S_IRUSR * stat.S_ISREG(status.st_mode))
+                    entry = entry._replace(blob=blobs.add_blob(data), size=len(data))
+                entries[path] = entry if entry.is_folder else entry._replace(age=ages[status.st_mtime_ns])
                 if status.st_ctime_ns < settled:
                     known[path] = (stamp_of(status), entry)
             if self._latest is None or self._latest[0] != entries:
@@ -80,13 +84,13 @@ class FolderReader:
         """All that is to be read. It goes a level at a time, so that it enters no ignored folder."""
         found: dict[str, os.stat_result] = {}
         quota = Quota()
+        tracked = self._tracked_though_ignored()
+        _, top, excludes, _ = self._checkout
         folders = [""]
         while folders:
             level = {path: status for folder in folders for path, status in self._list(folder).items()}
-            left_out = {
-                *skipped,
-                *ignored(self._store.repository, self._root, level, excludes_of(self._root)),
-            }
+            left_out = ignored(self._store.repository, top, level, excludes, self._root) - tracked
+            left_out.update(skipped)
             folders = []
             for path in level.keys() - left_out:
                 status = found[path] = level[path]
@@ -100,6 +104,12 @@ class FolderReader:
                         ".gitignore. To let commands still read it, pass it as shared=."
                     ) from None
         return found
+
+    def _tracked_though_ignored(self) -> set[str]:
+        """The files that were added with `git add --force`, and the folders that lead to them."""
+        question = ("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+        paths = self._store.repository.ask_users(self._root, *question).split("\0")[:-1]
+        return {each for path in paths for each in (path, *parents_of(path))}
 
     def _list(self, folder: str) -> dict[str, os.stat_result]:
         listed = {}

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from espy import StorageError
 from espy.storage import check_format
+from espy.workspace._errors import WorkspaceError
 from espy.workspace._git import Import, Repository
 
 VERSION = 1
@@ -55,7 +56,7 @@ class Store:
         self.repository = Repository(path / "snapshots.git")
         self._process = os.getpid()
         self._held = ExitStack()
-        with self.naming_a_full_disk():
+        with self.explaining_os_errors():
             path.mkdir(0o700, parents=True, exist_ok=True)
             with locked(path):
                 self._create_or_check()
@@ -81,6 +82,10 @@ class Store:
         for folder in self.path.glob("espy-work-*"):
             with suppress(BlockingIOError, FileNotFoundError), locked(folder, wait=False):
                 remove_folder(folder)
+        if not any(self.path.glob("espy-work-*")):  # Otherwise an import may still be writing its pack.
+            for pattern in ("objects/pack/tmp_pack_*", "fast_import_crash_*"):
+                for file in self.repository.path.glob(pattern):
+                    file.unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._process == os.getpid():  # A forked child must leave its parent's copies alone.
@@ -97,14 +102,15 @@ class Store:
 
     @contextmanager
     def importing(self) -> Iterator[Import]:
-        with self.naming_a_full_disk(), tempfile.TemporaryFile(dir=self.work) as spool:
+        with self.explaining_os_errors(), tempfile.TemporaryFile(dir=self.work) as spool:
             yield Import(self.repository, spool)
 
     @contextmanager
-    def naming_a_full_disk(self) -> Iterator[None]:
+    def explaining_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise self.repository.full_disk() from None
-            raise
+            path = os.fsdecode(error.filename or self.path)
+            raise WorkspaceError(f"The workspace cannot use {path!r:.200}: {error.strerror}.") from error

@@ -82,6 +82,8 @@ class Tools:
             command: The command, for /bin/sh. It gets no input.
         """
         result = await self._run(ctx.agent, command, MAX_CHARS)
-        advice = f' To see them, read_file "{OUTPUT}" with offset={MAX_CHARS // 2}.'
+        advice = (
+            f' To see them, read_file "{OUTPUT}" with offset={MAX_CHARS // 2}. No command can see that file.'
+        )
         output = shortened(result.output, MAX_CHARS, advice).replace("\0", " ")
         return f"Exit status {result.status}.\n{output}".rstrip("\n")

@@ -22,7 +22,8 @@ class Entry(NamedTuple):
 
     Attributes:
         blob: Git's id for its bytes, or for a link's target.
-        age: Its place in the order in which the files were written, which is what `make` goes by.
+        age: Its place in the order in which the files were written, which is what `make` goes by. In a
+            reading of the folder it is 0 for the newest, and below that for the others.
     """
 
     mode: int
@@ -98,7 +99,7 @@ class Tree:
                 yield path, entry
 
     def newest_age(self) -> int:
-        return max((entry.age for entry in self.changes.values() if entry), default=0)
+        return max([0, *(entry.age for entry in self.changes.values() if entry)])
 
     def put(self, path: str, entry: Entry | None) -> None:
         """Set or remove a path. Missing folders are made, and whatever is in the way goes."""

@@ -14,17 +14,15 @@ from espy import ToolError
 from espy.toolkits.file_tools import FileTools, Status, check_writable, is_document, text_of_document
 from espy.toolkits.limits import Limits
 from espy.workspace._commands import Settings
-from espy.workspace._errors import MAX_DEPTH
+from espy.workspace._errors import LONGEST_PATH, MAX_DEPTH
 from espy.workspace._git import ObjectReader
 from espy.workspace._opening import OpenStore
 from espy.workspace._patterns import matches
-from espy.workspace._reading import excludes_of
 from espy.workspace._tree import FOLDER, Entry, parents_of
 
 OUTPUT = ".espy-output"
 """The name under which a model can read the whole of the latest output that was cut."""
 _LONGEST_NAME = 255
-_LONGEST_PATH = 2000
 
 
 def _os_error(number: int) -> OSError:
@@ -94,7 +92,10 @@ class View:
                 data = (mark + _with_line_ends(content.removeprefix(mark), old)).encode(encoding)
             check_writable(path, data, replaces_document=exists and is_document(real))
             self.write(real, data)
-        return f"{'Replaced' if exists else 'Created'} {path} ({len(data):,} bytes)."
+        done = f"{'Replaced' if exists else 'Created'} {path} ({len(data):,} bytes)."
+        if real in self._opened.snapshots.hidden(self.snapshot):
+            return f"{done} That path is ignored, as by .gitignore, so the user will not get this file."
+        return done
 
     def edit_file(self, path: str, old: str, new: str) -> str:
         if not old:
@@ -115,7 +116,7 @@ class View:
         if (
             max(map(len, parts)) > _LONGEST_NAME
             or len(parts) > MAX_DEPTH
-            or sum(map(len, parts)) > _LONGEST_PATH
+            or sum(map(len, parts)) > LONGEST_PATH
         ):
             raise _os_error(errno.ENAMETOOLONG)
         is_shared = not self._settings.skipped().isdisjoint([path, *parents_of(path)])
@@ -131,7 +132,8 @@ class View:
             if old is None or old.blob != blob:
                 mode = old.mode if old else stat.S_IFREG | 0o644
                 tree.put(path, Entry(mode, blob, len(data), tree.newest_age() + 1))
-                self.snapshot = self._opened.snapshots.save(tree, blobs, excludes_of(self._settings.root))
+                checkout = self._opened.checkout_of(self._settings.root)
+                self.snapshot = self._opened.snapshots.save(tree, blobs, checkout)
 
 
 @contextmanager

@@ -171,7 +171,10 @@ class Workspace:
         snapshot = _checked(agent).state.get(self._key)
         if snapshot is None:
             return ""
-        return await self._in_thread(lambda opened: opened.snapshots.patch(str(snapshot)))
+        return await self._in_thread(lambda opened: self._patch(opened, str(snapshot)))
+
+    def _patch(self, opened: OpenStore, snapshot: str) -> str:
+        return opened.snapshots.patch(snapshot, opened.checkout_of(self._settings.root).prefix)
 
     async def apply(self, agent: Agent) -> list[str]:
         """Write what the agent has changed into the folder, and return those paths. It then has no change.
@@ -180,8 +183,13 @@ class Workspace:
 
         Raises:
             WorkspaceError: One of those files has also changed in the folder, or a new link would lead
-                outside it. Nothing was written.
+                outside it, or the agent is a speculative fork. Nothing was written.
         """
+        if _checked(agent).speculative:
+            raise WorkspaceError(
+                "This fork is one attempt of several, and may be thrown away, so its changes cannot be "
+                "applied. Apply those of the agent that ran the flow, once the flow has ended."
+            )
         async with _turn_of(agent):
             snapshot = agent.state.get(self._key)
             if snapshot is None:
@@ -193,7 +201,7 @@ class Workspace:
                 )
 
             try:
-                paths = await recorded(["workspace", "apply", snapshot], apply)
+                paths = await recorded(["workspace", "apply", str(self._settings.root), snapshot], apply)
             finally:
                 for outermost in action_ids()[:1]:
                     self._readings.pop(outermost, None)
@@ -204,10 +212,23 @@ class Workspace:
         return await in_thread(self._settings.store, lambda opened, _: work(opened))
 
     async def _snapshot_of(self, agent: Agent) -> str:
-        """The agent's own snapshot, or else the reading of the folder that its outermost action has."""
-        own = agent.state.get(self._key)
-        if own is not None:
-            return str(own)
+        """The agent's own snapshot, or the folder as it is if the agent has changed nothing that counts."""
+        if self._key not in agent.state:
+            return await self._read_folder()
+        own = str(agent.state[self._key])
+
+        def describe(opened: OpenStore) -> tuple[str, bool]:
+            return opened.snapshots.load(own).base.id, bool(opened.snapshots.visible_changes(own))
+
+        base, has_changes = await self._in_thread(describe)
+        reading = base if has_changes else await self._read_folder()
+        if reading == base:
+            return own
+        del agent.state[self._key]  # It had only caches and build products, which are now out of date.
+        return reading
+
+    async def _read_folder(self) -> str:
+        """The reading of the folder that the outermost action has."""
         outermost = next(iter(action_ids()), None)
 
         def read_once(opened: OpenStore) -> str:
@@ -220,7 +241,7 @@ class Workspace:
             return self._readings.get(outermost or "") or await self._in_thread(read_once)
 
         # A resumed run must go on from the same reading, even if it had begun to apply its changes.
-        reading = await recorded(["workspace", "folder"], read)
+        reading = await recorded(["workspace", "folder", self._settings.describe()], read)
         self._share(outermost, reading)
         return reading
 
@@ -267,7 +288,8 @@ class Workspace:
                 )
                 return list(ran)
 
-            status, output, after = await recorded(["workspace", "command", before, command], run)
+            key = ["workspace", "command", settings.describe(), before, command]
+            status, output, after = await recorded(key, run)
             await self._move(agent, before, after)
         return CommandResult(status, output)
 
@@ -291,7 +313,7 @@ class Workspace:
             return
 
         def describe(opened: OpenStore) -> tuple[str, bool]:
-            return opened.snapshots.patch(after), opened.snapshots.is_reading(after)
+            return self._patch(opened, after), opened.snapshots.is_reading(after)
 
         patch, is_unchanged = await self._in_thread(describe)
         await agent.note("patch", snapshot=after, patch=shortened(patch, _LONGEST_NOTE))

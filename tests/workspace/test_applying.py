@@ -93,7 +93,7 @@ async def test_it_writes_only_what_the_agent_changed_and_keeps_its_permissions(p
         ("echo a > app.py", "rm app.py", "app.py"),
         ("rm app.py", "echo u > app.py", "app.py"),
         ("echo a > new", "echo u > new", "new"),
-        ("rm -r src; echo a > src", "echo u > src/mine.log", "src"),
+        ("rm -r src; echo a > src", "echo u > src/mine.log", "src/mine.log"),
         ("echo a > src/new", "mv src ../elsewhere; ln -s ../elsewhere src", "src/new"),
     ],
 )
@@ -104,7 +104,7 @@ async def test_if_a_file_has_also_changed_it_names_that_and_writes_nothing(
     await project.run(agent, f"echo > aaa; {agents}")
     subprocess.run(users, shell=True, cwd=root, check=True)
     before = contents(root)
-    with pytest.raises(WorkspaceError, match=f"also changed in .*: {named}\\."):
+    with pytest.raises(WorkspaceError, match=f"Nothing was written.* in .*: {named}\\."):
         await project.apply(agent)
     assert contents(root) == before and "aaa" in await project.diff(agent)
     assert not (root.parent / "elsewhere/new").exists()

@@ -169,7 +169,7 @@ async def test_a_missing_snapshot_says_what_to_do(project, store):
     agent = agent_of(project)
     await project.write(agent, "a", "a")
     shutil.rmtree(store)
-    with pytest.raises(WorkspaceError, match=r"not in the store.*store="):
+    with pytest.raises(WorkspaceError, match=r"not in the store.*Use the store that"):
         await project.diff(agent)
     agent.state.clear()
     assert await project.read(agent, "app.py") == "x = 1\n"
