@@ -1,27 +1,25 @@
-"""A job's input: JSON Lines, CSV or Python values, all checked before anything is paid for."""
+"""A job's input: a file, a data frame or Python values, all checked before anything is paid for."""
 
 from __future__ import annotations
 
-import csv
 import hashlib
 import itertools
 import json
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from espy.batch import tables
 from espy.batch.rows import encode
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Located: TypeAlias = Iterator[tuple[str, Any]]
 
 MAX_ITEM_BYTES = 32 * 2**20
+MAX_ARRAY_BYTES = 256 * 2**20
 MAX_DEPTH = 100
-# In a tie the earlier one wins. The comma is last because column names often hold one: "Item;Price, EUR".
-_SEPARATORS = ("\t", ";", "|", ",")
 
 
 class Items:
@@ -29,16 +27,18 @@ class Items:
 
     Attributes:
         fingerprint: A digest of the values, which is the same however the file was saved.
+        name: The file's name, if the items came from one.
     """
 
     def __init__(self, source: Source, folder: Path, encoding: str | None, max_bytes: int) -> None:
         self.count = 0
+        self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         digest = hashlib.sha256()
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         try:
             for where, value in _read(source, encoding):
-                line = _checked(value, where, max_bytes)
-                self._file.write(line)
+                line = _checked(value, self.full_name_of(where), max_bytes)
+                self._file.write(b"%b\t%b" % (where.encode(), line))
                 digest.update(line)
                 self.count += 1
         except BaseException:
@@ -46,10 +46,22 @@ class Items:
             raise
         self.fingerprint = digest.hexdigest()
 
+    def full_name_of(self, where: str) -> str:
+        """An item's place, as the start of a sentence."""
+        return f"{self.name}, {where}" if self.name else where.capitalize()
+
     def select(self, wanted: Callable[[int], bool]) -> Iterator[tuple[int, Any]]:
         """Each wanted item, with its index."""
         self._file.seek(0)
-        return ((index, json.loads(line)) for index, line in enumerate(self._file) if wanted(index))
+        lines = (pair for pair in enumerate(self._file) if wanted(pair[0]))
+        return ((index, json.loads(line.partition(b"\t")[2])) for index, line in lines)
+
+    def located(self) -> Located:
+        """Each item, with where it was in the input, such as "line 3"."""
+        self._file.seek(0)
+        for line in self._file:
+            where, _, value = line.partition(b"\t")
+            yield where.decode(), json.loads(value)
 
     def close(self) -> None:
         self._file.close()
@@ -84,27 +96,49 @@ def _too_deep(where: str) -> ValueError:
 
 
 def _read(source: Source, encoding: str | None) -> Located:
-    if isinstance(source, bytes | Mapping) or not isinstance(source, os.PathLike | Iterable):
-        raise TypeError(f"items takes a file's path or an iterable of values, not {type(source).__name__}.")
     if not isinstance(source, str | os.PathLike):
-        return ((f"Item {index}", value) for index, value in enumerate(source))
+        return ((f"item {index}", value) for index, value in enumerate(_values_of(source)))
     name = os.fspath(source)
     suffix = Path(source).suffix.lower()
     if not os.path.exists(name) or os.path.isdir(name):
-        raise FileNotFoundError(f"There is no input file {name}. Name a JSON Lines or CSV file.")
-    if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
-        raise ValueError(f"{name} is not a text file. Save it as CSV or JSON Lines.")
-    lines = _lines(name, encoding)
-    return _csv_rows(lines, name) if suffix in (".csv", ".tsv") else _json_lines(lines, name, suffix)
+        raise FileNotFoundError(f"There is no input file {name}. Name a JSON Lines, CSV or .xlsx file.")
+    if suffix in (".xls", ".ods", ".parquet", ".gz", ".zip"):
+        raise ValueError(f"{name} is of a kind that cannot be read. Save it as CSV, .xlsx or JSON Lines.")
+    if suffix in (".xlsx", ".xlsm"):
+        return tables.records_of(tables.workbook_rows(name), name)
+    if suffix == ".json":
+        return _json_array(_lines(name, encoding, MAX_ARRAY_BYTES), name)
+    lines = _lines(name, encoding, MAX_ITEM_BYTES)
+    if suffix in (".csv", ".tsv"):
+        return tables.records_of(tables.csv_rows(lines, name, MAX_ITEM_BYTES), name)
+    return _json_lines(lines, name)
 
 
-def _lines(name: str, encoding: str | None) -> Iterator[str]:
+def _values_of(source: Any) -> Iterable[Any]:
+    """A data frame of pandas, Polars or Arrow would give its columns, so it is asked for its rows."""
+    if hasattr(source, "itertuples"):
+        frame = source.reset_index() if any(source.index.names) else source
+        if not frame.columns.is_unique:
+            raise ValueError("Two of the data frame's columns have one name. Rename one.")
+        values: Iterable[Any] = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    elif hasattr(source, "to_dicts"):
+        values = source.to_dicts()
+    elif hasattr(source, "to_pylist"):
+        values = source.to_pylist()
+    elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
+        values = source
+    else:
+        raise TypeError(f"items takes a file's path or an iterable of values, not {type(source).__name__}.")
+    return values
+
+
+def _lines(name: str, encoding: str | None, longest: int) -> Iterator[str]:
     number = 0
     try:
         # Bad bytes are let through as surrogates, since a decoding error doesn't know its line.
         with open(name, encoding=encoding or "utf-8", errors="surrogateescape") as file:
-            while line := file.readline(MAX_ITEM_BYTES + 1):
-                if len(line) > MAX_ITEM_BYTES:
+            while line := file.readline(longest + 1):
+                if len(line) > longest:
                     raise _too_large(f"{name}, line {number + 1}", MAX_ITEM_BYTES)
                 if b"\0" in line.encode():
                     raise ValueError(
@@ -122,104 +156,43 @@ def _lines(name: str, encoding: str | None) -> Iterator[str]:
         raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, utf-16 or cp1252.") from None
 
 
-def _json_lines(lines: Iterator[str], name: str, suffix: str) -> Located:
-    count = 0
-    value = None
+def _json_array(lines: Iterator[str], name: str) -> Located:
+    """The values of a `.json` file that is one array. Any other such file is read as JSON Lines."""
+    if os.path.getsize(name) > MAX_ARRAY_BYTES:
+        raise ValueError(
+            f"{name} is over the limit of {MAX_ARRAY_BYTES >> 20} MiB for a .json file. Put each item on "
+            "a line of its own (jq -c '.[]' does), in a file whose name ends in .jsonl."
+        )
+    whole = list(lines)
+    try:
+        values = json.loads("".join(whole))
+    except RecursionError:
+        raise _too_deep(name) from None
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data" and "".join(whole).strip():
+            raise ValueError(f"{name}, line {error.lineno} is not JSON ({error.msg}).") from None
+        values = None
+    if isinstance(values, list):
+        return ((f"item {index}", value) for index, value in enumerate(values))
+    return _json_lines(iter(whole), name)
+
+
+def _json_lines(lines: Iterator[str], name: str) -> Located:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        where = f"{name}, line {number}"
+        where = f"line {number}"
         try:
             value = json.loads(line.rstrip())
         except RecursionError:
-            raise _too_deep(where) from None
+            raise _too_deep(f"{name}, {where}") from None
         except ValueError as error:
             why = (
                 f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             )
             raise ValueError(
-                f"{where} is not JSON ({why}): {line.strip()[:40]!r}. Put one whole JSON value on each "
-                "line, with text in double quotes (jq -c '.[]' splits an array). A CSV file's name must end "
-                "in .csv."
+                f"{name}, {where} is not JSON ({why}): {line.strip()[:40]!r}. Put one whole JSON value on "
+                "each line, with text in double quotes. A CSV file's name must end in .csv, and that of a "
+                "file which is one array in .json."
             ) from None
-        count += 1
         yield where, value
-    if suffix == ".json" and count == 1 and isinstance(value, list):
-        raise ValueError(
-            f"{where} is one JSON array. Put each item on a line of its own (jq -c '.[]' does), "
-            "or end the file's name in .jsonl if the array is the one item."
-        )
-
-
-def _csv_rows(lines: Iterator[str], name: str) -> Located:
-    header: list[str] = []
-    for where, cells in _csv_records(lines, name):
-        if not header:
-            header = [cell.strip() for cell in cells]
-            names_at = where.rpartition(", ")[2]
-            advice = f"The first row ({names_at}) must name every column, with no title above it."
-            twice = [column for column, count in Counter(header).items() if column and count > 1]
-            if twice:
-                raise ValueError(f"{where} names the column {twice[0]!r:.40} twice. Rename one.")
-            width = max(place for place, column in enumerate(header, 1) if column)
-            continue
-        if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-            raise ValueError(
-                f"{where} has {len(cells)} cells, but the header has {len(header)}. {advice} "
-                "Text that holds the separator goes in double quotes."
-            )
-        row = {}
-        for place, (column, cell) in enumerate(zip(header, cells, strict=False), 1):
-            if column:
-                row[column] = cell
-            elif cell.strip():
-                raise ValueError(
-                    f"{where} has a value in column {place}, which has no name. {advice} "
-                    "pandas writes its index so, unless given index=False."
-                )
-        if width > 1 and all(column == cell.strip() for column, cell in row.items()):
-            raise ValueError(f"{where} repeats the header. Remove that line.")
-        yield where, row
-
-
-def _csv_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, list[str]]]:
-    """The rows that aren't empty, the header first."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ITEM_BYTES))
-    before, first = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
-    if first.lower().startswith("sep=") and len(first.rstrip("\n")) == 5:  # A line for Excel, such as sep=;
-        separator = first[4]
-        before = before + 1
-    else:
-        top = [first, *itertools.islice(lines, 5)]
-        separator = "\t" if name.lower().endswith(".tsv") else _separator(top, f"{name}, line {before + 1}")
-        lines = itertools.chain(top, lines)
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=f"{separator} " in first)
-    where = f"{name}, line {before + 1}"
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield where, cells
-            where = f"{name}, line {before + reader.line_num + 1}"
-    except csv.Error as error:
-        raise ValueError(
-            f'{where} is not valid CSV ({error}). Close each quote, and write a quote inside quotes as "".'
-        ) from None
-
-
-def _separator(top: list[str], where: str) -> str:
-    """Find the separator in the header, which is the first of the `top` lines.
-
-    A header with no separator names a single column, unless it turns out to be a title above a table.
-    """
-    header, *rows = ("".join(line.split('"')[::2]) for line in top)
-    rows = [row for row in rows if row.strip()]
-    separator = max(_SEPARATORS, key=header.count)
-    if separator in header:
-        return separator
-    for separator in _SEPARATORS[:-1]:
-        if len(rows) > 1 and separator in rows[0] and len({row.count(separator) for row in rows}) == 1:
-            raise ValueError(
-                f"{where} looks like a title above a table split by {separator!r}. Remove it; or if the "
-                "file has one column, put the line sep=, first."
-            )
-    return ","

@@ -43,7 +43,7 @@ async def run_batch(
 
     Args:
         action: An `async def action(agent, item)`.
-        items: The path of a JSON Lines or CSV file, or an iterable of JSON values.
+        items: The path of a JSON Lines, JSON, CSV or .xlsx file; a data frame; or an iterable of JSON values.
         output: The JSON Lines file to write. The job keeps its state beside it, in `OUTPUT.espy`.
         agent: The agent to fork; by default one with the default model.
         concurrency: The most items to run at once.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     worker.add_shared_arguments(parser, needs_temporal=False)
     add = parser.add_argument
-    add("input", metavar="INPUT", help="a JSON Lines file, or a .csv or .tsv file with a header")
+    add("input", metavar="INPUT", help="a JSON Lines, .json, .csv, .tsv or .xlsx file")
     add("-o", "--output", required=True, metavar="FILE", help="one JSON row an item; a rerun resumes it")
     add("--concurrency", type=int, metavar="N", help="items at once (default 16, or 256 on Temporal)")
     add("--retry-failed", action="store_true", help="run the items whose rows are errors again")

@@ -20,7 +20,7 @@ SCORERS = "exact:COLUMN, number:COLUMN, judge:RUBRIC or FILE.py:NAME"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="ITEMS", help="a JSON Lines file, or a .csv or .tsv file with a header")
+    add("input", metavar="ITEMS", help="a JSON Lines, .json, .csv, .tsv or .xlsx file")
     add("--score", required=True, help=SCORERS)
     add("-o", "--output", required=True, metavar="FOLDER", help="the same command resumes from it")
     add("--judge-model", metavar="MODEL", help="the model of judge:RUBRIC (default: the agent's)")

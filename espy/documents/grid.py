@@ -21,12 +21,14 @@ class Line:
     Attributes:
         numeric: The columns that hold a number or a date.
         is_bold: Whether all its cells are bold, as a header's often are.
+        has_bare_formula: Whether a cell gives its formula, as the file holds no result for it.
     """
 
     number: int
     cells: dict[int, str]
     numeric: frozenset[int] = frozenset()
     is_bold: bool = False
+    has_bare_formula: bool = False
 
 
 def tables_in(lines: list[Line]) -> Iterator[list[Row]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import attrs
 import openpyxl  # type: ignore[import-untyped]
@@ -38,7 +38,23 @@ class _Extras:
     has_unsaved_formulas: bool = False
 
 
+class Sheet(NamedTuple):
+    title: str
+    lines: list[Line]
+    is_hidden: bool
+    part: Part
+
+
 def read(file: BinaryIO) -> Iterator[Page]:
+    for title, lines, _, part in sheets_in(file):
+        texts = list(map(markdown.table, tables_in(lines))) if lines else []
+        texts += [text for each in part.related("drawing") for text in drawings.texts_of(each.read(), each)]
+        texts += _comment_marks(part)
+        if any(texts):
+            yield Page("\n\n".join([markdown.heading(title), *filter(None, texts)]))
+
+
+def sheets_in(file: BinaryIO) -> Iterator[Sheet]:
     package = Package(file)
     book = package.main_part()
     workbook = book.read()
@@ -57,7 +73,7 @@ def read(file: BinaryIO) -> Iterator[Page]:
         formulas = None
         for title, part in parts.items():
             assert part is not None
-            texts: list[str] = []
+            lines: dict[int, Line] = {}
             if hasattr(values[title], "iter_rows"):  # A chart may be a sheet of its own.
                 extras = all_extras[title]
                 if extras.has_unsaved_formulas:
@@ -68,13 +84,8 @@ def read(file: BinaryIO) -> Iterator[Page]:
                     if text.strip():
                         lines[row].cells[column - 1] = text
                 _fill_merged_cells(lines, extras.merged, package.allowance)
-                texts += map(markdown.table, tables_in([lines[number] for number in sorted(lines)]))
-            texts += [
-                text for each in part.related("drawing") for text in drawings.texts_of(each.read(), each)
-            ]
-            texts += _comment_marks(part)
-            if any(texts):
-                yield Page("\n\n".join([markdown.heading(title), *filter(None, texts)]))
+            is_hidden = getattr(values[title], "sheet_state", "visible") != "visible"
+            yield Sheet(title, [lines[number] for number in sorted(lines)], is_hidden, part)
 
 
 def _open(file: BinaryIO, *, values: bool) -> Any:
@@ -119,15 +130,18 @@ def _lines_of(
         count += len(row) or 1
         markdown.check_cells(count)
         texts = [allowance.take(as_typed(cell)) for cell in row]
+        has_bare_formula = False
         for column, cell in enumerate(next(written, ())):
             # A formula whose saved result is empty text has the type "str". One with no result has none.
             has_result = texts[column] and not (is_uncalculated and row[column].value == 0)
             if cell.data_type == "f" and not has_result and row[column].data_type == "n":
                 texts[column] = allowance.take(str(getattr(cell.value, "text", cell.value)))
+                has_bare_formula = True
         cells = markdown.row_of(texts)
         if cells:
             numeric = frozenset(column for column in cells if row[column].data_type in ("n", "d"))
-            lines[number] = Line(number, cells, numeric, all(row[column].font.b for column in cells))
+            is_bold = all(row[column].font.b for column in cells)
+            lines[number] = Line(number, cells, numeric, is_bold, has_bare_formula)
     return lines
 
 

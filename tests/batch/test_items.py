@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import anyio
 import pytest
@@ -26,6 +27,12 @@ SAVED = {
     "spaces.csv": 'name , note\nZoë, "a, b; c"\n007, "two\nlines"\n',
     "empty-column.csv": 'name,note,\nZoë,"a, b; c",\n007,"two\nlines"\n',
     "tabs.tsv": 'name\tnote\nZoë\ta, b; c\n007\t"two\nlines"\n',
+    "title.csv": f"Report\n\n{CLEAN}",
+    "padded-titles.csv": f"Report,\nMarch 2026,\n,\n{CLEAN}",
+    "title-semicolons.csv": 'Report, March\nname;note\nZoë;"a, b; c"\n007;"two\nlines"',
+    "array.json": json.dumps(PEOPLE, indent=2),
+    "one-line.json": "\ufeff" + json.dumps(PEOPLE),
+    "lines.json": LINES,
     "clean.jsonl": LINES,
     "windows.jsonl": "\ufeff\r\n" + LINES.replace("\n", " \r\n\r\n").rstrip(),
     "joined.jsonl": "\ufeff" + LINES.replace("\n", "\n\ufeff", 1),
@@ -36,15 +43,16 @@ BAD = {
     "nan.jsonl": (b'"a"\nNaN\n', "line 2 is not a JSON value: it holds NaN"),
     "deep.jsonl": (b'"a"\n' + b"[" * 150 + b"]" * 150, "line 2 is nested more than 100"),
     "deeper.jsonl": (b'"a"\n' + b"[" * 100_000, "line 2 is nested more than 100"),
-    "array.json": (b'["a", "b"]', "line 1 is one JSON array"),
+    "array.json": (b'[\n"a"\n"b"]', "line 3 is not JSON"),
     "latin.csv": ("q\na\nZoë\n".encode("cp1252"), "line 3 is not UTF-8.*--encoding"),
     "wide.csv": ("q\na\n".encode("utf-16"), "line 1 is not UTF-8"),
     "nul.csv": (b"q\na\0b\n", "line 2 has a NUL"),
     "long-row.csv": (b'a,b\n1,"x\ny"\n1,2,3\n', "line 4 has 3 cells, but the header has 2"),
     "short-row.csv": (b"a,b\n1,2\n1\n", "line 3 has 1 cell"),
-    "title.csv": (b"Report,\na,b\n1,2\n", "line 2 has a value in column 2.*no title"),
-    "title-semicolons.csv": (b"\nReport\n\na;b\n1;2\n", "line 2 looks like a title.*';'"),
-    "title-tabs.csv": (b"Report\na\tb\n1\t2\n", "line 1 looks like a title"),
+    "index.csv": (b",q\nfirst,a\nsecond,b\n", "line 2 has a value in column 1"),
+    "unnamed.csv": (b"a,\n1,2\n3,4\n", "line 2 has a value in column 2"),
+    "commas.csv": (b"q\nHello, you\nHi, there\n", "line 2 has 2 cells"),
+    "doubtful.csv": (b"\nReport\n\na; b\nc; d\n", "line 2 may be a title.*';'"),
     "twice.csv": (b"a,a\n1,2\n", "line 1 names the column 'a' twice"),
     "joined.csv": (b"a,b\n1,2\na,b\n", "line 3 repeats the header"),
     "quote.csv": (b'a,b\n1,2\n1,"x\n3,4\n', "line 3 is not valid CSV"),
@@ -106,6 +114,44 @@ async def test_missing_files_and_python_values_that_are_not_json_are_named(agent
         await run_batch(echo, tmp_path / "nothing.csv", out, agent=agent)
     with pytest.raises(ValueError, match="Item 1 is not a JSON value"):
         await run_batch(echo, [1, object()], out, agent=agent)
+
+
+def workbook(path, **sheets):
+    book = pytest.importorskip("openpyxl", reason="needs the `docs` extra").Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+async def test_a_workbooks_table_is_read_as_its_csv_would_be(agent, out, tmp_path):
+    rows = [["Report"], [], [None, "name", "note"], [None, "Zoë", "a, b; c"], [], [None, "007", "two\nlines"]]
+    await run_batch(echo, workbook(tmp_path / "a.xlsx", About=[["Notes"]], Items=rows), out, agent=agent)
+    assert results(out) == PEOPLE
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"A": [["q", "a"], [1, "=A2+1"]]}, "row 2 has a formula with no saved result"),
+        ({"A": [["q", "a"], [1, 2]], "B": [["q", "a"], [3, 4]]}, "a table in each of the sheets 'A', 'B'"),
+    ],
+)
+async def test_a_workbook_is_not_guessed_at(agent, out, tmp_path, sheets, message):
+    with pytest.raises(ValueError, match=message):
+        await run_batch(echo, workbook(tmp_path / "a.xlsx", **sheets), out, agent=agent)
+
+
+async def test_a_data_frame_gives_its_rows(agent, out):
+    pandas = pytest.importorskip("pandas", reason="needs pandas")
+    columns = {"id": [7, 8], "x": [0.1 + 0.2, None], "day": pandas.to_datetime(["2026-01-02", None])}
+    await run_batch(echo, pandas.DataFrame(columns).set_index("id"), out, agent=agent)
+    assert results(out) == [
+        {"id": 7, "x": 0.1 + 0.2, "day": "2026-01-02T00:00:00"},
+        {"id": 8, "x": None, "day": None},
+    ]
 
 
 cells = st.text(' ,;|"\t\n\u2028aé', max_size=6)
