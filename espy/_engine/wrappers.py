@@ -32,11 +32,13 @@ class OtherStep:
     Attributes:
         request: JSON values that say what the step asks for. For steers, the messages that they come among.
         server: Where the request goes.
+        repeatable: Whether an evaluation may make the value again.
     """
 
     kind: Literal["embedding", "value", "steers"]
     request: Any
     server: str = ""
+    repeatable: bool = False
 
 
 @attrs.frozen

@@ -14,9 +14,10 @@ import attrs
 from espy._concurrency import in_forked_child
 from espy._engine.chain import ResponseStream, RoutedRequest, Send, is_text
 from espy._engine.model_call import ModelCall
-from espy.errors import ADJUSTED, ProviderError, RateLimitError, mark_unsent
+from espy.errors import ADJUSTED, IncompleteReplyError, ProviderError, RateLimitError, mark_unsent
 
 _IGNORES_PAUSE = "ignores_pause"  # The extension of a request that has waited as long as any may.
+ON_DELAY = "on_delay"  # The extension with a function to call whenever an outage makes a request wait.
 LONGEST_WAIT = 120.0  # Seconds. If a server asks for a longer wait, its error is raised instead.
 
 # This is not the global generator, so that retries don't change a seeded program's numbers.
@@ -41,7 +42,10 @@ async def with_retries(call: ModelCall, request: RoutedRequest, send: Send) -> R
     """Try the model, then its fallbacks. There is no retry after text, since that would repeat it."""
     retries = Retries(request.models, request.failures)
     has_begun = request.has_begun
+    on_delay = request.extensions.get(ON_DELAY)
     while True:
+        if on_delay and retries.must_wait():
+            on_delay()
         await retries.wait_out_pause()
         call.note_model(retries.model)
         try:
@@ -53,8 +57,17 @@ async def with_retries(call: ModelCall, request: RoutedRequest, send: Send) -> R
         except _PausedMeanwhile:
             continue
         except ProviderError as error:
+            if on_delay and is_outage(error):
+                on_delay()
             if has_begun or not await retries.recover(error):
                 raise
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the fault is the service's and may pass. A reply that came and was of no use has a `code`."""
+    if isinstance(error, IncompleteReplyError) and error.code:
+        return False
+    return error.retryable if isinstance(error, ProviderError) else isinstance(error, ConnectionError)
 
 
 def stop_if_paused(call: ModelCall, request: RoutedRequest, send: Send) -> ResponseStream:

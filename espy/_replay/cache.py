@@ -74,7 +74,7 @@ class _Lookup(NamedTuple):
 class CacheKeys(PlacingWrapper):
     """Gives each request its key in the cache. Identical requests at one place are numbered."""
 
-    depth = -1  # Outside the journal, since the requests that a journal answers must be counted too.
+    depth = -2  # Outside a journal and an evaluation, since the requests that they answer must count too.
 
     def __init__(self, section: str = "", afresh: bool = False) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class CacheKeys(PlacingWrapper):
         # Other items may have been built on it, so a retry leaves it alone.
         is_shared = call.context.preparing
         section = "" if is_shared else self.section
-        stem = keys.digest(section, self.place_of(call), _describe_model(request.model), _describe(request))
+        stem = keys.digest(section, self.place_of(call), *describe(request))
         self._counts[stem] += 1
         lookup = _Lookup(f"{stem}.{self._counts[stem]}", afresh=self.afresh and not is_shared)
         return send(request.extended(_LOOKUP, lookup))
@@ -171,8 +171,12 @@ def _describe_model(model: Model) -> list[Any]:
     ]
 
 
-def _describe(request: Request) -> list[Any]:
+def describe(request: RoutedRequest) -> list[Any]:
     """All of a request that can change its reply. A journal's key is looser, to outlast upgrades."""
+    return [_describe_model(request.model), _describe_content(request)]
+
+
+def _describe_content(request: Request) -> list[Any]:
     return [
         request.system,
         keys.of_history(request.messages),

@@ -97,6 +97,16 @@ class CacheFile:
         except (sqlite3.Error, TypeError, ValueError) as error:
             warn(f"The cache {self.path} could not keep a reply: {error}.")
 
+    async def put_durably(self, key: str, value: Any) -> None:
+        """Return once `value` would survive a power cut, or raise `StorageError`."""
+        try:
+            await self._execute("PRAGMA synchronous = FULL")
+            await self._execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", key, json.dumps(value))
+            await self._execute("PRAGMA synchronous = NORMAL")
+        except sqlite3.Error as error:
+            problem = f"The cache {self.path} could not be written: {error}."
+            raise StorageError(problem, path=self.path) from error
+
     async def _execute(self, statement: str, *values: str) -> Any:
         run = functools.partial(self._run, statement, *values)
         return await retry_in_event_loop(run, time.monotonic() + _LOCK_WAIT)

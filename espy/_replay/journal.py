@@ -13,31 +13,27 @@ from typing import Any
 import anyio
 import attrs
 
-from espy._agent.agent import Agent
 from espy._concurrency import in_forked_child, next_number
 from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
 from espy._engine.events import ToolEnd
-from espy._engine.handoff import setting_of
 from espy._engine.listeners import listeners_for
 from espy._engine.model_call import ModelCall
 from espy._engine.run import Meter, Run, count, current
-from espy._engine.state import thawed, with_changes
+from espy._engine.state import thawed
 from espy._engine.tool_call import ToolRun
 from espy._engine.tool_results import INTERRUPTED
 from espy._engine.wrappers import WRAPPERS, OtherStep, StepResult
 from espy._layers.budget.limits import ledgers_of
-from espy._replay import entries, keys, steers
+from espy._replay import entries, keys, steers, tool_replay
 from espy._replay.drift import PATIENCE, DriftGuard
 from espy._replay.entries import Entry
 from espy._replay.order import ReplayOrder
 from espy._replay.places import PlacingWrapper
 from espy._replay.records import STEERS, JournalRecords
-from espy._tools.tool import Tool, is_resumable, takes_context
+from espy._tools.tool import Tool, is_resumable
 from espy._values.messages import Content, Message
 from espy._warnings import warn
-from espy.errors import BudgetError, ProviderError, ReplayError, StorageError, ToolError
-
-_CHANGE_IT_ELSEWHERE = "Keep the change in agent.state, or make it in a ToolEnd listener."
+from espy.errors import BudgetError, ProviderError, ReplayError, StorageError
 
 # The key of the tool call or recorded value that the running code is inside.
 _WITHIN: ContextVar[str | None] = ContextVar("espy.within", default=None)
@@ -276,7 +272,7 @@ class Journal(PlacingWrapper):
             await anyio.sleep(stopped.seconds + PATIENCE)
         if self._is_lost(key, run.tool):
             records.unmet.meet_inside(key)
-            _give(run, INTERRUPTED, failed=True)
+            tool_replay.give(run, INTERRUPTED, failed=True)
             return True
         if result is None:
             run.starting_state = start.starting_state if start else None
@@ -290,14 +286,11 @@ class Journal(PlacingWrapper):
         if result.changed:
             if run.tool is not None and run.tool.repeatable:
                 return False
-            problem = f"{name} changed its agent, which a replay cannot do again. {_CHANGE_IT_ELSEWHERE}"
+            problem = tool_replay.describe_lost_change(run)
             self._guard.missing_change = problem
             warn(problem)
         await self._replay(run, "result", key)
-        _give(run, result.value, failed=result.failed)
-        run.citations = result.citations
-        if result.state:
-            _replay_state(run, result)
+        tool_replay.give_recorded(run, result)
         if result.shown is not None:
             run.on_end += (functools.partial(_replay_shown, result.shown),)
         return True
@@ -337,7 +330,7 @@ class Journal(PlacingWrapper):
     async def _record_tool(self, run: ToolRun, key: str, inner: Callable[[], Awaitable[None]]) -> None:
         meter = Meter()  # Not the run's own, which also counts the calls of its ToolStart listeners.
         run.update(meters=(*run.context.meters, meter))
-        setup = _setup_of(run.agent, run.holder) if run.tool and takes_context(run.tool) else None
+        setup = tool_replay.setup_of(run)
         state_before = run.core.conversation.state.freeze()
         try:
             await inner()
@@ -347,7 +340,7 @@ class Journal(PlacingWrapper):
             raise
         if self.records.live:
             record = entries.describe_result(run, meter.tally(), state_before)
-            if setup is not None and _setup_of(run.agent, run.holder) != setup:
+            if tool_replay.setup_of(run) != setup:
                 record["changed"] = True
             self.records.write("result", key, **record)
             if run.error or not isinstance(run.result, str):
@@ -380,19 +373,6 @@ async def _let_calls_beside_replay(run: ToolRun) -> None:
                 await anyio.sleep(0.001)
 
 
-def _replay_state(run: ToolRun, result: Entry) -> None:
-    state = run.core.conversation.state
-    changed = with_changes(state.freeze(), result.state)
-    state.replace({**{key: changed[key] for key in result.state_order if key in changed}, **changed})
-
-
-def _setup_of(agent: Agent, holder: str | None) -> object:
-    """A value that compares equal for as long as the agent would send the same request, state apart."""
-    system = setting_of(agent, "_system", holder)
-    model = setting_of(agent, "_model", holder)
-    return [system, model, list(setting_of(agent, "_tools", holder)), list(agent.messages)]
-
-
 def _detach_inside_tool() -> None:
     """A tool's own record stands for all that its child processes do, so they record nothing."""
     if _WITHIN.get() is not None:
@@ -416,8 +396,3 @@ def _approved_args(run: ToolRun) -> str | None:
     if run.approval is None or run.approval.args is None:
         return None
     return keys.digest(run.approval.args)
-
-
-def _give(run: ToolRun, result: Any, *, failed: bool) -> None:
-    run.replayed = True
-    run.finish(result, ToolError(result) if failed else None)

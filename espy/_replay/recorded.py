@@ -12,7 +12,7 @@ from espy._engine.wrappers import OtherStep, StepResult
 T = TypeVar("T")
 
 
-async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
+async def recorded(key: Any, make: Callable[[], Awaitable[T]], *, repeatable: bool = False) -> T:
     """Return `await make()`. A journal keeps the value, and a replay gives it back without calling `make`.
 
     Use it for whatever goes into a prompt and could differ in another run, such as the time.
@@ -20,6 +20,8 @@ async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
     Args:
         key: JSON values that say what is asked for. Steps with the same key are told apart by their order.
         make: An async function that returns JSON values. A replay counts the usage of its model calls too.
+        repeatable: Whether `make` has no side effect, so that each evaluation may call it again and see what
+            has changed. Otherwise an evaluation replays the value, unless a model helped to make it.
     """
 
     async def make_and_measure() -> StepResult:
@@ -37,6 +39,6 @@ async def recorded(key: Any, make: Callable[[], Awaitable[T]]) -> T:
             inner.ended = True
             CURRENT.reset(token)
 
-    result = await wrappers.other_step(OtherStep("value", key), make_and_measure)
+    result = await wrappers.other_step(OtherStep("value", key, repeatable=repeatable), make_and_measure)
     value: T = result.value
     return value

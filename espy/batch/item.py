@@ -34,6 +34,9 @@ from espy.batch.rows import describe, encode
 Action: TypeAlias = Callable[[Agent, Any], Awaitable[Any]]
 Entry: TypeAlias = dict[str, Any]
 
+EVALUATION = contextvars.ContextVar[Callable[[int], Entry] | None]("espy.evaluation", default=None)
+"""While an evaluation submits a batch, this gives what a worker needs to know of the item at an index."""
+
 
 def name_of(action: Action) -> str:
     """`file.py:name`, as the command line would give it. Raises `TypeError` if it is no action."""
@@ -155,6 +158,7 @@ class Outcome:
         kept: What a retry of a failed item is to replay.
         stop: Why no item can go on: a wrong key, say, or the end of the budget. With an `error` too, the
             fault may be the job's or this item's alone.
+        fork: The agent that the item ran on, and `cause` the exception behind `error`, if they are here.
     """
 
     spent: Tally
@@ -162,6 +166,8 @@ class Outcome:
     error: str | None = None
     kept: Sequence[Entry] = ()
     stop: Exception | None = None
+    fork: Agent | None = None
+    cause: BaseException | None = None
 
 
 @attrs.frozen
@@ -181,6 +187,7 @@ class Runner:
         unpriced = self._unpriced(budgets)
         if unpriced:
             return Outcome(store.spent, stop=unpriced)
+        fork = None
         try:
             with self.recording.item(index, item, store, store.notice, store.meter, afresh=store.is_retry):
                 # In a copy of the context it counts as a first fork, so earlier items don't change its seed.
@@ -207,19 +214,20 @@ class Runner:
                 doubt = None
             if isinstance(error, ReplayError) and self.recording.offline:
                 return Outcome(store.spent, stop=error)
-            if doubt is None and _stops_all(error):
+            if doubt is None and stops_all(error):
                 return Outcome(store.spent, stop=error)
-            return Outcome(store.spent, error=_explain(error), kept=store.for_retry(whole=False), stop=doubt)
+            kept = store.for_retry(whole=False)
+            return Outcome(store.spent, error=_explain(error), kept=kept, stop=doubt, fork=fork, cause=error)
         if store.exhausted:  # A vote or a search has returned a result without all of its calls.
             return Outcome(store.spent, stop=store.refusal())
         try:
-            return Outcome(store.spent, result=encode(result))
+            return Outcome(store.spent, result=encode(result), fork=fork)
         except (TypeError, ValueError) as error:
             why = (
                 f"TypeError: The result is not JSON ({error}). Return text, numbers, lists, dicts, or attrs, "
                 "dataclass or pydantic values; --retry-failed then reuses this item's model replies."
             )
-            return Outcome(store.spent, error=why, kept=store.for_retry(whole=True))
+            return Outcome(store.spent, error=why, kept=store.for_retry(whole=True), fork=fork)
 
     async def _act(self, fork: Agent, item: Any, listeners: Any) -> Any:
         result = await fork.do_action(self.action, item, timeout=self.timeout, listeners=listeners)
@@ -247,7 +255,7 @@ def _is_being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-def _stops_all(error: BaseException) -> TypeGuard[Exception]:
+def stops_all(error: BaseException) -> TypeGuard[Exception]:
     """Whether the fault lies with the job, so that every other item would meet it too."""
     if isinstance(error, MissingExtraError):
         return True

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
-from espy.batch.job import Job
+from espy import Usage
 
 LOG_EVERY = 10.0
 FAILURES_SHOWN = 5
@@ -20,39 +21,37 @@ def say(text: str) -> None:
     print("espy:", "".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
 
 
-class Progress:
-    """Shows how far `job` is, unless `shown` is false."""
+class Counts(NamedTuple):
+    done: int
+    failed: int
+    usage: Usage
 
-    def __init__(self, job: Job, shown: bool) -> None:
-        self._job = job
+
+class Progress:
+    """Shows how many of `total` items are done, by what `count` gives, unless `shown` is false."""
+
+    def __init__(self, total: int, count: Callable[[], Counts], shown: bool) -> None:
+        self._total = total
+        self._count = count
         self._shown = shown
         self._failures = 0
         self._began = time.monotonic()
-        self._before = self._done
-        if shown and not job.items.count:
-            say("the input has no items")
-        if shown and self._before:
-            say(f"{job.output} already has {self._before:,} of {job.items.count:,} rows")
-
-    @property
-    def _done(self) -> int:
-        return self._job.rows.succeeded + self._job.rows.failed
+        self._before = count().done
 
     def status(self) -> str:
         """The count, rate, cost and failures, and the time left."""
-        job = self._job
-        usage = self._job.usage
-        rate = (self._done - self._before) / max(time.monotonic() - self._began, 1e-3)
+        done, failed, usage = self._count()
+        rate = (done - self._before) / max(time.monotonic() - self._began, 1e-3)
         cost = f"{usage.total_tokens:,} tokens" if usage.cost is None else f"${usage.cost:,.4f}"
-        text = f"{self._done:,}/{job.items.count:,} items, {rate:,.1f}/s, {cost}, {job.rows.failed:,} failed"
-        left = job.items.count - self._done
+        text = f"{done:,}/{self._total:,} items, {rate:,.1f}/s, {cost}, {failed:,} failed"
+        left = self._total - done
         return f"{text}, {timedelta(seconds=round(left / rate))} left" if rate and left else text
 
-    def failed(self, index: int, error: str) -> None:
+    def failed(self, what: str, error: str) -> None:
         """Show the first failures as they come, since the rest are often the same."""
         self._failures += 1
         if self._shown and self._failures <= FAILURES_SHOWN:
-            say(f"item {index} failed: {error[:400]}")
+            say(f"{what} failed: {error[:400]}")
 
     async def show(self) -> None:
         """Run until cancelled, and then show the last status."""
@@ -74,7 +73,7 @@ class Progress:
         options: Any = {"auto_refresh": False, "transient": True, "redirect_stdout": sys.stdout.isatty()}
         columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
         with progress.Progress(*columns, console=console.Console(stderr=True), **options) as bar:
-            task = bar.add_task("", total=self._job.items.count)
+            task = bar.add_task("", total=self._total)
             while True:
-                bar.update(task, completed=self._done, description=self.status(), refresh=True)
+                bar.update(task, completed=self._count().done, description=self.status(), refresh=True)
                 await anyio.sleep(0.25)

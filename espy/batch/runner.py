@@ -13,7 +13,7 @@ from espy._warnings import UsersLine
 from espy.batch.item import Action, Outcome, Runner, name_of
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job, Summary
-from espy.batch.progress import Progress
+from espy.batch.progress import Counts, Progress, say
 from espy.batch.recording import Recording
 from espy.batch.setup import setup_of
 from espy.errors import ungroup
@@ -103,6 +103,17 @@ def check_options(
         raise TypeError(f"budget takes a Budget, such as Budget(usd=1), not {budget!r}.")
 
 
+def _progress_of(job: Job, shown: bool) -> Progress:
+    def count() -> Counts:
+        return Counts(job.rows.succeeded + job.rows.failed, job.rows.failed, job.usage)
+
+    if shown and not job.items.count:
+        say("the input has no items")
+    if shown and count().done:
+        say(f"{job.output} already has {count().done:,} of {job.items.count:,} rows")
+    return Progress(job.items.count, count, shown)
+
+
 async def drive(
     job: Job,
     run: Callable[[int, Any, FileJournal], Awaitable[Outcome]],
@@ -112,7 +123,7 @@ async def drive(
 ) -> Summary:
     """Give each pending item to `run` and write its row, while the tasks `beside` run."""
     pending = job.pending()
-    progress = Progress(job, shown)
+    progress = _progress_of(job, shown)
     stops: list[Exception] = []
     # The items that had a 403 or 404. Their rows are written only once another item has succeeded.
     doubts: list[tuple[int, FileJournal, Outcome]] = []
@@ -120,7 +131,7 @@ async def drive(
     def finish(index: int, store: FileJournal, outcome: Outcome) -> None:
         job.finish(index, store, outcome)
         if outcome.error is not None:
-            progress.failed(index, outcome.error)
+            progress.failed(f"item {index}", outcome.error)
 
     def stop(error: Exception) -> None:
         stops.append(error)

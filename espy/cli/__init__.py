@@ -74,7 +74,23 @@ def _load(name: str) -> _Command:
     raise ValueError(f"There is no command {name!r}.")
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a flag that is given two values. argparse would drop the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: Any, value: Any, flag: str | None = None
+    ) -> None:
+        given = vars(args).setdefault("given", {})
+        if given.setdefault(self.dest, value) != value:
+            parser.error(f"{flag} is given twice, and takes one value")
+        setattr(args, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         say(f"error: {message}. See `{self.prog} --help`.")
         sys.exit(2)

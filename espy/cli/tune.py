@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         job = tune(
             worker.load_agent(args),
             args.input,
-            scoring.load_scorer(args),
+            scoring.load_scorers(args),
             prompt=args.prompt,
             target=args.target,
             models=[load_model(model) for model in args.models],

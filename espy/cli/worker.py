@@ -31,9 +31,13 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, needs_temporal: boo
     add_temporal_arguments(parser, required=needs_temporal)
 
 
-def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
+def add_agent_arguments(parser: argparse.ArgumentParser, *, many_models: bool = False) -> None:
     agent = parser.add_argument_group("the agent")
-    agent.add_argument("-m", "--model", help="PROVIDER:NAME, local, or FILE.py:NAME")
+    about = "PROVIDER:NAME, local, or FILE.py:NAME"
+    if many_models:
+        agent.add_argument("-m", "--model", action="append", help=f"{about}; repeat it to compare models")
+    else:
+        agent.add_argument("-m", "--model", help=about)
     agent.add_argument("--agent", metavar="FILE.py:NAME", help="an Agent, or a function that returns one")
     agent.add_argument("-s", "--system", metavar="TEXT", help="the system prompt")
 

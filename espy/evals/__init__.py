@@ -1,12 +1,14 @@
 """Telling which flow is better and what it costs, and searching for the best one."""
 
 from espy._exports import publish as _publish
-from espy.evals.answers import final_number
 from espy.evals.evaluation import evaluate
 from espy.evals.grading import ScorerError
+from espy.evals.numbers import final_number
 from espy.evals.recipe import Recipe
-from espy.evals.report import Comparison, Report, Score
-from espy.evals.scorers import exact, judge, number
+from espy.evals.report import Report
+from espy.evals.scorers import exact, f1, fields, judge, number
+from espy.evals.scores import Comparison, Score
+from espy.evals.transcript import Run, apart
 from espy.evals.tuning.race import Trial
 from espy.evals.tuning.tune import Tuned, tune
 
@@ -14,12 +16,16 @@ __all__ = [
     "Comparison",
     "Recipe",
     "Report",
+    "Run",
     "Score",
     "ScorerError",
     "Trial",
     "Tuned",
+    "apart",
     "evaluate",
     "exact",
+    "f1",
+    "fields",
     "final_number",
     "judge",
     "number",

@@ -1,48 +1,47 @@
-"""`evaluate`: run each flow as a batch, and then score the stored results."""
+"""`evaluate`: check what it is given, run it, and report."""
 
 from __future__ import annotations
 
-import itertools
 import os
-import weakref
-from array import array
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import anyio
-import attrs
-
-from espy import Agent, Budget, StorageError, Usage
-from espy._layers.budget.limits import charge_earlier_run
-from espy._replay.cache import section
-from espy.batch import run_batch
+from espy import Agent, Budget, CompletionModel, Model
+from espy._replay.cache_file import CacheFile
 from espy.batch.item import Action, name_of
 from espy.batch.items import Source
-from espy.batch.progress import say
 from espy.batch.runner import check_options
-from espy.evals.fingerprint import fingerprint
-from espy.evals.grading import Grader, check_scorer, in_groups
+from espy.evals import results, version_1
+from espy.evals.baseline import SUFFIX, Baseline, open_results
+from espy.evals.evaluator import Evaluator, Flow, Options
+from espy.evals.grading import named_scorers
+from espy.evals.items import CheckedItems, checked_items
 from espy.evals.page import write_page
 from espy.evals.recipe import Recipe
-from espy.evals.report import Report, Scored
-from espy.evals.results import FlowResults, checked_items, copy_items
-from espy.evals.scorers import ColumnScorer, Judge, Scorer, scorer_name
-from espy.storage import locked
+from espy.evals.replies import Replies
+from espy.evals.report import Report, check_column
+from espy.evals.scorers import ColumnScorer, Scorer
+from espy.evals.submitted import Submit
+from espy.storage import check_format, locked, peek_header
 
-# The folders whose stored grades each budget already counts, since a program may use a budget again.
-_counted: weakref.WeakKeyDictionary[Budget, set[Path]] = weakref.WeakKeyDictionary()
+_UNFINISHED = "since the last whole evaluation"
 
 
 async def evaluate(
     flows: Mapping[str, Action],
     items: Source,
-    scorer: Scorer,
+    scorer: Scorer | Mapping[str, Scorer],
     output: str | os.PathLike[str],
     *,
     agent: Agent | None = None,
+    models: Iterable[Model | str] = (),
     repeats: int = 1,
+    baseline: str | os.PathLike[str] | None = None,
+    by: str | Iterable[str] = (),
+    limit: int | None = None,
     rerun: Collection[str] = (),
     concurrency: int = 16,
     budget: Budget | None = None,
@@ -50,35 +49,63 @@ async def evaluate(
     timeout: float | None = None,
     encoding: str | None = None,
     progress: bool = True,
-    submit: Callable[..., Awaitable[object]] | None = None,
+    submit: Submit | None = None,
 ) -> Report:
     """Run every flow on every item, score the results, and write `report.html` in the folder `output`.
 
-    Results are stored apart from scores. Called again, it runs only what has no result yet, so a new scorer
-    costs nothing, and a new flow only itself. The arguments not listed here are `run_batch`'s.
+    The flows' code runs each time, on the model replies that the folder has. So only a request that differs
+    from an earlier one is paid for. The arguments not listed here are `run_batch`'s.
 
     Args:
         flows: An `async def action(agent, item)` under each name.
-        scorer: `score(item, result)`, sync or async, which gives a bool or a number. The result is as JSON.
+        scorer: `score(item, result)` or `score(item, result, run)`, sync or async; or several, by name. It
+            gives a bool, a number, `None` for no score, or a score and its reason. The result is as JSON.
+        models: Run each flow on each of these, under the name `"FLOW (MODEL)"`.
         repeats: How often each flow runs each item.
-        rerun: The names of the flows whose stored results are to be deleted first.
-        budget: Limits on all the flows and the judge together, earlier runs included.
-        submit: What runs each batch in place of `run_batch`, such as `partial(submit_batch, client=...)`.
+        baseline: Another evaluation's folder. Its flows are scored too, as `"FLOW (baseline)"`.
+        by: Columns for each of whose values the page gives the scores.
+        limit: Run only this many items, the first ones.
+        rerun: The names of the flows that are to get new replies, and to run their tools again.
+        budget: Limits on what the flows and the scorers pay, with what stopped runs have paid before.
+        retry_failed: Give new replies to the runs that fail on their recorded ones.
+        submit: What runs a flow's batch elsewhere, such as `partial(submit_batch, client=...)`.
 
     Raises:
-        ValueError: The items cannot be read, or lack what the scorer needs. Nothing has run.
-        StorageError: A flow has changed since its results were stored, or `output` is in use.
-        ScorerError: The scorer failed on an item.
+        ValueError: The items cannot be read, or lack what a scorer needs. Nothing has run.
+        StorageError: `output` is in use, or `baseline` holds no evaluation.
+        ScorerError: A scorer failed on an item.
         BudgetError: The budget ran out.
     """
     check_options(concurrency, budget, timeout, agent)
-    check_scorer(scorer)
-    rerun = [rerun] if isinstance(rerun, str) else rerun
-    _check_flows(flows, repeats, rerun)
-    evaluation = Evaluation(flows, scorer, agent or Agent(), budget, concurrency, timeout, progress, submit)
-    with opened(output) as folder:
-        report = await evaluation.run(items, folder, encoding, repeats, rerun, retry_failed)
-        write_page(report, folder / "report.html")
+    scorers = named_scorers(scorer)
+    _check_count("repeats", repeats)
+    if limit is not None:
+        _check_count("limit", limit)
+    agent = agent or Agent()
+    planned = _on_each_model(flows, agent, as_models(models))
+    if submit is not None and any(flow.agent is not agent for flow in planned.values()):
+        raise ValueError(
+            "With submit=, the workers have the agent. Give them the model, and leave out models=."
+        )
+    afresh = _to_rerun(rerun, flows, planned)
+    columns = [by] if isinstance(by, str) else list(by)
+    checks: list[Callable[[Any], object]] = [partial(check_column, column=column) for column in columns]
+    checks += [flow.prompt_of for flow in flows.values() if isinstance(flow, Recipe)]
+    checks += [each.target for each in scorers.values() if isinstance(each, ColumnScorer)]
+    options = Options(repeats, concurrency, timeout, retry_failed, progress, submit)
+    with opened(output) as folder, checked_items(items, folder, encoding, checks) as checked:
+        if limit is not None:
+            checked = checked.only(range(min(limit, checked.total)))
+        earlier = None if baseline is None else Baseline(baseline, checked)
+        with open_replies(folder, checked, scorers) as replies:
+            version_1.keep_page(folder)
+            for name in afresh:
+                await replies.start_afresh(name)
+            evaluator = Evaluator(planned, scorers, agent, replies, options, budget, _UNFINISHED)
+            await evaluator.run(checked, folder, earlier)
+            await replies.close_account(_UNFINISHED)
+        report = Report(open_results(folder))
+        write_page(report, folder / "report.html", scorers, by=columns)
     return report
 
 
@@ -90,139 +117,68 @@ def opened(output: str | os.PathLike[str]) -> Iterator[Path]:
         raise ValueError(f"{os.fspath(output)} is a file. Name a folder for the output.")
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / "report.html", "report"):
+        _check_results_are_ours(folder)
         yield folder
 
 
-def _check_flows(flows: Mapping[str, Action], repeats: int, rerun: Collection[str]) -> None:
+@contextmanager
+def open_replies(folder: Path, items: CheckedItems, scorers: Mapping[str, Scorer]) -> Iterator[Replies]:
+    targets = [each.column for each in scorers.values() if isinstance(each, ColumnScorer)]
+    with closing(CacheFile(str(folder / "replies.db"))) as file:
+        yield Replies(file, items.ids, targets)
+
+
+def as_models(models: Iterable[Model | str] | None) -> list[Model]:
+    if isinstance(models, str):
+        raise TypeError(f"models takes a list, such as models=[{models!r}].")
+    made = [CompletionModel(model) if isinstance(model, str) else model for model in models or ()]
+    names = [model.name for model in made]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two of the models are called {name}, and a model is known by its name.")
+    return made
+
+
+def _check_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
+
+
+def _check_results_are_ours(folder: Path) -> None:
+    """The file is about to be replaced, and its name is one that users give to their own."""
+    path = folder / results.FILE_NAME
+    if path.exists():
+        with path.open("rb") as file:
+            check_format(peek_header(file.read(200)), "eval", results.VERSION, str(path), path=str(path))
+
+
+def _on_each_model(flows: Mapping[str, Action], agent: Agent, models: list[Model]) -> dict[str, Flow]:
     if not (isinstance(flows, Mapping) and flows and all(isinstance(name, str) and name for name in flows)):
         raise TypeError(f'flows maps a name to each action, as in {{"plain": solve}}, not {flows!r:.80}.')
-    for flow in flows.values():
-        name_of(flow)
-    if type(repeats) is not int or repeats < 1:
-        raise ValueError(f"repeats must be a whole number, at least 1, not {repeats!r}.")
-    for name in rerun:
-        if name not in flows:
+    planned = {}
+    for name, action in flows.items():
+        name_of(action)
+        if name.endswith(SUFFIX):
+            raise ValueError(f"Only a baseline's flows have names such as {name!r}. Rename it.")
+        if not models:
+            planned[name] = Flow(action, agent)
+        for model in models:
+            fork = agent.fork()
+            fork.model = model
+            planned[f"{name} ({model.name})"] = Flow(action, fork)
+    return planned
+
+
+def _to_rerun(rerun: Collection[str], flows: Mapping[str, Action], planned: Mapping[str, Flow]) -> set[str]:
+    """A flow's own name stands for it on every model."""
+    names = set()
+    for name in [rerun] if isinstance(rerun, str) else rerun:
+        if name in planned:
+            names.add(name)
+        elif name in flows:
+            names.update(each for each in planned if each.startswith(f"{name} ("))
+        else:
             raise ValueError(
                 f"There is no flow {name!r} to rerun. The flows are {', '.join(map(repr, flows))}."
             )
-
-
-@attrs.frozen
-class Evaluation:
-    """The flows, and how to run and score them."""
-
-    flows: Mapping[str, Action]
-    scorer: Scorer
-    agent: Agent
-    budget: Budget | None
-    concurrency: int
-    timeout: float | None
-    progress: bool
-    submit: Callable[..., Awaitable[object]] | None = None
-
-    async def run(
-        self,
-        source: Source,
-        folder: Path,
-        encoding: str | None = None,
-        repeats: int = 1,
-        rerun: Collection[str] = (),
-        retry_failed: bool = False,
-    ) -> Report:
-        copy = folder / "results" / "items.jsonl"
-        checks = [flow.prompt_of for flow in self.flows.values() if isinstance(flow, Recipe)]
-        checks += [self.scorer.target] if isinstance(self.scorer, ColumnScorer) else []
-        with checked_items(source, folder, encoding, list(checks)) as items:
-            stored = [FlowResults(copy, name) for name in self.flows]
-            self._claim(stored, items.fingerprint, rerun, folder)
-            copy_items(items, copy)
-        try:
-            with Grader(self.scorer, self.agent, folder) as grader:
-                if self.budget and folder not in _counted.setdefault(self.budget, set()):
-                    _counted[self.budget].add(folder)
-                    charge_earlier_run(self.budget, grader.charged)
-                await self._run_batches(stored, copy, repeats, retry_failed)
-                scored = {each.name: await self._score(each, repeats, grader) for each in stored}
-        finally:
-            for results in stored:
-                results.end(self._parts(results.name, items.fingerprint))
-        return Report(scored, grader.reason, scorer_name(self.scorer))
-
-    def _parts(self, name: str, items: str) -> dict[str, str]:
-        return {"the items": items[:16], **fingerprint(self.agent, self.flows[name])}
-
-    def _claim(self, stored: list[FlowResults], items: str, rerun: Collection[str], folder: Path) -> None:
-        """Refuse, before anything is deleted, if a flow is not the one that its results came from."""
-        parts = {name: self._parts(name, items) for name in self.flows}
-        changed = {results.name: results.changed(parts[results.name]) for results in stored}
-        stale = [
-            each.name for each in stored if changed[each.name] and each.has_rows and each.name not in rerun
-        ]
-        if stale:
-            what = "; ".join(f"{name!r} ({', '.join(changed[name][:3])})" for name in stale)
-            flags = " ".join(f"--rerun {name}" for name in stale)
-            raise StorageError(
-                f"{folder} holds results from before a change to {what}. They were left unchanged. To run "
-                f"afresh, give {flags} (in Python, rerun={stale}); or name another output folder.",
-                path=folder,
-            )
-        (folder / "results").mkdir(exist_ok=True)
-        for results in stored:
-            if results.name in rerun or changed[results.name]:
-                results.clear()
-            results.begin(parts[results.name])
-
-    async def _run_batches(self, stored: list[FlowResults], items: Path, repeats: int, retry: bool) -> None:
-        # A batch charges the budget for its earlier runs when it opens. So the finished ones go first, then
-        # the one that was stopped, and nothing new is paid for until all that was spent has been counted.
-        batches = sorted(
-            itertools.product(stored, range(repeats)),
-            key=lambda pair: (pair[1] not in pair[0].finished, not pair[0].path(pair[1]).exists()),
-        )
-        to_retry = [
-            (results, repeat) for results, repeat in batches if retry and results.path(repeat).exists()
-        ]
-        for results, repeat in to_retry:
-            if repeat in results.finished:
-                await self._run_batch(results, repeat, items, retry=False)
-        for results, repeat in batches:
-            await self._run_batch(results, repeat, items, retry=(results, repeat) in to_retry)
-
-    async def _run_batch(self, results: FlowResults, repeat: int, items: Path, *, retry: bool) -> None:
-        shown = self.progress and (retry or repeat not in results.finished)
-        if shown:
-            say(f"running {results.name}{f', repeat {repeat + 1}' if repeat else ''}")
-        options: dict[str, Any] = {
-            "concurrency": self.concurrency,
-            "budget": self.budget,
-            "timeout": self.timeout,
-            "retry_failed": retry,
-            "progress": shown,
-        }
-        flow = self.flows[results.name]
-        if self.submit is not None:
-            await self.submit(flow, items, results.path(repeat), **options)
-        else:
-            # All flows run under one name, so that a cache serves one flow's requests to another.
-            with section(["repeat", repeat]), results.timed(flow, repeat) as action:
-                await run_batch(action, items, results.path(repeat), agent=self.agent, name="eval", **options)
-        if repeat not in results.finished:
-            results.finished.append(repeat)
-            results.save()
-
-    async def _score(self, results: FlowResults, repeats: int, grader: Grader) -> Scored:
-        if self.progress and isinstance(self.scorer, Judge):
-            say(f"judging {results.name}")
-        runs = [array("d") for _ in range(repeats)]
-        failed = 0
-        usage = judge_usage = Usage()
-        for repeat, scores in enumerate(runs):
-            for some in in_groups(results.cases(repeat), self.concurrency):
-                for case, mark in zip(some, await grader.mark(results.name, some, self.budget), strict=True):
-                    scores.append(mark.score)
-                    failed += "error" in case.row
-                    usage += Usage.from_dict(case.row["usage"])
-                    if mark.reason is not None:
-                        judge_usage += mark.usage
-                await anyio.lowlevel.checkpoint()
-        return Scored(results, runs, failed, usage, judge_usage)
+    return names

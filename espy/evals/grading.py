@@ -1,32 +1,33 @@
-"""Scoring results with any scorer. A judge's grades are stored, so that none is paid for twice."""
+"""Scoring a run with any scorers. Their model calls are budgeted and recorded, as a flow's are."""
 
 from __future__ import annotations
 
-import hashlib
 import inspect
-import itertools
-import json
 import math
 import numbers
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
-from espy import Agent, Budget, BudgetError, EspyError, Model, Usage, run_together
-from espy._agent.agent import tally_of
-from espy._values.usage import Tally
+from espy import Agent, Budget, EspyError, InvalidOutputError, ProviderError, Usage
+from espy._engine import wrappers
+from espy._replay import cache
+from espy.batch.item import Runner
+from espy.batch.recording import Recording
 from espy.batch.rows import describe
-from espy.evals.scorers import Judge, Scorer
-from espy.storage import RecordLog
+from espy.batch.runner import MAX_DOUBTS
+from espy.evals.items import Item
+from espy.evals.replay import Record, Replay, is_not_the_flows_fault
+from espy.evals.replies import Replies
+from espy.evals.running import UnsavedJournal
+from espy.evals.scorers import CannotMatchError, ColumnScorer, Judge, Mark, Scorer, scorer_name
+from espy.evals.transcript import Run
 
-T = TypeVar("T")
-VERSION = 1
-_NOTHING = Usage()
+_ADVICE = 'Give exact("COLUMN"), number("COLUMN"), judge("RUBRIC") or a function of (item, result).'
 
 
 class ScorerError(EspyError):
-    """A scorer raised, or gave what is not a score. Every result is still stored.
+    """A scorer raised, or gave what is not a score. Every reply is still stored.
 
     Attributes:
         index: The item's place in the input, from 0.
@@ -37,149 +38,179 @@ class ScorerError(EspyError):
         self.index = index
 
 
-class Case(NamedTuple):
-    """One item, and the row of a batch that holds its result or error."""
-
-    place: int
-    item: Any
-    row: dict[str, Any]
-
-
-class Mark(NamedTuple):
-    """A score. `reason` and `usage` are a judge's."""
-
-    score: float
-    reason: str | None = None
-    usage: Usage = _NOTHING
+def named_scorers(given: Scorer | Mapping[str, Scorer]) -> dict[str, Scorer]:
+    """Each scorer under its name. Raises `TypeError` if one is no scorer."""
+    scorers = dict(given) if isinstance(given, Mapping) else {scorer_name(given): given}
+    if not (scorers and all(isinstance(name, str) and name for name in scorers)):
+        raise TypeError(
+            f'Several scorers go under their names, as in {{"right": exact("answer")}}. {_ADVICE}'
+        )
+    for scorer in scorers.values():
+        _caller_of(scorer)
+    return scorers
 
 
-def check_scorer(scorer: Scorer) -> None:
-    advice = 'Give exact("COLUMN"), number("COLUMN"), judge("RUBRIC") or a function of (item, result).'
+def _caller_of(scorer: Scorer) -> Callable[[Any, Any, Run], Any]:
+    """The scorer, as a function that always takes the run."""
+    if isinstance(scorer, ColumnScorer | Judge):
+        return lambda item, result, _: scorer.mark(item, result)
     if not callable(scorer):
-        raise TypeError(f"{scorer!r:.60} is not a scorer. {advice}")
-    try:
-        inspect.signature(scorer).bind(None, None)
-    except TypeError:
-        raise TypeError(f"The scorer does not take an item and a result. {advice}") from None
+        raise TypeError(f"{scorer!r:.60} is not a scorer. {_ADVICE}")
+    signature = inspect.signature(scorer)
+
+    def takes(*args: Any, **named: Any) -> bool:
+        try:
+            signature.bind(*args, **named)
+        except TypeError:
+            return False
+        return True
+
+    if "run" in signature.parameters and takes(None, None, run=None):
+        return lambda item, result, run: scorer(item, result, run=run)
+    if takes(None, None):  # A third parameter with a default and another name is the scorer's own setting.
+        return lambda item, result, _: scorer(item, result)
+    if takes(None, None, None):
+        return scorer
+    raise TypeError(f"The scorer does not take an item and a result. {_ADVICE}")
 
 
-def in_groups(cases: Iterable[Case], size: int) -> Iterator[list[Case]]:
-    """The cases, `size` at a time."""
-    rest = iter(cases)
-    return iter(lambda: list(itertools.islice(rest, size)), [])
+class Doubts:
+    """Notices a fault that may be one item's, or every item's. It is raised once no item has escaped it."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Any] = Counter()
+        self._first: dict[Any, Exception] = {}
+        self._cleared: set[Any] = set()
+
+    def note(self, subject: Any, error: Exception | None) -> None:
+        if error is None:
+            self._cleared.add(subject)
+        elif subject not in self._cleared:
+            self._counts[subject] += 1
+            self._first.setdefault(subject, error)
+            if self._counts[subject] >= MAX_DOUBTS:
+                raise self._first[subject]
+
+    def settle(self) -> None:
+        """Call this when there are no more items."""
+        for subject, error in self._first.items():
+            if subject not in self._cleared:
+                raise error
 
 
 class Grader:
-    """Scores cases. For a judge it holds `grades.jsonl` in `folder` open.
+    """Adds `scores`, `reasons` and `judge_usage` to the records of runs."""
 
-    Attributes:
-        charged: What budgets were charged for all the stored grades.
-    """
+    def __init__(self, scorers: Mapping[str, Scorer], agent: Agent, replies: Replies, doubts: Doubts) -> None:
+        self._scorers = scorers
+        self._callers = {name: _caller_of(scorer) for name, scorer in scorers.items()}
+        self._agent = agent
+        self._replies = replies
+        self._doubts = doubts
+        self._runners: dict[str, Runner] = {}
 
-    def __init__(self, scorer: Scorer, agent: Agent, folder: Path) -> None:
-        self.charged = Usage()
-        self._scorer = scorer
-        self._marks: dict[str, Mark] = {}
-        self._log: RecordLog | None = None
-        self._model: Model = getattr(scorer, "model", None) or agent.model
-        if isinstance(scorer, Judge):
-            self._log = RecordLog(folder / "grades.jsonl", "grades", VERSION)
-            for record in self._log.read():
-                self._remember(record)
+    async def grade(self, item: Item, record: Record, budget: Budget | None, account: str) -> None:
+        """A run with no result gets no scores.
 
-    async def mark(self, flow: str, cases: Sequence[Case], budget: Budget | None) -> list[Mark]:
-        """Score the cases, all at once if the scorer is async. A failed item scores 0."""
-        if isinstance(self._scorer, Judge):
-            return await self._judge_all(self._scorer, flow, cases, budget)
-        if any(map(inspect.iscoroutinefunction, (self._scorer, type(self._scorer).__call__))):
-            return await _gather([partial(self._score, flow, case) for case in cases])
-        return [await self._score(flow, case) for case in cases]
+        Raises:
+            ScorerError: A scorer has a bug, or can never match.
+        """
+        if "result" not in record:
+            return
+        marks = {name: await self._mark(name, item, record, budget, account) for name in self._scorers}
+        record["scores"] = {name: mark.score for name, mark in marks.items()}
+        reasons = {name: mark.reason for name, mark in marks.items() if mark.reason}
+        if reasons:
+            record["reasons"] = reasons
 
-    def reason(self, item: Any, result: Any) -> str | None:
-        """What the judge said of this result."""
-        if not isinstance(self._scorer, Judge):
-            return None
-        mark = self._marks.get(self._key(self._scorer, item, result))
-        return mark.reason if mark else None
-
-    async def _score(self, flow: str, case: Case) -> Mark:
-        if "error" in case.row:
-            return Mark(0.0)
+    async def _mark(self, name: str, item: Item, record: Record, budget: Budget | None, account: str) -> Mark:
+        subject = (name, record["flow"])
         try:
-            score: Any = self._scorer(case.item, case.row["result"])
-            score = await score if inspect.isawaitable(score) else score
-            is_number = isinstance(score, numbers.Number) or hasattr(score, "dtype")
-            if not (is_number and math.isfinite(score)):
-                raise TypeError(f"A score is a bool or a finite number, not {score!r:.60}")
-            return Mark(float(score))
+            given = self._callers[name](item.value, record["result"], Run(record))
+        except CannotMatchError as error:
+            # A model may write nonsense for any number of items, so text is never doubted.
+            if isinstance(record["result"], dict | list):
+                self._doubts.note(subject, _failure(name, item, record, error))
+            return Mark(0.0, str(error))
         except Exception as error:
-            raise _failure(flow, case, error) from error
-
-    async def _judge_all(
-        self, judge: Judge, flow: str, cases: Sequence[Case], budget: Budget | None
-    ) -> list[Mark]:
-        keys = ["error" not in case.row and self._key(judge, case.item, case.row["result"]) for case in cases]
-        new = {key: case for key, case in zip(keys, cases, strict=True) if key and key not in self._marks}
-        asking = [partial(self._judge, judge, flow, case, key, budget) for key, case in new.items()]
-        for error in await _gather(asking):
-            if error is not None:
-                raise error
-        return [self._marks[key] if key else Mark(0.0) for key in keys]
-
-    async def _judge(
-        self, judge: Judge, flow: str, case: Case, key: str, budget: Budget | None
-    ) -> Exception | None:
-        """Store one grade. An error is returned, so that the other grades that are paid for can finish."""
-        agent = Agent(judge.system, self._model, budget=budget, name="judge")
-        record: dict[str, Any] = {}
+            raise _failure(name, item, record, error) from error
+        if inspect.isawaitable(given):
+            given = await self._await(name, given, item, record, budget, account)
+        else:
+            self._doubts.note(subject, None)
         try:
-            grade = await judge.grade(agent, case.item, case.row["result"])
-            record = {"key": key, "passed": grade.passed, "reason": grade.reason}
-        except BudgetError as error:
-            return error
-        except Exception as error:
-            failure = _failure(flow, case, error)
-            failure.__cause__ = error
-            return failure
+            return _as_mark(given)
+        except (TypeError, ValueError) as error:
+            raise _failure(name, item, record, error) from None
+
+    async def _await(
+        self,
+        name: str,
+        scoring: Awaitable[Any],
+        item: Item,
+        record: Record,
+        budget: Budget | None,
+        account: str,
+    ) -> Any:
+        """What an async scorer gives, or no score if a model could not give it one."""
+        owner = ["scorer", name, record["result"]]
+        retries = await self._replies.times(owner, item.id)
+        replay = Replay(self._replies, item, ["scorer", retries], owner, account)
+        given: list[Any] = []
+
+        async def score(*_: object) -> None:
+            given.append(await scoring)
+
+        try:
+            with cache.section("scorer", afresh=bool(retries)), wrappers.attached(replay):
+                runner = self._runner_for(name, score)
+                outcome = await runner.run(item.value, UnsavedJournal(), budget, index=item.place)
         finally:
-            if self._log and (record or agent.usage.requests):
-                record |= tally_of(agent).to_dict()
-                self._log.append(record)
-                self._remember(record)
-        return None
+            if inspect.iscoroutine(scoring):
+                scoring.close()  # It has not begun if the budget has no price to go by.
+        if outcome.spent.usage.requests:
+            earlier = Usage.from_dict(record.get("judge_usage", {}))
+            record["judge_usage"] = (earlier + outcome.spent.usage).to_dict()
+        if outcome.stop is not None and outcome.error is None:
+            raise outcome.stop
+        await replay.keep_stops()
+        self._doubts.note(name, outcome.stop)
+        error = outcome.cause
+        if error is None:
+            return Mark(None, next(iter(replay.outages.values()))) if replay.outages else given[0]
+        if not (replay.outages or is_not_the_flows_fault(error)):
+            if not isinstance(error, ProviderError | InvalidOutputError):
+                raise _failure(name, item, record, error) from error
+            await self._replies.start_afresh(owner, item.id)
+        return Mark(None, describe(error))
 
-    def _key(self, judge: Judge, item: Any, result: Any) -> str:
-        model = [self._model.name, dict(getattr(self._model, "params", None) or {})]
-        text = json.dumps([judge.rubric, model, item, result], sort_keys=True, default=repr)
-        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-
-    def _remember(self, record: dict[str, Any]) -> None:
-        usage = Usage.from_dict(record["usage"])
-        self.charged += Tally.from_dict(record).charged
-        if "key" in record:
-            self._marks[record["key"]] = Mark(float(record["passed"]), record["reason"], usage)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._log:
-            self._log.close()
-
-
-async def _gather(jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
-    results: dict[int, T] = {}
-
-    async def run(place: int) -> None:
-        results[place] = await jobs[place]()
-
-    await run_together(partial(run, place) for place in range(len(jobs)))
-    return [results[place] for place in range(len(jobs))]
+    def _runner_for(self, name: str, action: Callable[..., Awaitable[None]]) -> Runner:
+        if name not in self._runners:
+            scorer = self._scorers[name]
+            model = (scorer.model if isinstance(scorer, Judge) else None) or self._agent.model
+            agent = Agent(None, model, budget=self._agent.budget)
+            self._runners[name] = Runner(action, agent, None, Recording(["scorer", name]))
+        known = self._runners[name]
+        return Runner(action, known.agent, None, known.recording)
 
 
-def _failure(flow: str, case: Case, error: Exception) -> ScorerError:
+def _as_mark(given: Any) -> Mark:
+    score, reason = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    reason = None if reason is None else str(reason)
+    if score is None:
+        return Mark(None, reason or "The scorer gave no score.")
+    is_number = isinstance(score, numbers.Number) or hasattr(score, "dtype")
+    if not (is_number and math.isfinite(score)):
+        raise TypeError(
+            f"A score is a bool, a finite number or None, and may have a reason, not {given!r:.60}"
+        )
+    return Mark(float(score), reason)
+
+
+def _failure(name: str, item: Item, record: Record, error: BaseException) -> ScorerError:
+    problem = str(error) if isinstance(error, CannotMatchError) else describe(error)
     return ScorerError(
-        f"The scorer failed on item {case.place} of {flow}, {case.item!r:.120}: {describe(error):.400}. "
-        "Every result is stored, so scoring again repeats none of the flow's calls.",
-        index=case.place,
+        f"The scorer {name:.80} failed on {item.where} of {record['flow']}, {item.value!r:.120}: "
+        f"{problem.rstrip('.'):.400}. Every reply is stored, so evaluating again repeats none of the calls.",
+        index=item.place,
     )

@@ -22,7 +22,8 @@ from espy import (
     io_completion,
     react,
 )
-from espy.evals.answers import as_text, final_number, plain_text
+from espy.evals.answers import as_text, plain_text
+from espy.evals.numbers import final_number
 from espy.evals.scorers import cell
 from espy.flows import SelfConsistency
 from espy.providers.model import check_params

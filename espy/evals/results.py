@@ -1,166 +1,114 @@
-"""Where an evaluation keeps its items and each flow's results, which hold no score."""
+"""`results.jsonl`: a header, and then a line for each item, with all of its runs and their scores."""
 
 from __future__ import annotations
 
 import json
-import re
-import shutil
-import statistics
-import time
+import math
+import os
+import weakref
 from array import array
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from espy import Agent, PartialStream, StorageError, Stream
-from espy.batch.item import Action
-from espy.batch.items import MAX_ITEM_BYTES, Items, Source
+from espy import StorageError
 from espy.batch.rows import encode
-from espy.evals.fingerprint import SOURCE, changes, digest
-from espy.evals.grading import Case
-from espy.storage import RecordLog, check_format, read_records, write_atomically
+from espy.evals.items import Item
+from espy.evals.replay import Record
+from espy.storage import check_format
 
-VERSION = 1
+VERSION = 2
+FILE_NAME = "results.jsonl"
+
+
+def write_header(file: IO[bytes], header: Record) -> None:
+    file.write(encode({"format": "espy-eval", "version": VERSION, **header}))
+
+
+def write_item(file: IO[bytes], item: Item, runs: list[Record]) -> None:
+    file.write(encode({"index": item.place, "where": item.where, "item": item.value, "runs": runs}))
 
 
 @contextmanager
-def checked_items(
-    source: Source, folder: Path, encoding: str | None, checks: list[Callable[[Any], object]]
-) -> Iterator[Items]:
-    """The items, once each has passed every check. A check's `ValueError` ends a sentence about the item."""
-    is_file = isinstance(source, str | Path)
-    items = Items(Path(str(source)).expanduser() if is_file else source, folder, encoding, MAX_ITEM_BYTES)
+def writing(folder: Path, header: Record) -> Iterator[IO[bytes]]:
+    """A file for the items' lines. It takes the place of the last results only once the block has ended."""
+    draft = folder / f".{FILE_NAME}.tmp"
     try:
-        if not items.count:
-            raise ValueError(f"{source if is_file else 'The input'} has no items.")
-        for index, item in items.select(lambda _: True):
-            for check in checks:
-                try:
-                    check(item)
-                except ValueError as error:
-                    raise ValueError(f"Item {index}{f' of {source}' if is_file else ''} {error}") from None
-        yield items
+        with draft.open("wb") as file:
+            write_header(file, header)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / FILE_NAME)
     finally:
-        items.close()
+        draft.unlink(missing_ok=True)
 
 
-def copy_items(items: Items, path: Path) -> None:
-    """Write the items as JSON Lines."""
-    draft = path.with_suffix(".tmp")
-    with draft.open("wb") as file:
-        file.writelines(encode(item) for _, item in items.select(lambda _: True))
-    draft.replace(path)
+class Results:
+    """The file, held open, so that a report stays as it was when its folder is evaluated into again.
 
-
-def read_lines(path: Path) -> Iterator[Any]:
-    """Each value of a JSON Lines file that has already been checked."""
-    with path.open("rb") as file:
-        yield from (json.loads(line) for line in file if not line.isspace())
-
-
-def read_state(path: Path, kind: str, version: int) -> dict[str, Any] | None:
-    """The versioned JSON object in `path`, or `None` if there is no such file."""
-    if not path.exists():
-        return None
-    try:
-        state: dict[str, Any] = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        raise StorageError(f"{path} is damaged. It was left unchanged; mend or move it.", path=path) from None
-    check_format(state, kind, version, str(path), path=str(path))
-    return state
-
-
-class FlowResults:
-    """One flow's folder. It has a batch's output for each repeat, the seconds that items took, and
-    `flow.json`, which says what the results came from.
+    Attributes:
+        flows: The evaluated flows' names, and `baselines` those that came from another folder.
+        scorers: What each scorer is, by its name.
+        source: The name of the items' file, if they had one, and `total` how many items it has.
+        lowest, highest: Each scorer's extremes. A failed run takes the lowest, which is never above 0.
     """
 
-    def __init__(self, items: Path, name: str) -> None:
-        self.name = name
-        self._items = items
-        # The digest keeps apart names that differ only in case, or in characters that no file name takes.
-        self._folder = items.parent / f"{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:40]}-{digest(name)[:6]}"
-        state = read_state(self._folder / "flow.json", "eval", VERSION) or {}
-        self._parts: dict[str, str] = state.get("parts", {})
-        self._moving: list[str] = state.get("moving", [])
-        self.finished: list[int] = state.get("finished", [])
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file = file
+        weakref.finalize(self, file.close)
+        self.path = path
+        self._line = 1
+        try:
+            self._read_header()
+            self._find_items()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            if isinstance(error, StorageError):
+                raise
+            problem = f"{path} is damaged at line {self._line}. Evaluate again to write it afresh."
+            raise StorageError(problem, path=path) from error
 
-    def path(self, repeat: int) -> Path:
-        return self._folder / f"{repeat}.jsonl"
+    def _read_header(self) -> None:
+        self._file.seek(0)
+        header = json.loads(self._file.readline())
+        check_format(header, "eval", VERSION, str(self.path), path=str(self.path))
+        self.flows: list[str] = header["flows"]
+        self.baselines: list[str] = header["baselines"]
+        self.scorers: dict[str, str] = header["scorers"]
+        self.repeats: int = header["repeats"]
+        self.source: str | None = header["source"]
+        self.count: int = header["items"]
+        self.total: int = header["total"]
 
-    def changed(self, parts: Mapping[str, str]) -> list[str]:
-        """The parts in which the flow differs from the one that the stored results came from."""
-        return [label for label in changes(self._parts, parts) if label not in self._moving]
+    def _find_items(self) -> None:
+        self._starts = array("q", [0]) * self.count
+        self._sizes = array("q", [0]) * self.count
+        self.lowest = dict.fromkeys(self.scorers, 0.0)
+        self.highest = dict.fromkeys(self.scorers, -math.inf)
+        start = self._file.tell()
+        for self._line, line in enumerate(self._file, 2):  # noqa: B020
+            record = json.loads(line)
+            self._starts[record["index"]] = start
+            self._sizes[record["index"]] = len(line)
+            start += len(line)
+            for name, score in (pair for run in record["runs"] for pair in run.get("scores", {}).items()):
+                if score is not None:
+                    self.lowest[name] = min(self.lowest[name], score)
+                    self.highest[name] = max(self.highest[name], score)
+        if 0 in self._sizes:
+            raise ValueError("an item is missing")
 
-    @property
-    def has_rows(self) -> bool:
-        return any(path.stat().st_size for path in self._folder.glob("[0-9]*.jsonl"))
+    def read(self, place: int) -> Record:
+        record: Record = json.loads(os.pread(self._file.fileno(), self._sizes[place], self._starts[place]))
+        return record
 
-    def clear(self) -> None:
-        """Delete the results."""
-        if self._folder.exists():
-            # Move them away in one step, so that a kill cannot leave some behind.
-            bin_ = self._folder.with_name(".deleted")
-            shutil.rmtree(bin_, ignore_errors=True)
-            shutil.rmtree(self._folder.replace(bin_))
-        self._moving = []
-        self.finished = []
+    def read_all(self, places: Iterable[int] | None = None) -> Iterator[Record]:
+        return map(self.read, range(self.count) if places is None else places)
 
-    def begin(self, parts: Mapping[str, str]) -> None:
-        self._folder.mkdir(exist_ok=True)
-        self._parts = dict(parts)
-        self.save()
+    def score_of(self, run: Record, scorer: str) -> Any:
+        """A number, or `None` if the run has no score."""
+        return self.lowest[scorer] if "error" in run else run.get("scores", {}).get(scorer)
 
-    def end(self, parts: Mapping[str, str]) -> None:
-        """Note the parts that the run itself has changed. They are state, such as a counter, not settings."""
-        # Source is read from its file, which may have been edited while the old code ran.
-        edited = {label for label in parts.keys() & self._parts.keys() if label.startswith(SOURCE)}
-        self._moving = sorted({*self._moving, *changes(self._parts, parts)} - edited)
-        self.save()
-
-    def save(self) -> None:
-        state = {"name": self.name, "finished": self.finished, "parts": self._parts, "moving": self._moving}
-        text = json.dumps({"format": "espy-eval", "version": VERSION, **state}, indent=1)
-        write_atomically(self._folder / "flow.json", text.encode() + b"\n")
-
-    @contextmanager
-    def timed(self, flow: Action, repeat: int) -> Iterator[Action]:
-        """`flow`, as an action that writes down how long each item that succeeds has taken."""
-        with ExitStack() as stack:
-            log = stack.enter_context(RecordLog(self._times(repeat), "eval-seconds", VERSION))
-
-            async def action(agent: Agent, item: Any) -> Any:
-                began = time.perf_counter()
-                result = await agent.do_action(flow, item)
-                if isinstance(result, Stream | PartialStream):
-                    result = await _read(result)
-                log.append({"seconds": round(time.perf_counter() - began, 4)})
-                return result
-
-            yield action
-
-    def _times(self, repeat: int) -> Path:
-        return self._folder / f"seconds-{repeat}.jsonl"
-
-    def latency(self, repeats: int) -> tuple[float, float] | tuple[None, None]:
-        """The median and the 95th percentile of the seconds that an item took, if any was timed here."""
-        seconds = array("f")
-        for path in filter(Path.exists, map(self._times, range(repeats))):
-            seconds.extend(record["seconds"] for record in read_records(path, "eval-seconds", VERSION))
-        if not seconds:
-            return None, None
-        sample = sorted(seconds[:: 1 + len(seconds) // 20_000])
-        return round(statistics.median(sample), 4), round(sample[int(0.95 * len(sample))], 4)
-
-    def cases(self, repeat: int) -> Iterator[Case]:
-        """Each item with its row. A finished batch has put its rows in the items' order."""
-        for item, row in zip(read_lines(self._items), read_lines(self.path(repeat)), strict=True):
-            yield Case(row["index"], item, row)
-
-
-async def _read(stream: Stream | PartialStream[Any]) -> Any:
-    async with stream:
-        async for _ in stream:
-            pass
-    return stream.text if isinstance(stream, Stream) else stream.value
+    def is_fraction(self, scorer: str) -> bool:
+        return self.lowest[scorer] == 0 and self.highest[scorer] <= 1

@@ -92,7 +92,8 @@ class Summarize(Limit):
 
         # Each of a batch's items has a journal of its own. It must hold the summary that the item was given,
         # even if another item paid for it, or after a crash the item would go on from a different one.
-        text = await recorded(["summary", self.instructions, model.name, transcript], shared_text)
+        asked = ["summary", self.instructions, model.name, transcript]
+        text = await recorded(asked, shared_text, repeatable=True)
         if summary.message is None:
             self._keep(summary, text)
         message = Message("user", HEADING + text)

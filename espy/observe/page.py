@@ -16,6 +16,7 @@ from espy.storage import write_atomically
 ASSETS = Path(__file__).parent / "assets"
 SCRIPTS = (
     "dom.js",
+    "messages.js",
     "trace.js",
     "links.js",
     "files.js",
@@ -51,20 +52,24 @@ def write_page(trace_path: str | os.PathLike[str], page_path: str | os.PathLike[
         raise StorageError(
             f"{source} is damaged: {error}. It was left unchanged; mend or move it.", path=source
         ) from None
-    style = _asset("page.css")
-    script = "\n".join(map(_asset, SCRIPTS))
-    page = string.Template(_asset("page.html")).substitute(
+    styles = [ASSETS / "messages.css", ASSETS / "page.css"]
+    write_atomically(
+        page_path, assemble(ASSETS / "page.html", styles, [ASSETS / name for name in SCRIPTS], data)
+    )
+
+
+def assemble(template: Path, styles: list[Path], scripts: list[Path], data: str) -> bytes:
+    """One page with these files and the JSON `data`. Its policy names them by hash, so nothing else runs."""
+    style = "\n".join(path.read_text(encoding="utf-8") for path in styles)
+    script = "\n".join(path.read_text(encoding="utf-8") for path in scripts)
+    page = string.Template(template.read_text(encoding="utf-8")).substitute(
         style=style,
         script=script,
         style_hash=_hash(style),
         script_hash=_hash(script),
         data=data.replace("<", "\\u003c"),  # Nothing in it can then close its element.
     )
-    write_atomically(page_path, page.encode())
-
-
-def _asset(name: str) -> str:
-    return (ASSETS / name).read_text(encoding="utf-8")
+    return page.encode()
 
 
 def _hash(text: str) -> str:

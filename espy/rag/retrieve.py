@@ -204,7 +204,7 @@ async def _rewritten(search: _Search, event: ModelStart, prompt: Message, place:
         return search.question or prompt.text
 
     # Another fork may come first when a run is resumed, so a journal keeps the question for each call.
-    question = await recorded(["question", prompt.text], shared_question)
+    question = await recorded(["question", prompt.text], shared_question, repeatable=True)
     search.question = search.question or question
     return question
 

@@ -21,7 +21,7 @@ from espy import AuthError, Budget, BudgetError, EspyError, ProviderError, Repla
 from espy._replay.block import is_offline
 from espy._values.usage import Tally
 from espy.batch import Summary
-from espy.batch.item import Action, Entry, ItemJournal, Outcome, name_of, spent_in
+from espy.batch.item import EVALUATION, Action, Entry, ItemJournal, Outcome, name_of, spent_in
 from espy.batch.items import Source
 from espy.batch.job import FileJournal, Job
 from espy.batch.progress import say
@@ -123,7 +123,7 @@ class _Submitter:
                 )
             ticket = store.entries[-1]["ticket"]
             earlier = [entry for entry in store.entries if "ticket" not in entry]
-            report = await self._exchange(store, ticket, item, earlier)
+            report = await self._exchange(store, ticket, index, item, earlier)
             spent = Tally.from_dict(report) if "usage" in report else before
             self._shares.settle(index, before.charged, spent.charged, finished="result" in report)
             if "result" in report:
@@ -142,13 +142,15 @@ class _Submitter:
                 stop = _STOPS.get(kind, EspyError)(f"On a worker: {why}")
                 return Outcome(spent, error=report.get("doubt"), kept=store.for_retry(whole=False), stop=stop)
 
-    async def _exchange(self, store: FileJournal, ticket: Entry, item: Any, entries: list[Entry]) -> Entry:
+    async def _exchange(
+        self, store: FileJournal, ticket: Entry, index: int, item: Any, entries: list[Entry]
+    ) -> Entry:
         journal = protocol.pack(entries)
         if journal is None:  # Only a run on one machine leaves so long a journal.
             why = "This item's journal is too long for Temporal. Finish the job without --temporal."
             return {"stop": ["ValueError", why]}
         if "started" not in ticket:
-            await self._start(ticket, item, journal, spent_in(entries))
+            await self._start(ticket, index, item, journal, spent_in(entries))
             store.save({"ticket": {**ticket, "started": True}})
         try:
             message = await self._patiently(self._client.get_workflow_handle(ticket["id"]).result)
@@ -163,11 +165,13 @@ class _Submitter:
         report, result = protocol.from_message(message)
         return {**report, "result": result} if result else report
 
-    async def _start(self, ticket: Entry, item: Any, journal: str, spent: Tally) -> None:
+    async def _start(self, ticket: Entry, index: int, item: Any, journal: str, spent: Tally) -> None:
+        describe_for_evaluation = EVALUATION.get()
         used = amounts(spent.charged)
         task = {
             **self._common,
             "journal": journal,
+            "evaluation": describe_for_evaluation and describe_for_evaluation(index),
             "limits": {name: used[name] + amount for name, amount in ticket["share"].items()},
         }
         with suppress(exceptions.WorkflowAlreadyStartedError):

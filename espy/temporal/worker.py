@@ -16,6 +16,7 @@ from espy import Agent, Budget, ModelStart
 from espy.batch.item import Action, Entry, ItemJournal, Outcome, Runner, name_of
 from espy.batch.progress import say
 from espy.batch.runner import check_options
+from espy.evals.submitted import run_submitted
 from espy.temporal import protocol
 from espy.temporal.connection import connect
 
@@ -226,9 +227,10 @@ class _Activities:
                 "going on could repeat a tool. Check what it did; --retry-failed starts it over."
             )
             return Outcome(spent, error=why)
-        return await Runner(self._action, self._agent, task["timeout"]).run(
-            item,
-            store,
-            share,
-            listeners=[(ModelStart, store.sync)],  # Each reply is safe before the next request.
-        )
+        runner = Runner(self._action, self._agent, task["timeout"])
+        listeners = [(ModelStart, store.sync)]  # Each reply is safe before the next request.
+        if task.get("evaluation"):
+            return await run_submitted(
+                runner, item, store, share, task["evaluation"], listeners, protocol.MAX_VALUE_BYTES
+            )
+        return await runner.run(item, store, share, listeners=listeners)

@@ -22,6 +22,10 @@ class OverLimitError(WorkspaceError):
     pass
 
 
+class MissingSnapshotError(WorkspaceError):
+    pass
+
+
 class Quota:
     """Counts files as they are found, and stops at the first that passes a limit."""
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from espy.workspace._errors import WorkspaceError
+from espy.workspace._errors import MissingSnapshotError, WorkspaceError
 from espy.workspace._tree import Entry, git_mode
 
 # No setting of the user's may change a file's bytes, or which files there are.
@@ -140,7 +140,7 @@ class ObjectReader:
             header = answers.readline().split()
         data = answers.read(int(header[2]) + 1) if len(header) == 3 else b""
         if not data or len(data) <= int(header[2]):
-            raise WorkspaceError(
+            raise MissingSnapshotError(
                 f"The snapshot or file {id!r:.60} is not in the store {self._repository.path.parent}. Use "
                 "the store that this conversation was made with, or begin a new conversation. In Python, "
                 'deleting the keys of agent.state that start with "espy.workspace" keeps its messages.'

@@ -17,7 +17,7 @@ import attrs
 from espy import Agent, Tool, ToolError, action_ids, recorded
 from espy.workspace import _applying
 from espy.workspace._commands import Sandbox, Settings, run_command
-from espy.workspace._errors import MAX_FILE_BYTES, WorkspaceError
+from espy.workspace._errors import MAX_FILE_BYTES, MissingSnapshotError, WorkspaceError
 from espy.workspace._git import find_git
 from espy.workspace._opening import OpenStore, in_thread
 from espy.workspace._store import default_store
@@ -241,7 +241,7 @@ class Workspace:
             return self._readings.get(outermost or "") or await self._in_thread(read_once)
 
         # A resumed run must go on from the same reading, even if it had begun to apply its changes.
-        reading = await recorded(["workspace", "folder", self._settings.describe()], read)
+        reading = await recorded(["workspace", "folder", self._settings.describe()], read, repeatable=True)
         self._share(outermost, reading)
         return reading
 
@@ -290,7 +290,13 @@ class Workspace:
 
             key = ["workspace", "command", settings.describe(), before, command]
             status, output, after = await recorded(key, run)
-            await self._move(agent, before, after)
+            try:
+                await self._move(agent, before, after)
+            except MissingSnapshotError:  # The record has outlived the store, as on a new CI machine.
+                if settings.network or settings.sandbox is None:
+                    raise
+                status, output, after = await run()
+                await self._move(agent, before, after)
         return CommandResult(status, output)
 
     async def _run_for_model(self, agent: Agent, command: str, longest: int) -> CommandResult:

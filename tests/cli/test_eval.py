@@ -10,7 +10,7 @@ import pytest
 from espy.evals import Recipe
 from tests.batch.jobs import espy_process, wait_until
 from tests.evals.helpers import label_of, labelled, sums
-from tests.loopback import KEY
+from tests.loopback import KEY, Raw
 
 FLOWS = """
 print("loading")
@@ -72,22 +72,67 @@ def test_eval_compares_the_three_flows_of_the_routing_example(espy, server):
     assert (done.status, done.err.count("failed"), done.out.count("25.0%")) == (0, 0, 3)
 
 
-def test_eval_refuses_a_changed_recipe_until_it_is_rerun(espy, server):
+def test_eval_takes_several_scorers_and_models_with_slices_and_a_limit(espy, server):
+    scorers = ("--score", "number:answer", "--score", "brief=sums.py:short")
+    done = espy(
+        *EVAL, *scorers, "-m", "openai-chat:a", "-m", "openai-chat:b", "--by", "answer", "--limit", "3"
+    )
+    headers = [line.split()[:2] for line in done.out.split("\n") if line.startswith(("flow", "answer"))]
+    assert headers == [["flow", "number:answer"], ["flow", "brief"], ["answer", "items"]]
+    assert (
+        "careful (openai-chat:b)" in done.out and "3 of 12 items. All of them would take about 48" in done.err
+    )
+    assert sorted(request.body["model"] for request in server.requests) == list("aaaaaabbbbbb")
+
+
+def test_a_gate_fails_a_flow_that_is_worse_than_its_baseline_or_hidden_by_an_outage(espy, server):
+    options = ("sums.jsonl", "--score", "number:answer", "-q")
+    gate = (*options, "--baseline", "main", "--fail-if-worse", "-o")
+    assert espy("eval", "mine=sums.py:careful", *options, "-o", "main").status == 0
+    assert espy("eval", "mine=sums.py:careful", *gate, "runs").status == 0
+    worse = espy("eval", "mine=sums.py:plain", *gate, "runs")
+    assert (worse.status, worse.said) == (1, ["espy: mine is worse than mine (baseline)"])
+    server.respond = lambda _: Raw(503, "down", {"retry-after": "1000"})
+    down = espy("eval", "mine=sums.py:careful", "--fail-under", "0", *gate, "down")
+    assert down.status == 1 and "too many to pass" in down.said[0] and "too few scores" in down.said[1]
+
+
+def test_a_killed_evaluation_repeats_only_the_call_in_flight_and_keeps_to_its_budget(espy, server, home):
+    killed = threading.Event()
+
+    def hanging(request):
+        if len(server.requests) == 10:
+            killed.wait(60)
+        return answer(request)
+
+    server.respond = hanging
+    command = (*EVAL, "--score", "number:answer", "--concurrency", "1")
+    with espy_process(home, {}, *command) as first:
+        wait_until(lambda: len(server.requests) == 10)
+        first.kill()
+        first.wait()
+    killed.set()
+    assert (espy(*command, "--budget-requests", "12").status, len(server.requests)) == (1, 13)
+    assert (espy(*command).status, len(server.requests)) == (0, 25)
+
+
+def test_eval_pays_for_a_changed_recipe_and_again_for_a_rerun(espy, server):
     command = ("eval", "mine=r.json", "sums.jsonl", "-o", "runs", "--score", "number:answer", "-q")
     Recipe(prompt="question").save("r.json")
     assert espy(*command).status == 0
     Recipe(prompt="question", instructions="Add.").save("r.json")
-    refused = espy(*command)
-    assert refused.status == 1 and "'mine' (flow.instructions)" in refused.err
+    assert (espy(*command).status, len(server.requests)) == (0, 24)
     assert espy(*command, "--rerun", "mine").status == 0
-    assert len(server.requests) == 24
+    assert len(server.requests) == 36
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ((*EVAL, "--score", "answer"), "--score takes exact:COLUMN"),
-        ((*EVAL, "--score", "exact:total"), "Item 0 of sums.jsonl has no column 'total'"),
+        ((*EVAL, "--score", "exact:total"), "sums.jsonl, line 1 has no column 'total'"),
+        ((*EVAL, "--score", "exact:answer", "--fail-if-worse"), "needs --baseline"),
+        ((*TUNE, "-m", "openai-chat:a", "-m", "openai-chat:b"), "-m is given twice"),
         ((*EVAL, "--score", "exact:answer", "--fail-under", "nan"), "takes a score such as"),
         (("eval", "sums.py:plain", *EVAL[1:], "--score", "exact:answer"), "Two flows are called 'plain'"),
         ((*EVAL[:-1], "sums.py", "--score", "exact:answer"), "sums.py is a file"),

@@ -3,6 +3,9 @@
 import json
 import random
 
+import attrs
+import pytest
+
 from espy.testing import ScriptedModel
 
 TOPICS = {
@@ -70,3 +73,20 @@ async def plain(agent, item):
 
 async def careful(agent, item):
     return await agent.ask(f"{item['question']} carefully")
+
+
+BOTH = {"plain": plain, "careful": careful}
+asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+
+def figures(report):
+    """Each flow's `Score`, but for its times."""
+    return {name: attrs.evolve(each, seconds=None, slow_seconds=None) for name, each in report.items()}
+
+
+def strict_judge():
+    def grade(request):
+        passed = "-1" not in json.loads(request.messages[0].text)["answer"]
+        return json.dumps({"reason": "Sound." if passed else "Negative.", "passed": passed})
+
+    return Model(grade, name="judge")

@@ -1,41 +1,14 @@
 import itertools
 import json
-import shutil
-from functools import partial
-from pathlib import Path
 
-import attrs
 import pytest
 
 import espy
-from espy import Agent, Budget, BudgetError, Message, Price, StorageError, stream_completion
-from espy.evals import Recipe, ScorerError, evaluate, exact, judge, number
+from espy import Agent, Budget, BudgetError, ToolCall, stream_completion
+from espy.evals import Recipe, Report, exact, number
 from espy.flows import SelfConsistency
-from espy.rag import FewShot
-from tests.evals.helpers import Model, adder, careful, plain, sums
-
-BOTH = {"plain": plain, "careful": careful}
-SAMPLE = Path(__file__).parents[1] / "samples/eval-v1"
-asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
-
-
-@pytest.fixture
-def model():
-    return adder(price=Price(1, 2))
-
-
-@pytest.fixture
-def run(model, tmp_path):
-    async def run(flows=BOTH, items=None, scorer=None, output="runs", **options):
-        options = {"agent": Agent(None, model), "progress": False, **options}
-        items = sums() if items is None else items
-        return await evaluate(flows, items, scorer or number("answer"), tmp_path / output, **options)
-
-    return run
-
-
-async def echo(agent, item):
-    return item["given"]
+from espy.testing import ScriptedModel
+from tests.evals.helpers import Model, adder, asyncio_only, careful, figures, plain, sums
 
 
 async def test_each_flow_gets_a_score_and_a_cost_and_each_pair_a_verdict(run):
@@ -121,141 +94,6 @@ async def test_a_streamed_answer_is_read_to_its_end(run):
     assert (await run({"streamed": streamed}))["streamed"].score == 0.5
 
 
-def defined(source, tmp_path, numbers=itertools.count()):  # noqa: B008
-    """The `flow` of a file with this source."""
-    path = tmp_path / f"flow{next(numbers)}.py"
-    path.write_text(source)
-    names = {"__name__": "flow"}
-    exec(compile(source, path, "exec"), names)
-    return names["flow"]
-
-
-SOURCE = """
-WORDS = {"how": "quickly"}
-def wording(item, end="."):
-    return item["question"] + " " + WORDS["how"] + end
-def unused():
-    return 1
-async def flow(agent, item):
-    return await agent.ask(wording(item))
-"""
-
-
-@asyncio_only
-@pytest.mark.parametrize(
-    ("old", "new", "cause"),
-    [
-        ("wording(item))", "wording(item) + '!')", "the source of flow"),
-        ('" "', '"  "', "the source of wording"),
-        ("quickly", "carefully", "WORDS"),
-    ],
-)
-async def test_a_flow_whose_source_changed_is_refused_by_name(run, model, tmp_path, old, new, cause):
-    await run({"plain": plain, "mine": defined(SOURCE, tmp_path)}, sums(2))
-    flows = {"plain": plain, "mine": defined(SOURCE.replace(old, new), tmp_path)}
-    with pytest.raises(StorageError, match=rf"change to 'mine' \({cause}\)\..*--rerun mine"):
-        await run(flows, sums(2))
-    assert len(model.requests) == 4
-    await run(flows, sums(2), rerun=["mine"])
-    await run(flows, sums(2))
-    assert len(model.requests) == 6
-
-
-@asyncio_only
-async def test_comments_layout_and_other_functions_are_no_change(run, model, tmp_path):
-    await run({"mine": defined(SOURCE, tmp_path)}, sums(2))
-    edited = SOURCE.replace("return 1", "return 2").replace(
-        "    return await", "    # Ask.\n\n    return  await"
-    )
-    await run({"mine": defined(edited, tmp_path)}, sums(2))
-    assert len(model.requests) == 2
-
-
-@asyncio_only
-async def test_an_edit_during_the_run_is_a_change_too(run, tmp_path):
-    edited = SOURCE.replace("wording(item))", "wording(item) + '!')")
-    flow = defined(SOURCE, tmp_path)
-
-    def editing(item, result):
-        return Path(flow.__code__.co_filename).write_text(edited)
-
-    await run({"mine": flow}, sums(1), editing)
-    with pytest.raises(StorageError, match="the source of flow"):
-        await run({"mine": defined(edited, tmp_path)}, sums(1))
-
-
-async def worded(agent, item, how):
-    return await agent.ask(f"{item['question']} {how}")
-
-
-class Worded:
-    def __init__(self, how):
-        self.how = how
-
-    async def __call__(self, agent, item):
-        return await worded(agent, item, self.how)
-
-
-def look() -> str:
-    """Look."""
-    return "seen"
-
-
-@asyncio_only
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: {"flows": {"f": SelfConsistency(n, plain)}},
-        lambda n: {"flows": {"f": SelfConsistency(2, partial(worded, how=n))}},
-        lambda n: {"flows": {"f": Worded(n)}},
-        lambda n: {"flows": {"f": right_below(n)}},
-        lambda n: {"flows": {"f": Recipe(prompt="question", params={"seed": n})}},
-        lambda n: {"items": sums(n)},
-        lambda n: {"agent": Agent(f"Rule {n}.", adder())},
-        lambda n: {"agent": Agent(None, adder(name=f"m{n}"))},
-        lambda n: {"agent": Agent(None, adder(), messages=[Message("user", f"{n}")])},
-        lambda n: {"agent": Agent(None, adder(), tools=[look] * (n - 1))},
-        lambda n: {"agent": Agent(None, adder(), listeners=[FewShot([("1 + 1", f"{n}")])])},
-    ],
-)
-async def test_other_settings_items_or_agents_are_refused_and_equal_ones_are_not(run, make):
-    def options(n):
-        return {"flows": {"f": plain}, "items": sums(2), **make(n)}
-
-    first = await run(**options(1))
-    assert (await run(**options(1)))["f"] == first["f"]
-    with pytest.raises(StorageError, match="change to 'f'"):
-        await run(**options(2))
-
-
-@asyncio_only
-async def test_what_a_flow_itself_changes_is_state_and_no_setting(run):
-    seen = []
-
-    async def counting(agent, item):
-        seen.append(item)
-        return 0
-
-    await run({"counting": counting})
-    seen.append("later")
-    await run({"counting": counting})
-    assert len(seen) == 21
-
-
-@pytest.mark.parametrize("wrong", [KeyError("x"), None, "yes", float("nan")])
-async def test_a_scorer_that_fails_names_the_item_and_loses_no_result(run, model, wrong):
-    async def scorer(item, result):
-        if item["answer"] == 6 and isinstance(wrong, Exception):
-            raise wrong
-        return wrong if item["answer"] == 6 else True
-
-    with pytest.raises(ScorerError, match=r"item 3 of plain, \{'question': '3 \+ 3'") as caught:
-        await run(items=sums(5), scorer=scorer)
-    assert caught.value.index == 3
-    assert (await run(items=sums(5)))["careful"].score == 1
-    assert len(model.requests) == 10
-
-
 @asyncio_only
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -265,7 +103,7 @@ async def test_a_scorer_that_fails_names_the_item_and_loses_no_result(run, model
             {"items": [*sums(3), {"question": "1", "answer": " "}]},
             "Item 3 has nothing in the column 'answer'",
         ),
-        ({"items": [{"question": "1", "answer": "n/a"}]}, "which is no number"),
+        ({"items": [{"question": "1", "answer": "n/a"}]}, "which is not one number"),
         ({"items": ["1 + 1"]}, "not an object"),
         ({"items": []}, "has no items"),
         ({"flows": {"r": Recipe(prompt="text")}}, "Item 0 has no column 'text'"),
@@ -274,6 +112,13 @@ async def test_a_scorer_that_fails_names_the_item_and_loses_no_result(run, model
         ({"scorer": exact}, "does not take an item and a result"),
         ({"scorer": "answer"}, "not a scorer"),
         ({"repeats": 0}, "at least 1"),
+        ({"limit": 0}, "at least 1"),
+        ({"by": "topic"}, "Item 0 has no column 'topic'"),
+        ({"baseline": "nowhere"}, "holds no finished evaluation"),
+        ({"scorer": {}}, "under their names"),
+        ({"scorer": {"a": number("answer"), "b": exact("total")}}, "no column 'total'"),
+        ({"flows": {"a (baseline)": plain}}, "Rename it"),
+        ({"models": [adder(), adder()]}, "Two of the models"),
         ({"rerun": ["vote"]}, "no flow 'vote' to rerun"),
     ],
 )
@@ -290,42 +135,10 @@ async def test_a_file_as_a_spreadsheet_saves_it_is_the_same_evaluation(run, mode
         b'\xef\xbb\xbfquestion ;answer;\r\n"1 + 1";2;\r\n;;\r\n2 + 2;4;\r\n\r\n'
     )
     clean = await run(items=tmp_path / "clean.csv")
-    assert dict(await run(items=tmp_path / "saved.csv")) == dict(clean)
+    saved = await run(items=tmp_path / "saved.csv")
+    assert [row["where"] for row in saved.rows("plain")] == ["line 2", "line 4"]
+    assert figures(saved) == figures(clean)
     assert len(model.requests) == 4
-
-
-async def test_one_budget_covers_every_flow_and_every_run(run, model):
-    await run({"careful": careful})
-    with pytest.raises(BudgetError):
-        await run(budget=Budget(requests=30))
-    assert len(model.requests) == 30
-    await run(budget=Budget(requests=40))
-    assert len(model.requests) == 40
-
-
-def strict_judge():
-    def grade(request):
-        passed = "-1" not in json.loads(request.messages[0].text)["answer"]
-        return json.dumps({"reason": "Sound." if passed else "Negative.", "passed": passed})
-
-    return Model(grade, name="judge")
-
-
-async def test_a_judges_cost_is_apart_and_no_grade_is_paid_for_twice(run, model):
-    grader = strict_judge()
-    scorer = judge("It is not negative.", model=grader)
-    with pytest.raises(BudgetError):
-        await run(scorer=scorer, budget=Budget(requests=45))
-    with pytest.raises(BudgetError):
-        await run(scorer=scorer, budget=Budget(requests=50))
-    assert len(grader.requests) == 10
-    report = await run(scorer=scorer)
-    assert len(grader.requests) == 30  # Ten answers are the same from both flows.
-    assert (report["plain"].score, report["plain"].usage.requests) == (0.5, 20)
-    assert report["plain"].judge_usage.requests == 20
-    assert [row["reason"] for row in report.rows("plain")][:2] == ["Sound.", "Negative."]
-    await run(scorer=judge("Another rubric.", model=grader))
-    assert (len(grader.requests), len(model.requests)) == (60, 40)
 
 
 async def test_with_a_cache_repeats_differ_and_a_larger_vote_pays_the_difference(run, tmp_path):
@@ -347,18 +160,86 @@ async def test_names_that_no_file_could_have_stay_apart_and_inside_the_folder(ru
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
+async def test_the_budget_covers_what_is_paid_until_an_evaluation_is_whole(run, model):
+    await run({"careful": careful})
+    for _ in range(2):
+        with pytest.raises(BudgetError, match="larger budget"):
+            await run(budget=Budget(requests=10))
+    assert len(model.requests) == 30
+    await run(budget=Budget(requests=20))
+    assert len(model.requests) == 40
+    assert (await run(budget=Budget(requests=0)))["plain"].usage.requests == 20
+
+
+async def test_flows_take_turns_item_by_item(run, model):
+    await run(items=sums(3), concurrency=1)
+    assert [request.messages[0].text[0] for request in model.requests] == list("001122")
+
+
+async def test_each_flow_runs_on_each_model(run):
+    models = [adder(name="sums"), Model(lambda _: "7", name="sevens")]
+    report = await run({"careful": careful}, models=models)
+    assert {name: each.score for name, each in report.items()} == {"careful (sums)": 1, "careful (sevens)": 0}
+    await run({"careful": careful}, models=models, rerun=["careful"])
+    assert [len(model.requests) for model in models] == [40, 40]
+
+
+async def test_a_limit_runs_the_first_items_and_the_whole_run_reuses_them(run, model):
+    assert (await run(limit=5))["plain"].items == 5
+    assert (await run(limit=99))["plain"].items == 20
+    assert len(model.requests) == 40
+
+
 @asyncio_only
-async def test_a_version_1_folder_opens_and_a_newer_one_is_left_alone(tmp_path):
-    folder = shutil.copytree(SAMPLE, tmp_path / "runs")
-    agent = Agent(None, adder())
-    grader = strict_judge()
-    flows = {"plain": plain, "recipe": Recipe(prompt="question", votes=2)}
-    run = partial(evaluate, flows, sums(3), judge("It is not negative.", grader), folder, agent=agent)
-    report = await run(progress=False)
-    assert [attrs.astuple(each)[1] for each in report.values()] == [2 / 3, 2 / 3]
-    assert report["plain"].seconds > 0
-    assert agent.model.requests == grader.requests == []
-    [state] = folder.glob("results/plain-*/flow.json")
-    state.write_text(state.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(StorageError, match="from a newer espy"):
-        await run()
+async def test_a_report_has_slices_a_notebooks_table_and_outlasts_the_next_evaluation(run, tmp_path):
+    items = [{**item, "kind": ["even", "<odd>"][n % 2]} for n, item in enumerate(sums())]
+    report = await run({"<plain>": plain, "careful": careful}, items)
+    assert figures(Report.load(tmp_path / "runs")) == figures(report)
+    await run({"other": plain}, sums(2))
+    slices = report.by("kind")
+    assert {kind: each["<plain>"].score for kind, each in slices.items()} == {"even": 1, "<odd>": 0}
+    assert (
+        slices["<odd>"].compare("careful", "<plain>").wins == len(list(slices["even"].rows("careful"))) == 10
+    )
+    assert "<td>&lt;plain&gt;</td><td>50.0%</td>" in report._repr_html_()
+    with pytest.raises(KeyError, match="no column 'topic'"):
+        report.by("topic")
+
+
+async def test_always_is_the_share_of_items_that_were_right_every_time(run):
+    seen = []
+
+    async def unsteady(agent, item):
+        seen.append(item)
+        return -1 if item["answer"] < 10 and seen.count(item) == 2 else item["answer"]
+
+    score = (await run({"unsteady": unsteady}, repeats=2))["unsteady"]
+    assert (score.score, score.always) == (0.875, 0.75)
+    assert (await run({"unsteady": unsteady}))["unsteady"].always is None
+
+
+async def test_rows_give_a_conversation_as_fine_tuning_takes_it(run):
+    def look(word: str) -> str:
+        """Look it up."""
+        return "seen"
+
+    model = ScriptedModel([ToolCall("c1", "look", {"word": "é"}), "It is 0."])
+    report = await run({"plain": plain}, sums(1), agent=Agent(lambda _: "Be brief.", model, tools=[look]))
+    [row] = report.rows(messages=True)
+    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"word": "é"}'}}
+    assert row["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "0 + 0"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "seen", "tool_call_id": "c1"},
+        {"role": "assistant", "content": "It is 0."},
+    ]
+    assert [each["function"]["description"] for each in row["tools"]] == ["Look it up."]
+
+
+async def test_a_journal_round_an_evaluation_replays_it_offline(run, model, tmp_path):
+    with espy.journal(tmp_path / "journal"):
+        first = await run(items=sums(3))
+    with espy.journal(tmp_path / "journal", live=False):
+        second = await run(items=sums(3), output="elsewhere")
+    assert (figures(second), len(model.requests)) == (figures(first), 6)

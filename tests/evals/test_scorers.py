@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from espy.evals import exact, final_number, judge, number
+from espy.evals import exact, f1, fields, final_number, judge, number
 from espy.testing import ScriptedModel
 
 
@@ -42,6 +42,20 @@ from espy.testing import ScriptedModel
         ("She has twenty-one apples.", 21),
         ("two hundred and five", 205),
         ("Each one has 4.", 4),
+        (r"So \boxed{2^{10} = 1024} paths in 3 steps", 1024),
+        (r"\boxed{\text{about } 12} in 3 days", 12),
+        ("There are 2^10 of them", 1024),
+        ("6.02 \N{MULTIPLICATION SIGN} 10^23 atoms", 602 * 10**21),
+        (r"$1.6 \times 10^{-19}$ C", 1.6e-19),
+        ("3 x 10\N{SUPERSCRIPT EIGHT} m/s", 3e8),
+        ("9.8 m s^-2", 9.8),
+        ("It is 3,5", 3.5),
+        ("0,125", 0.125),
+        ("1.234,56 €", 1234.56),
+        ("1 000 000", 1e6),
+        ("1,00,000", 1e5),
+        ("121932631112635269", 121932631112635269),
+        ("1e999999999", None),
         ("I cannot say.", None),
         ("", None),
         ("9" * 400, None),
@@ -65,10 +79,70 @@ def test_any_number_is_found_again_in_a_sentence():
         assert number("n")({"n": str(value)}, text.format(spelled)), text.format(spelled)
 
 
-def test_number_tells_near_numbers_apart():
-    assert number("n")({"n": "$1,250"}, "1250.0")
-    assert not number("n")({"n": 1_000_000_000}, "1,000,000,001")
-    assert not number("n")({"n": 0}, "No idea")
+@pytest.mark.parametrize(
+    ("target", "answer", "expected"),
+    [
+        ("$1,250", "1250.0", True),
+        ("-$4.50", "-4.5", True),
+        ("12 km", "12", True),
+        ("25%", "25", True),
+        ("twelve", "12", True),
+        ("3 + 4 is 7.\n#### 7", "7", True),
+        (1_000_000_000, "1,000,000,001", False),
+        ("121932631112635269", "121932631112635268", False),
+        (0, "No idea", False),
+        ("6.6e-34", "1.6e-19", False),
+        ("1.6e-19", "0", False),
+        (6.02e23, "6.022 x 10^23", True),
+        ("3.14", "3.14159", True),
+        ("3.14", "3.1", False),
+        ("3.14", "3.145", False),
+        ("0.33", "1/3", True),
+        ("1/3", "0.3", False),
+        ("3", "3.4", False),
+        (51.0, "51.04", False),
+        (0.1 + 0.2, "0.3", True),
+    ],
+)
+def test_number_compares_to_the_targets_own_precision(target, answer, expected):
+    assert number("n")({"n": target}, answer) is expected
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["3,5", "1.234,56", "10-12", "3:45", "5 or 6", "<5", "5k", "2026-01-02", "(5)", "n/a", [1, 2], True],
+)
+def test_a_target_that_is_not_one_number_is_refused(target):
+    with pytest.raises(ValueError, match="not one number"):
+        number("n")({"n": target}, "5")
+
+
+@pytest.mark.parametrize(
+    ("target", "result", "expected"),
+    [
+        ("the Eiffel Tower", "Eiffel tower!", 1),
+        ("Eiffel Tower", "a tower in Paris", 0.4),
+        (["Paris", "Lutetia"], "lutetia", 1),
+        (["a", "b"], ["B", "c"], 0.5),
+        ("東京都", "東京", 0.8),
+        ("3.5", "35", 0),
+        ("A", "the", 0),
+        ("Paris", None, 0),
+    ],
+)
+def test_f1_is_the_overlap_of_words_or_of_a_lists_entries(target, result, expected):
+    assert f1("x")({"x": target}, result) == pytest.approx(expected)
+
+
+def test_fields_is_the_share_that_is_right_and_field_picks_one():
+    item = {"person": '{"name": "Zoë", "age": 30, "pets": ["cat"], "job": null}', "age": "30"}
+    result = {"name": "zoë", "age": 31, "pets": ["Cat"], "more": 1}
+    assert (
+        fields("person")(item, result)
+        == fields("person")(item, f"```json\n{json.dumps(result)}\n```")
+        == 0.75
+    )
+    assert exact("age", field="age")(item, {"age": 30}) and not number("age", field="age")(item, result)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +162,9 @@ def test_number_tells_near_numbers_apart():
         ("TRUE", True, True),
         ("1", True, False),
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}, True),
+        ({"a": 1, "b": 2}, '{"b":2.0,"a":1}', True),
+        ('{"b": 2, "a": 1}', {"a": 1, "b": 2}, True),
+        ({"a": 1}, {"a": 1, "b": 2}, False),
     ],
 )
 def test_exact_ignores_only_case_spaces_and_a_closing_full_stop(target, result, expected):

@@ -8,7 +8,7 @@ import pytest
 
 import espy
 from espy import Agent, Budget, Price, StorageError
-from espy.evals import Recipe, exact, judge, number, tune
+from espy.evals import Recipe, Report, exact, judge, number, tune
 from espy.evals.tuning import instructions
 from tests.evals.helpers import LABEL_OF, Model, copying, guessing, label_of, labelled, sums
 from tests.helpers import scripted
@@ -249,12 +249,36 @@ async def test_a_version_1_folder_keeps_its_account_and_is_only_for_its_own_sear
     (tmp_path / "tuned").mkdir()
     shutil.copy(SAMPLE, tmp_path / "tuned/tune.jsonl")
     model = Model(copying)
-    for change, cause in [({"seed": 1}, "the seed"), ({"system": "Sort."}, "agent.system")]:
-        with pytest.raises(StorageError, match=f"before a change to {cause}"):
-            await run(model, **change)
+    with pytest.raises(StorageError, match="before a change to the seed"):
+        await run(model, seed=1)
     tuned = await run(model, budget=Budget(requests=100))
     assert tuned.usage.requests > len(model.requests)
     assert tuned.usage.requests <= 100
+
+
+@asyncio_only
+async def test_an_outage_stops_a_search_and_counts_against_no_recipe(run):
+    down = [espy.RateLimitError("slow down")]
+    model = Model(lambda request: down[0] if down and len(request.messages) > 1 else copying(request))
+    with pytest.raises(espy.ProviderError, match="the same command carries on"):
+        await run(model)
+    with pytest.raises(StorageError, match="before a change to the agent's system"):
+        await run(model, system="Sort.")
+    down.clear()
+    assert (await run(model)).improved
+
+
+@asyncio_only
+async def test_tune_scores_json_as_evaluate_does_and_its_folder_loads(tmp_path):
+    items = [{"text": f"P{n}", "person": {"name": f"P{n}", "age": n}} for n in range(30)]
+    answers = {item["text"]: json.dumps(item["person"]) for item in items}
+    agent = Agent(None, Model(lambda request: answers.get(request.messages[-1].text, "")))
+    scorers = {"right": exact("person"), "turns": lambda item, result, run: len(run.messages)}
+    await tune(
+        agent, items, scorers, prompt="text", output=tmp_path, budget=Budget(requests=200), progress=False
+    )
+    report = Report.load(tmp_path)
+    assert (report["baseline"].score, report.metric("turns")["baseline"].score) == (1, 2)
 
 
 @asyncio_only

@@ -10,8 +10,8 @@ from typing import Any
 
 from espy import Budget, Usage
 from espy._layers.budget.limits import charge_earlier_run
-from espy.evals.fingerprint import digest
-from espy.evals.report import dollars
+from espy._replay.keys import digest
+from espy.evals.tables import dollars
 from espy.storage import RecordLog
 
 # The searches that each budget already counts, since a program may resume one with the same budget.
@@ -100,11 +100,10 @@ class Purse:
         return f"{spent[name]:,} of {self.limits[name]:,} {name}"
 
     @contextmanager
-    def step(self, name: str, *, keep: float = 0, replays: bool = True) -> Iterator[Budget]:
+    def step(self, name: str, *, keep: float = 0) -> Iterator[Budget]:
         """A budget of all that is left, but for the share `keep` of the whole.
 
-        Args:
-            replays: Whether the step charges the budget for its earlier runs, as a batch or a journal does.
+        The step must charge it for its own earlier runs, as an evaluation or a journal does.
         """
         before = self._steps.get(name, Usage())
         everyones = amounts_of(self.budget.spent)
@@ -114,8 +113,6 @@ class Purse:
             left = max(limit - everyones[kind] - keep * self.limits[kind], 0) + own[kind]
             limits[kind] = left if kind == "usd" else int(left)
         lent = Budget(**limits, concurrency=self.budget.concurrency)
-        if not replays:
-            lent.charge(before)
         try:
             yield lent
         finally:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
 from espy.evals.answers import as_text, plain_text
+from espy.evals.items import Item
 from espy.evals.scorers import Exact, Number, Scorer, cell
 
 MIN_ITEMS = 20  # With fewer, under six would be held out, and six wins are the fewest that give a verdict.
@@ -20,12 +21,15 @@ MAX_LABELS = 200
 
 
 class Sample(NamedTuple):
-    """An item, its place in the input, and its prompt and right answer as text."""
+    """An item, and its prompt and right answer as text."""
 
-    place: int
-    item: Any
+    item: Item
     prompt: str
     answer: str | None
+
+    @property
+    def place(self) -> int:
+        return self.item.place
 
 
 @attrs.frozen
@@ -48,19 +52,17 @@ class Task:
     labels: tuple[str, ...]
 
 
-def split(
-    items: Iterable[tuple[int, Any]], prompt: str, target: str | None, scorer: Scorer, seed: int
-) -> Task:
+def split(items: Iterable[Item], prompt: str, target: str | None, scorer: Scorer, seed: int) -> Task:
     """Split the items at random. Of items with the same prompt, only the first is used.
 
     Raises:
         ValueError: There are too few.
     """
     distinct: dict[str, Sample] = {}
-    for place, item in items:
-        text = as_text(cell(item, prompt)).strip()
-        answer = None if target is None else as_text(cell(item, target)).strip()
-        distinct.setdefault(plain_text(text).rstrip("?! "), Sample(place, item, text, answer))
+    for item in items:
+        text = as_text(cell(item.value, prompt)).strip()
+        answer = None if target is None else as_text(cell(item.value, target)).strip()
+        distinct.setdefault(plain_text(text).rstrip("?! "), Sample(item, text, answer))
     samples = list(distinct.values())
     if len(samples) < MIN_ITEMS:
         raise ValueError(

@@ -14,7 +14,6 @@ from espy import (
     Agent,
     Budget,
     BudgetError,
-    CompletionModel,
     EmbeddingModel,
     Model,
     StorageError,
@@ -22,15 +21,18 @@ from espy import (
     estimate_tokens,
 )
 from espy._agent.handoff import reachable_tools
+from espy._replay.keys import digest
 from espy.batch.items import Source
 from espy.batch.runner import check_options
-from espy.evals.evaluation import Evaluation, opened
-from espy.evals.fingerprint import changes, digest, fingerprint
-from espy.evals.grading import Grader, check_scorer
+from espy.batch.setup import setup_of
+from espy.evals.baseline import open_results
+from espy.evals.evaluation import as_models, open_replies, opened
+from espy.evals.evaluator import Evaluator, Flow, Options
+from espy.evals.grading import named_scorers
+from espy.evals.items import CheckedItems, checked_items
 from espy.evals.page import write_page
 from espy.evals.recipe import Recipe, name_of
-from espy.evals.report import Report, Tables, twice
-from espy.evals.results import checked_items
+from espy.evals.report import Report, tables_of
 from espy.evals.scorers import ColumnScorer, Judge, Scorer, cell, scorer_name
 from espy.evals.tuning.lab import Lab, Remembering
 from espy.evals.tuning.purse import Purse, amounts_of, limits_of
@@ -71,7 +73,7 @@ class Tuned:
     def conclusion(self) -> str:
         """The verdict, in a sentence or two."""
         best = self.report["best"]
-        show = Tables(self.report).score
+        show = tables_of(self.report).score
         scores = f"{show(best.score)} against {show(self.report['baseline'].score)}"
         if self.improved:
             return f"The recipe beats the baseline on {best.items} held-out items: {scores}."
@@ -91,7 +93,7 @@ class Tuned:
 async def tune(
     agent: Agent,
     items: Source,
-    scorer: Scorer,
+    scorer: Scorer | Mapping[str, Scorer],
     *,
     prompt: str,
     output: str | os.PathLike[str],
@@ -111,6 +113,7 @@ async def tune(
 
     Args:
         agent: The plain agent, which is the baseline. It is left unchanged.
+        scorer: With several, the search goes by the first, and the final comparison has them all.
         prompt: The column that holds each item's prompt.
         budget: A limit in dollars, requests or tokens on every call that is made, earlier runs included.
         target: The column of right answers, which examples and labels come from; by default the scorer's.
@@ -125,7 +128,8 @@ async def tune(
     if not isinstance(agent, Agent):
         raise TypeError(f"tune's first argument is an Agent, not {type(agent).__name__}.")
     check_options(concurrency, budget, timeout, agent)
-    check_scorer(scorer)
+    scorers = named_scorers(scorer)
+    scorer = next(iter(scorers.values()))
     risky = [tool.name for tool in reachable_tools(agent) if not tool.repeatable]
     if risky:
         raise ValueError(
@@ -135,54 +139,36 @@ async def tune(
     agent = agent.fork(speculative=True)  # This refuses the tools that a listener or a sub-agent adds.
     if budget is None or not limits_of(budget):
         raise ValueError("Tuning needs a limit, such as Budget(usd=5) or Budget(requests=1000).")
-    rivals = _as_models(models)
+    rivals = as_models(models)
     embedder = EmbeddingModel(embedder) if isinstance(embedder, str) else embedder
     if not (embedder is None or callable(getattr(embedder, "embed", None))):
         raise TypeError(f"An embedder has an async `embed(texts)` method, unlike {embedder!r:.60}.")
     checks: list[Any] = [partial(cell, column=column) for column in (prompt, target) if column is not None]
+    checks += [each.target for each in scorers.values() if isinstance(each, ColumnScorer)]
     if isinstance(scorer, ColumnScorer):
-        checks.append(scorer.target)
         target = target or scorer.column
     if target == prompt:
         raise ValueError(f"The prompts and the right answers are both the column {prompt!r}. Name another.")
-    with opened(output) as folder:
-        with checked_items(items, folder, encoding, checks) as checked:
-            task = split(checked.select(lambda _: True), prompt, target, scorer, seed)
+    with opened(output) as folder, checked_items(items, folder, encoding, checks) as checked:
+        task = split(checked, prompt, target, scorer, seed)
         about = {"the items": checked.fingerprint, "the prompt column": prompt, "the seed": repr(seed)}
-        about["the split"] = digest([sample.place for sample in task.held_out])
-        with _open_log(folder, {**about, **_parts_of(agent)}) as log:
+        about["the held-out items"] = digest([sample.place for sample in task.held_out])
+        about |= {f"the agent's {part}": value for part, value in setup_of(agent, None).items()}
+        with _open_log(folder, about) as log:
             given: list[Model | Embedder] = [*rivals] if embedder is None else [*rivals, embedder]
             purse = Purse(budget, log, [scorer_name(scorer), target, [*map(name_of, given)]])
             _check_budget(purse, task, agent, rivals)
             purse.begin()
             (folder / "trials").mkdir(exist_ok=True)
-            with Grader(scorer, agent, folder / "trials") as grader:
+            with open_replies(folder, checked, scorers) as replies:
                 remembering = None if embedder is None else Remembering(embedder)
-                lab = Lab(
-                    agent,
-                    folder / "trials",
-                    purse,
-                    grader,
-                    rivals,
-                    remembering,
-                    concurrency,
-                    timeout,
-                    progress,
-                )
-                tuned = await _search(task, lab, folder, given)
-        write_page(tuned.report, folder / "report.html", f"best: {tuned.best}. {tuned.conclusion}")
+                options = (concurrency, timeout, progress)
+                lab = Lab(agent, folder / "trials", purse, replies, scorers, rivals, remembering, *options)
+                tuned = await _search(task, lab, folder, checked, given)
+        write_page(
+            tuned.report, folder / "report.html", scorers, note=f"best: {tuned.best}. {tuned.conclusion}"
+        )
     return tuned
-
-
-def _as_models(models: Iterable[Model | str] | None) -> list[Model]:
-    if isinstance(models, str):
-        raise TypeError(f"models takes a list, such as models=[{models!r}].")
-    made = [CompletionModel(model) if isinstance(model, str) else model for model in models or ()]
-    names = [model.name for model in made]
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"Two of the models are called {name}, and a recipe holds only a model's name.")
-    return made
 
 
 def _check_budget(purse: Purse, task: Task, agent: Agent, rivals: Sequence[Model]) -> None:
@@ -214,24 +200,18 @@ def _check_budget(purse: Purse, task: Task, agent: Agent, rivals: Sequence[Model
             )
 
 
-def _parts_of(agent: Agent) -> dict[str, str]:
-    """What the trials depend on. An agent's listeners and data may keep state, so those are left out."""
-    kept = ("agent.system", "agent.model", "agent.messages", "agent.tools.schema")
-    return {label: each for label, each in fingerprint(agent).items() if label.startswith(kept)}
-
-
 def _open_log(folder: Path, about: dict[str, str]) -> RecordLog:
     """`tune.jsonl`, whose header says what the search is of, and whose records say what it has spent."""
     path = folder / "tune.jsonl"
     header = {"id": os.urandom(8).hex(), "about": about}
     log = RecordLog(path, "tune", VERSION, header)
-    changed = changes(log.header.get("about", {}), about)
+    earlier = log.header.get("about", {})
+    changed = [part for part, value in about.items() if earlier.get(part, value) != value]
     if not changed:
         return log
     log.close()
-    has_rows = any(each.stat().st_size for each in folder.glob("trials/*.jsonl") if each.stem != "grades")
     spent = (Usage.from_dict(record.get("spent", {})) for record in read_records(path, "tune", VERSION))
-    if has_rows or any(usage.total_tokens for usage in spent):
+    if any(usage.total_tokens for usage in spent):
         raise StorageError(
             f"{folder} holds a search from before a change to {', '.join(changed[:3])}. It was left "
             "unchanged. Name another output folder, or delete this one to start again.",
@@ -242,7 +222,9 @@ def _open_log(folder: Path, about: dict[str, str]) -> RecordLog:
     return RecordLog(path, "tune", VERSION, header)
 
 
-async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Embedder]) -> Tuned:
+async def _search(
+    task: Task, lab: Lab, folder: Path, items: CheckedItems, given: Sequence[Model | Embedder]
+) -> Tuned:
     lab.say(
         f"{len(task.teaching)} items for examples, {len(task.trial)} to compare candidates on, and "
         f"{len(task.held_out)} held out"
@@ -254,7 +236,7 @@ async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Em
         await search.run()
         best = search.finished(race.best)
         best.save(folder / "recipe.json")  # The winner is kept even if the comparison cannot be finished.
-        report = await _compare(race, best, folder)
+        report = await _compare(race, best, folder, items)
     except BudgetError as error:
         raise BudgetError(
             f"The budget ran out before the final comparison was done ({lab.purse.status()}), as items cost "
@@ -272,13 +254,12 @@ async def _search(task: Task, lab: Lab, folder: Path, given: Sequence[Model | Em
     return Tuned(handed_out(race.best), frontier, trials, report, lab.purse.spent)
 
 
-async def _compare(race: Race, best: Recipe, folder: Path) -> Report:
+async def _compare(race: Race, best: Recipe, folder: Path, items: CheckedItems) -> Report:
     """Run the plain agent and the winner on as many held-out items as the rest of the budget pays for."""
     lab = race.lab
-    flows = {"baseline": race.baseline}
+    flows = {"baseline": Flow(race.baseline, lab.agent), "best": Flow(lab.ready(best), lab.agent)}
     cost = race.share(race.baseline)
-    if best != race.baseline:
-        flows["best"] = lab.ready(best)
+    if best != race.baseline:  # Otherwise the two share their replies.
         cost += race.share(race.best)
     left = 1 - lab.used - (lab.purse.share(Usage(requests=2)) if best.embedder else 0)
     count = max(int(left / (MARGIN * cost) + 1e-6), 1) if cost else len(race.task.held_out)
@@ -286,10 +267,9 @@ async def _compare(race: Race, best: Recipe, folder: Path) -> Report:
     lab.say(f"comparing with the plain agent on {len(held_out)} held-out items [{lab.purse.status()}]")
     if best.embedder:
         await lab.embed("held-out-embeddings", held_out)
-    name = f"final-{digest([best.to_dict(), len(held_out)])}"
-    (folder / name).mkdir(exist_ok=True)
+    name = f"final-{digest(best.to_dict(), len(held_out))}"
     with lab.purse.step(name) as budget:
-        options = (lab.concurrency, lab.timeout, lab.progress)
-        evaluation = Evaluation(flows, race.task.scorer, lab.agent, budget, *options)
-        report = await evaluation.run([sample.item for sample in held_out], folder / name)
-    return report if "best" in report else twice(report, "best")
+        options = Options(1, lab.concurrency, lab.timeout, progress=lab.progress)
+        evaluator = Evaluator(flows, lab.scorers, lab.agent, lab.replies, options, budget, name)
+        await evaluator.run(items.only({sample.place for sample in held_out}), folder)
+    return Report(open_results(folder))

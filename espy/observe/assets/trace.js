@@ -61,7 +61,6 @@ function latestIds(step) {
   return ids.slice(ids.findLastIndex((id) => values.get(id)?.role === "assistant") + 1);
 }
 
-const partsOf = (message) => (Array.isArray(message?.content) ? message.content : [message?.content ?? ""]);
 const textOf = (message) => partsOf(message).filter((part) => typeof part === "string").join("\n");
 
 // The tree

@@ -125,7 +125,7 @@ class Chat(Wire):
             return b""
         item: dict[str, Any] = {"role": role, "content": text_of(content) or None}
         if not all(isinstance(part, str) for part in content):
-            item["content"] = [_part(part) for part in content]
+            item["content"] = [chat_part(part) for part in content]
         if alias:
             item["name"] = alias
         echo = self.echo(message)
@@ -146,7 +146,7 @@ class Chat(Wire):
         return dump(item)
 
 
-def _part(part: Part) -> dict[str, Any]:
+def chat_part(part: Part) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, File):
