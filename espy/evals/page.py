@@ -48,12 +48,14 @@ def write_page(
         "source": results.source,
         "file": results.path.name,
         "scorers": [_figures(report.metric(name), survey, by) for name in report.scorers],
-        "items": sorted(_items(results, survey.worth_showing()), key=lambda item: item["index"]),
     }
+    # As text, the items take a fraction of the memory.
+    items = ",".join(text for _, text in sorted(_items(results, survey.worth_showing())))
+    text = f'{json.dumps(data)[:-1]}, "items": [{items}]}}'
     styles = [trace_page.ASSETS / "messages.css", ASSETS / "report.css"]
     scripts = [trace_page.ASSETS / "dom.js", trace_page.ASSETS / "messages.js"]
     scripts += [ASSETS / "items.js", ASSETS / "figures.js"]
-    write_atomically(path, trace_page.assemble(ASSETS / "report.html", styles, scripts, json.dumps(data)))
+    write_atomically(path, trace_page.assemble(ASSETS / "report.html", styles, scripts, text))
 
 
 def _figures(report: Report, survey: _Survey, by: Sequence[str]) -> dict[str, Any]:
@@ -121,7 +123,8 @@ class _Survey:
         return list(dict.fromkeys([*in_turn, *range(min(self._count, MOST_ITEMS))]))[:MOST_ITEMS]
 
 
-def _items(results: Results, places: list[int]) -> Iterator[Record]:
+def _items(results: Results, places: list[int]) -> Iterator[tuple[int, str]]:
+    """The index and the JSON of each item that there is room for."""
     item_bytes = ITEM_BYTES
     step_bytes = STEP_BYTES
     for record in results.read_all(places):
@@ -137,7 +140,7 @@ def _items(results: Results, places: list[int]) -> Iterator[Record]:
             if size <= min(step_bytes, STEP_BYTES // 10):
                 step_bytes -= size
                 shown.update(steps)
-        yield item
+        yield record["index"], json.dumps(item, separators=(",", ":"))
 
 
 def _run(results: Results, run: Record) -> Record:

@@ -92,7 +92,7 @@ def test_a_gate_fails_a_flow_that_is_worse_than_its_baseline_or_hidden_by_an_out
     assert espy("eval", "mine=sums.py:careful", *gate, "runs").status == 0
     worse = espy("eval", "mine=sums.py:plain", *gate, "runs")
     assert (worse.status, worse.said) == (1, ["espy: mine is worse than mine (baseline)"])
-    server.respond = lambda _: Raw(503, "down", {"retry-after": "1000"})
+    server.respond = lambda _: Raw([b"down"], 503, {"retry-after": "1000"})
     down = espy("eval", "mine=sums.py:careful", "--fail-under", "0", *gate, "down")
     assert down.status == 1 and "too many to pass" in down.said[0] and "too few scores" in down.said[1]
 
