@@ -51,7 +51,7 @@ class Progress:
         """Show the first failures as they come, since the rest are often the same."""
         self._failures += 1
         if self._shown and self._failures <= FAILURES_SHOWN:
-            say(f"{what} failed: {error[:400]}")
+            say(f"{what}: {error[:400]}")
 
     async def show(self) -> None:
         """Run until cancelled, and then show the last status."""

@@ -131,7 +131,7 @@ async def drive(
     def finish(index: int, store: FileJournal, outcome: Outcome) -> None:
         job.finish(index, store, outcome)
         if outcome.error is not None:
-            progress.failed(f"item {index}", outcome.error)
+            progress.failed(f"item {index} failed", outcome.error)
 
     def stop(error: Exception) -> None:
         stops.append(error)

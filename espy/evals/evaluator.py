@@ -222,8 +222,10 @@ class Evaluator:
         await for_each(by_result.values(), grade, min(self._width, len(by_result)))
 
     async def _count(self, item: Item, runs: list[Record], progress: Progress) -> None:
-        failures = [run for run in runs if "result" not in run]
-        for run in failures:
-            progress.failed(f"{run['flow']} on {item.where}", run.get("error") or run["outage"])
+        failures = [run for run in runs if "error" in run]
+        for run in runs:
+            if "result" not in run:
+                ending = "failed" if "error" in run else "is unscored"
+                progress.failed(f"{run['flow']} on {item.where} {ending}", run.get("error") or run["outage"])
         spent = await self._replies.spent(self._account)
         self._counts = Counts(self._counts.done + 1, self._counts.failed + len(failures), spent)

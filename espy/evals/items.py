@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
@@ -103,4 +104,14 @@ def checked_items(
                     check(value)
                 except ValueError as error:
                     raise ValueError(f"{items.full_name_of(where)} {error}") from None
+        if items.name and _is_total(value):
+            raise ValueError(f"{items.full_name_of(where)} is a row of totals, and no item. Remove it.")
         yield CheckedItems(items)
+
+
+def _is_total(row: Any) -> bool:
+    """Whether a table's row starts with a word such as "Total", and has no other text."""
+    cells = [str(cell).strip() for cell in row.values()] if isinstance(row, dict) else []
+    label, *others = [cell for cell in cells if cell] or [""]
+    is_labelled = re.fullmatch(r"(?i)((grand|sub) ?)?totals?:?|sum:?|average:?", label)
+    return bool(is_labelled and others) and not any(re.search(r"[^\W\d]{2}", cell) for cell in others)

@@ -12,7 +12,7 @@ from espy.evals.scorers import CannotMatchError, Exact
 from espy.evals.tables import Table
 
 MAX_LABELS = 200
-_CONFUSIONS = 10
+_CONFUSIONS = 15
 
 
 class Labels:
@@ -53,19 +53,13 @@ class Labels:
             scores.append(
                 [self._spellings[label], f"{count:,}", *(self._share(label, f) for f in self._flows)]
             )
-        confusions = [["flow", "label", "answered", "times"]]
-        for flow in self._flows:
-            pairs = Counter(
-                {
-                    (label, answer): n
-                    for label in self._items
-                    for answer, n in self._mistakes[label, flow].items()
-                }
-            )
-            for (label, answer), times in pairs.most_common(_CONFUSIONS):
-                confusions.append(
-                    [flow, self._spellings[label], self._spellings.get(answer, answer), f"{times:,}"]
-                )
+        pairs: Counter[tuple[str, str]] = Counter()
+        for (label, _), mistakes in self._mistakes.items():
+            pairs.update({(label, answer): times for answer, times in mistakes.items()})
+        confusions = [["label", "answered", *self._flows]]
+        for (label, answer), _ in pairs.most_common(_CONFUSIONS):
+            times = [f"{self._mistakes[label, flow][answer]:,}" for flow in self._flows]
+            confusions.append([self._spellings[label], self._spellings.get(answer, answer), *times])
         return {"Labels": scores, "The commonest confusions": confusions}
 
     def _share(self, label: str, flow: str) -> str:

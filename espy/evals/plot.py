@@ -49,9 +49,11 @@ def plot_of(tables: Tables) -> dict[str, Any] | None:
 
 
 def _free_place(x: float, y: float, taken: list[tuple[float, float]]) -> tuple[float, float]:
-    """The nearest place to a point at which its marker hides no other."""
+    """The nearest place to a point at which its marker hides no other. It moves sideways if it can."""
     step = 100 * _MARKER / _NARROWEST
-    moves = sorted(itertools.product(range(-13, 14), repeat=2), key=lambda move: math.hypot(*move))
+    moves = sorted(
+        itertools.product(range(-13, 14), repeat=2), key=lambda move: math.hypot(3 * move[0], move[1])
+    )
     for down, across in moves:
         place = (x + across * step, y + down * _MARKER)
         is_inside = 0 <= place[0] <= 100 and 0 <= place[1] <= HEIGHT

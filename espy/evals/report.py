@@ -6,13 +6,14 @@ import itertools
 import math
 import os
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Self
 
 from espy.evals import stats
-from espy.evals.answers import as_text
+from espy.evals.answers import as_text, plain_text
 from espy.evals.baseline import SUFFIX, open_results
 from espy.evals.results import Results
 from espy.evals.scores import Comparison, FlowScores, Score, paired
@@ -85,8 +86,12 @@ class Report(Mapping[str, Score]):
         return self if scorer == self.scorer else Report(self._results, scorer, self._places)
 
     def by(self, column: str) -> dict[Any, Report]:
-        """A report for each value of one of the items' columns. A list or an object counts by its JSON."""
-        groups: dict[Any, array[int]] = {}
+        """A report for each value of one of the items' columns, under its commonest spelling.
+
+        Values are one if `exact` would say so. A list or an object is given as its JSON.
+        """
+        groups: dict[str, array[int]] = {}
+        spellings: dict[str, Counter[Any]] = {}
         for record in self._results.read_all(self._places):
             try:
                 check_column(record["item"], column)
@@ -94,8 +99,12 @@ class Report(Mapping[str, Score]):
                 raise KeyError(f"The item at {record['where']} {error}") from None
             value = record["item"][column]
             value = as_text(value).strip() if isinstance(value, str | list | dict) else value
-            groups.setdefault(value, array("q")).append(record["index"])
-        return {value: Report(self._results, self.scorer, places) for value, places in groups.items()}
+            groups.setdefault(plain_text(value), array("q")).append(record["index"])
+            spellings.setdefault(plain_text(value), Counter())[value] += 1
+        return {
+            spellings[name].most_common(1)[0][0]: Report(self._results, self.scorer, places)
+            for name, places in groups.items()
+        }
 
     @cached_property
     def _pairs(self) -> list[tuple[str, str]]:

@@ -126,6 +126,8 @@ class Tables:
         pair = compare(best.name, rival.name)
         lead = f"{self.gap(pair.difference).removeprefix('+')}{' points' * self.in_percent}"
         scores = f"{self.score(best.score)} against {self.score(rival.score)}"
+        if pair.unscored or pair.items < max(best.items, rival.items):
+            scores = f"on the {pair.items - pair.unscored:,} items that both have scores for; {scores} in all"
         costs = f"{self._price(best)} against {self._price(rival)} {unit}"
         if not unbeaten:
             return f"{best.name} won, by {lead} over {rival.name} ({scores}), at {costs}."

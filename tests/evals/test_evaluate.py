@@ -171,6 +171,13 @@ async def test_the_budget_covers_what_is_paid_until_an_evaluation_is_whole(run, 
     assert (await run(budget=Budget(requests=0)))["plain"].usage.requests == 20
 
 
+@asyncio_only
+async def test_a_row_of_totals_is_refused_by_its_line(run, tmp_path):
+    (tmp_path / "sums.csv").write_text("question,answer\n1 + 1,2\n2 + 2,4\nTotal,6\n")
+    with pytest.raises(ValueError, match="line 4 is a row of totals"):
+        await run(items=tmp_path / "sums.csv")
+
+
 async def test_flows_take_turns_item_by_item(run, model):
     await run(items=sums(3), concurrency=1)
     assert [request.messages[0].text[0] for request in model.requests] == list("001122")
@@ -193,6 +200,7 @@ async def test_a_limit_runs_the_first_items_and_the_whole_run_reuses_them(run, m
 @asyncio_only
 async def test_a_report_has_slices_a_notebooks_table_and_outlasts_the_next_evaluation(run, tmp_path):
     items = [{**item, "kind": ["even", "<odd>"][n % 2]} for n, item in enumerate(sums())]
+    items[0]["kind"] = "Even. "
     report = await run({"<plain>": plain, "careful": careful}, items)
     assert figures(Report.load(tmp_path / "runs")) == figures(report)
     await run({"other": plain}, sums(2))

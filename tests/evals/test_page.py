@@ -122,7 +122,7 @@ def test_labels_get_their_scores_and_their_commonest_confusions(show):
         each.all_inner_texts() for each in (tab.locator("section").nth(n).locator("td") for n in (0, 1))
     )
     assert labels == ["fruit", "8", "100.0%", "tool", "8", "100.0%", "bird", "8", "0.0%"]
-    assert confusions == ["f", "bird", "fruit", "8"]
+    assert confusions == ["bird", "fruit", "8"]
 
 
 def test_markers_never_hide_each_other(show):
