@@ -1,15 +1,16 @@
-"""The flows of word_problems.py."""
+"""What both sides of word_problems.py share. It imports neither espy nor DSPy."""
 
-from espy.evals import final_number
-from espy.flows import SelfConsistency
+import re
 
-
-async def direct(agent, item):
-    return await agent.ask(f"{item['question']}\nReply with only the number.")
-
-
-async def steps(agent, item):
-    return await agent.ask(f"{item['question']}\nThink step by step, and end with the answer.")
+FACTS = "Pick out the facts that the question needs."
+ARITHMETIC = "Write the arithmetic that answers the question, as one Python expression."
+PARAMS = {"temperature": 0, "max_tokens": 120}
+_EXPRESSION = re.compile(r"[(\d][\d.() ]*(?:[-+*/][ (]*\d[\d.() ]*)+")
 
 
-vote = SelfConsistency(3, steps, key=final_number)
+def work_out(reply: str) -> float:
+    """The value of the reply's first sum. The pattern lets through only numbers and the four operations."""
+    found = _EXPRESSION.search(reply.replace("$", ""))
+    if found is None:
+        raise ValueError(f"There is no arithmetic in {reply!r:.100}")
+    return float(eval(found[0].strip().removesuffix(".")))

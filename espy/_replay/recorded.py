@@ -20,8 +20,8 @@ async def recorded(key: Any, make: Callable[[], Awaitable[T]], *, repeatable: bo
     Args:
         key: JSON values that say what is asked for. Steps with the same key are told apart by their order.
         make: An async function that returns JSON values. A replay counts the usage of its model calls too.
-        repeatable: Whether `make` has no side effect, so that each evaluation may call it again and see what
-            has changed. Otherwise an evaluation replays the value, unless a model helped to make it.
+        repeatable: Whether each evaluation calls `make` again, to see what has changed. Otherwise an
+            evaluation replays the value too, unless a model helped to make it.
     """
 
     async def make_and_measure() -> StepResult:

@@ -41,7 +41,7 @@ def records_of(rows: Iterator[Row], name: str) -> Iterator[tuple[str, dict[str, 
         return
     first, *rest = top[_count_titles(top) :]
     header = [cell.strip() for cell in first.cells]
-    advice = f"The header ({first.where}) must name every column."
+    advice = f"The header ({first.where}) must name every column; if that is a title, remove it."
     twice = [column for column, count in Counter(header).items() if column and count > 1]
     if twice:
         raise ValueError(f"{name}, {first.where} names the column {twice[0]!r:.40} twice. Rename one.")

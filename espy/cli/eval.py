@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--by", action="append", default=[], metavar="COLUMN", help="give the scores for each of its values")
     add("--baseline", metavar="FOLDER", help="compare with the flows of another evaluation")
     add("--rerun", action="append", default=[], metavar="NAME", help="reuse none of this flow's replies")
-    add("--retry-failed", action="store_true", help="give new replies to the items that failed")
+    add("--retry-failed", action="store_true", help="try failed runs and interrupted tools afresh")
     add("--fail-under", type=_score, metavar="SCORE", help="exit with 1 if any flow scores less: 0.9 or 90%%")
     add("--fail-if-worse", action="store_true", help="exit with 1 if any flow is worse than its baseline")
     worker.add_agent_arguments(parser, many_models=True)
@@ -150,7 +150,9 @@ def _gate(report: Report, least: float | None, if_worse: bool) -> int:
         if if_worse and pair.against in results.baselines:
             if pair.verdict == "worse":
                 problems.append(f"{pair.flow} is worse than {pair.against}")
-            elif has_too_few_scores(pair.unscored, pair.items) or not pair.items:
+            elif 2 * pair.items < results.count:
+                problems.append(f"{pair.against} has under half of the items, so evaluate it on these first")
+            elif has_too_few_scores(pair.unscored, pair.items):
                 problems.append(f"{pair.flow} and {pair.against} have too few scores to compare")
     for problem in problems:
         say(problem)

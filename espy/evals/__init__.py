@@ -9,8 +9,9 @@ from espy.evals.report import Report
 from espy.evals.scorers import exact, f1, fields, judge, number
 from espy.evals.scores import Comparison, Score
 from espy.evals.transcript import Run, apart
-from espy.evals.tuning.race import Trial
-from espy.evals.tuning.tune import Tuned, tune
+from espy.evals.tuning.ranking import Trial
+from espy.evals.tuning.tune import tune
+from espy.evals.tuning.tuned import Tuned
 
 __all__ = [
     "Comparison",

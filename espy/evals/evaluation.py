@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from espy import Agent, Budget, CompletionModel, Model
+from espy import Agent, Budget, CompletionModel, Model, StorageError
 from espy._replay.cache_file import CacheFile
 from espy.batch.item import Action, name_of
 from espy.batch.items import Source
@@ -67,7 +67,7 @@ async def evaluate(
         limit: Run only this many items, the first ones.
         rerun: The names of the flows that are to get new replies, and to run their tools again.
         budget: Limits on what the flows and the scorers pay, with what stopped runs have paid before.
-        retry_failed: Give new replies to the runs that fail on their recorded ones.
+        retry_failed: Give new replies to the runs that fail, and run the tools that were interrupted again.
         submit: What runs a flow's batch elsewhere, such as `partial(submit_batch, client=...)`.
 
     Raises:
@@ -97,7 +97,7 @@ async def evaluate(
         if limit is not None:
             checked = checked.only(range(min(limit, checked.total)))
         earlier = None if baseline is None else Baseline(baseline, checked)
-        with open_replies(folder, checked, scorers) as replies:
+        with open_replies(folder, checked) as replies:
             version_1.keep_page(folder)
             for name in afresh:
                 await replies.start_afresh(name)
@@ -122,10 +122,9 @@ def opened(output: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def open_replies(folder: Path, items: CheckedItems, scorers: Mapping[str, Scorer]) -> Iterator[Replies]:
-    targets = [each.column for each in scorers.values() if isinstance(each, ColumnScorer)]
+def open_replies(folder: Path, items: CheckedItems) -> Iterator[Replies]:
     with closing(CacheFile(str(folder / "replies.db"))) as file:
-        yield Replies(file, items.ids, targets)
+        yield Replies(file, items.ids)
 
 
 def as_models(models: Iterable[Model | str] | None) -> list[Model]:
@@ -145,7 +144,14 @@ def _check_count(name: str, value: object) -> None:
 
 
 def _check_results_are_ours(folder: Path) -> None:
-    """The file is about to be replaced, and its name is one that users give to their own."""
+    """These files are about to be replaced, and their names are ones that users give to their own."""
+    page = folder / "report.html"
+    if page.exists():
+        with page.open("rb") as file:
+            if b"<title>espy report</title>" not in file.read(2000):
+                raise StorageError(
+                    f"{page} is not espy's, and was left unchanged. Name another folder.", path=page
+                )
     path = folder / results.FILE_NAME
     if path.exists():
         with path.open("rb") as file:

@@ -16,7 +16,7 @@ from espy.batch.recording import Recording
 from espy.evals import results
 from espy.evals.answers import as_text
 from espy.evals.baseline import Baseline
-from espy.evals.grading import Doubts, Grader, ScorerError
+from espy.evals.grading import Doubts, Grader
 from espy.evals.items import CheckedItems, Item
 from espy.evals.replay import Record
 from espy.evals.replies import Replies
@@ -50,7 +50,7 @@ async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]], at
         for value in rest:
             try:
                 await work(value)
-            except (BudgetError, ScorerError) as error:
+            except EspyError as error:
                 errors.append(error)
             if errors:
                 return
@@ -91,6 +91,7 @@ class Evaluator:
         self._turns: list[list[Turn]] = []  # For each repeat, a turn for each flow.
         self._runners: dict[Turn, Runner] = {}
         self._counts = Counts(0, 0, Usage())
+        self._names_replies = False
 
     async def run(self, items: CheckedItems, folder: Path, baseline: Baseline | None = None) -> None:
         """Write the folder's results."""
@@ -123,8 +124,12 @@ class Evaluator:
         if submissions:
             submissions.remove()
 
-    async def attempt(self, items: list[Item]) -> list[Record]:
-        """The scored runs of a few items, in their order. Nothing is written but the replies."""
+    async def attempt(self, items: list[Item], on_item: Callable[[int], None]) -> list[Record]:
+        """The scored runs of a few items, in their order. `on_item` is told how many have ended.
+
+        Nothing is written but the replies. Each run also has the `replies_used`, as `Replay` gives them.
+        """
+        self._names_replies = True
         await self._plan(items)
         await self._replies.charge(self._account, self._budget, self._agent.budget)
         found: dict[int, list[Record]] = {}
@@ -132,6 +137,7 @@ class Evaluator:
         async def finish(item: Item) -> None:
             found[item.place] = await self._run_item(item)
             await self._grade(item, found[item.place])
+            on_item(len(found))
 
         await for_each(items, finish, min(self._options.concurrency, len(items)))
         self._doubts.settle()
@@ -205,6 +211,8 @@ class Evaluator:
                 if ran.outcome.stop or "result" in ran.record:
                     self._doubts.note(turn.flow, ran.outcome.stop)
                 runs[turn] = ran.record
+                if self._names_replies:
+                    ran.record["replies_used"] = ran.replay.replies_used
 
         await for_each(self._turns, run_repeat, self._width)
         return [runs[turn] for turns in self._turns for turn in turns]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import numbers
@@ -16,8 +17,9 @@ from espy.batch.item import Runner
 from espy.batch.recording import Recording
 from espy.batch.rows import describe
 from espy.batch.runner import MAX_DOUBTS
+from espy.evals.clock import Clock
 from espy.evals.items import Item
-from espy.evals.replay import Record, Replay, is_not_the_flows_fault
+from espy.evals.replay import Record, Replay, Scope, is_not_the_flows_fault
 from espy.evals.replies import Replies
 from espy.evals.running import UnsavedJournal
 from espy.evals.scorers import CannotMatchError, ColumnScorer, Judge, Mark, Scorer, scorer_name
@@ -124,50 +126,41 @@ class Grader:
             record["reasons"] = reasons
 
     async def _mark(self, name: str, item: Item, record: Record, budget: Budget | None, account: str) -> Mark:
+        scorer = self._scorers[name]
         subject = (name, record["flow"])
         try:
-            given = self._callers[name](item.value, record["result"], Run(record))
+            if isinstance(scorer, ColumnScorer):  # It calls no model, and changes nothing.
+                given = scorer.mark(item.value, record["result"])
+            else:
+                given = await self._run(name, item, record, budget, account)
         except CannotMatchError as error:
             # A model may write nonsense for any number of items, so text is never doubted.
             if isinstance(record["result"], dict | list):
                 self._doubts.note(subject, _failure(name, item, record, error))
             return Mark(0.0, str(error))
-        except Exception as error:
-            raise _failure(name, item, record, error) from error
-        if inspect.isawaitable(given):
-            given = await self._await(name, given, item, record, budget, account)
-        else:
-            self._doubts.note(subject, None)
+        self._doubts.note(subject, None)
         try:
             return _as_mark(given)
         except (TypeError, ValueError) as error:
             raise _failure(name, item, record, error) from None
 
-    async def _await(
-        self,
-        name: str,
-        scoring: Awaitable[Any],
-        item: Item,
-        record: Record,
-        budget: Budget | None,
-        account: str,
-    ) -> Any:
-        """What an async scorer gives, or no score if a model could not give it one."""
-        owner = ["scorer", name, record["result"]]
+    async def _run(self, name: str, item: Item, record: Record, budget: Budget | None, account: str) -> Any:
+        """What the scorer gives, or no score if a model could not give it one."""
+        reruns = await self._replies.times(record["flow"])
+        era = [record["flow"], reruns] if reruns else None
+        owner = ["scorer", name, era, record["result"]]
         retries = await self._replies.times(owner, item.id)
-        replay = Replay(self._replies, item, ["scorer", retries], owner, account)
+        replay = Replay(self._replies, item, Scope(["scorer", era, retries], era, owner, account), Clock())
         given: list[Any] = []
 
-        async def score(*_: object) -> None:
-            given.append(await scoring)
+        async def score(_: Agent, value: Any) -> None:
+            scoring = self._callers[name](value, copy.deepcopy(record["result"]), Run(record))
+            given.append(await scoring if inspect.isawaitable(scoring) else scoring)
 
-        try:
-            with cache.section("scorer", afresh=bool(retries)), wrappers.attached(replay):
-                runner = self._runner_for(name, score)
-                outcome = await runner.run(item.value, UnsavedJournal(), budget, index=item.place)
-        finally:
-            if inspect.iscoroutine(scoring):
-                scoring.close()  # It has not begun if the budget has no price to go by.
+        with cache.section("scorer", afresh=bool(retries or reruns)), wrappers.attached(replay):
+            outcome = await self._runner_for(name, score).run(
+                replay.value, UnsavedJournal(), budget, index=item.place
+            )
         if outcome.spent.usage.requests:
             earlier = Usage.from_dict(record.get("judge_usage", {}))
             record["judge_usage"] = (earlier + outcome.spent.usage).to_dict()
@@ -178,6 +171,8 @@ class Grader:
         error = outcome.cause
         if error is None:
             return Mark(None, next(iter(replay.outages.values()))) if replay.outages else given[0]
+        if isinstance(error, CannotMatchError):
+            raise error
         if not (replay.outages or is_not_the_flows_fault(error)):
             if not isinstance(error, ProviderError | InvalidOutputError):
                 raise _failure(name, item, record, error) from error

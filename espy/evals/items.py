@@ -32,6 +32,35 @@ class Item(NamedTuple):
     id: int
 
 
+class WatchedItem(dict[str, Any]):
+    """An item that notes which of its columns are read. Anything that reads it whole reads them all."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.columns_read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.columns_read.add(name)
+        return super().__getitem__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+def _reading(method: str, *, is_whole: bool) -> Callable[..., Any]:
+    def read(item: WatchedItem, *args: Any) -> Any:
+        item.columns_read.update(dict.keys(item) if is_whole else args[:1])
+        return getattr(dict, method)(item, *args)
+
+    return read
+
+
+for _method in ("get", "pop", "setdefault"):
+    setattr(WatchedItem, _method, _reading(_method, is_whole=False))
+for _method in ("__iter__", "__repr__", "__or__", "__ror__", "items", "values", "copy", "popitem"):
+    setattr(WatchedItem, _method, _reading(_method, is_whole=True))
+
+
 def id_of(value: Any) -> int:
     return int(keys.digest(value)[:15], 16)
 

@@ -46,8 +46,12 @@ class Labels:
 
     def tables(self) -> dict[str, Table]:
         """The tables under their titles, or none if the targets are not labels."""
-        if not (2 <= len(self._items) <= MAX_LABELS and 2 * len(self._items) <= self._items.total()):
+        if not (len(self._items) >= 2 and 2 * len(self._items) <= self._items.total()):
             return {}
+        if len(self._items) > MAX_LABELS:
+            return {
+                "Labels": [["label"], [f"There are over {MAX_LABELS}. Report.by gives each one's score."]]
+            }
         scores = [["label", "items", *self._flows]]
         for label, count in self._items.most_common():
             scores.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import unicodedata
@@ -33,12 +34,16 @@ _NUMBER = re.compile(
         )
         (?:(?:e|\ ?[x*]\ ?10\^)(?P<exponent>[-+]?\d+)|\^(?P<power>-?\d+)(?!\.\d))?
     )
-    (?:\ (?P<scale>thousand|million|billion|trillion)\b)?
+    (?:\ (?P<scale>dozen|hundred|thousand|million|billion|trillion)\b)?
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _SIGN_BEFORE = re.compile(r"\+?(?:[A-Z]{0,3} ?[$€£¥₹]?) ?")
 _UNIT_AFTER = re.compile(r"(?: ?[%$€£¥₹°][A-Z]?|(?: [A-Za-z][A-Za-z/^]*(?:(?<=\^)\d)?){1,3})?\.?")
+# These words would change the number, so they are no unit.
+_NO_UNIT = re.compile(r"\b(?:k|M|mn|bn|lakhs?|crores?|and|or|to|half|squared|cubed|times|plus|minus)\b")
+_IRRATIONAL = re.compile(r"(?<![\d.])(\d{1,9})? ?(?:(?:\\?sqrt|√)[{(]?(\d{1,9})[})]?|(?<=\d) ?(?:\\?pi\b|π))")
+_CONDITION = re.compile(r"(?<=\d)[^=]*?(?:\(|\b(?:when|where|if|for|with|at)\b)")
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _MOST_DIGITS = 400
 _WORD = "|".join([*_WORDS, *_SCALES])
@@ -90,6 +95,9 @@ def read_answer(value: Any) -> Fraction | None:
     for mark in reversed(list(_MARK.finditer(text))):
         rest = text[mark.end() :]
         clause = _up_to_brace(rest) if mark[0].endswith("{") else _END_OF_CLAUSE.split(rest, maxsplit=1)[0]
+        condition = _CONDITION.search(clause)
+        if condition and re.search(r"[A-Za-z] ?=", clause[condition.end() :]):  # As in "20 when x = 4".
+            clause = clause[: condition.end()]
         numbers = _numbers_in(clause.rpartition("=")[2])  # In "the answer is 3 + 4 = 7", it is the result.
         if numbers:
             return numbers[0]
@@ -111,7 +119,7 @@ def read_target(value: Any) -> Reading | None:
     if found is None or found["comma"]:  # In a file with "3,5", the cell "1,250" would be read wrongly.
         return None
     is_alone = _SIGN_BEFORE.fullmatch(text[: found.start()]) and _UNIT_AFTER.fullmatch(text[found.end() :])
-    return _reading_of(found) if is_alone else None
+    return _reading_of(found) if is_alone and not _NO_UNIT.search(text[found.end() :]) else None
 
 
 def _text_of(value: Any) -> str:
@@ -134,10 +142,17 @@ def _tidied(text: str) -> str:
     text = re.sub(r"[¼-¾\u2150-\u215e]", r" \g<0>", text)
     text = re.sub(r"⁻?[⁰¹²³⁴-⁹]+", lambda found: "^" + found[0].translate(_SUPERSCRIPTS), text)
     text = unicodedata.normalize("NFKC", text).translate({0x2212: "-", 0x2013: "-", 0x2044: "/", 0x2019: "'"})
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text)
+    text = re.sub(r"(?<![\w)] )- (?=\d+/)|(?i:\bnegative )(?=\d)", "-", text.replace("\\!", ""))
+    text = _IRRATIONAL.sub(_as_decimal, text)
     text = re.sub(r"\\times|\\cdot|[\u00d7\u00b7\u22c5]", "*", text)
     text = re.sub(r"\^[{(]([-+]?\d+)[})]|(?<=\d)\*\*(-?\d+)", lambda found: f"^{found[1] or found[2]}", text)
     return text.replace("{,}", ",").replace("\\,", " ").replace("\\$", "$")
+
+
+def _as_decimal(found: re.Match[str]) -> str:
+    factor = math.sqrt(int(found[2])) if found[2] else math.pi
+    return f" {int(found[1] or 1) * factor:.12f}"
 
 
 def _numbers_in(text: str) -> list[Fraction]:
@@ -164,7 +179,8 @@ def _reading_of(found: re.Match[str]) -> Reading | None:
             value **= int(found["power"])
         elif "." in digits:
             margin = Fraction(1, 2 * 10 ** len(digits.partition(".")[2]))
-    scale = Fraction(10) ** int(found["exponent"] or 0) * _SCALES.get((found["scale"] or "").lower(), 1)
+    words = {**_SCALES, "dozen": 12}
+    scale = Fraction(10) ** int(found["exponent"] or 0) * words.get((found["scale"] or "").lower(), 1)
     if value * scale > sys.float_info.max:
         return None
     return Reading((-value if found["minus"] else value) * scale, margin * scale)

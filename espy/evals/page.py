@@ -35,12 +35,14 @@ def write_page(
     *,
     by: Sequence[str] = (),
     note: str | None = None,
+    search: dict[str, Any] | None = None,
 ) -> None:
-    """Write the page, with `note` at its top and the scores for each value of the columns `by`."""
+    """Write the page, with `note` at its top, the scores by each of the columns `by`, and what `tune` did."""
     results = results_of(report)
     survey = _Survey(results, scorers)
     data = {
         "note": note,
+        "search": search,
         "flows": list(report),
         "count": results.count,
         "total": results.total,

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import attrs
 
 from espy import (
     Agent,
     CompletionModel,
+    Message,
     Model,
+    ModelEnd,
     ModelStart,
     Paused,
     StorageError,
@@ -22,15 +25,18 @@ from espy import (
     io_completion,
     react,
 )
+from espy._engine.registry import Registration
+from espy._engine.run import current
 from espy.evals.answers import as_text, plain_text
 from espy.evals.numbers import final_number
 from espy.evals.scorers import cell
+from espy.evals.steps import NOTE, OVERRIDES, Step, StepName, applying, leave_other_steps
 from espy.flows import SelfConsistency
 from espy.providers.model import check_params
 from espy.rag import Embedder, FewShot
 from espy.storage import check_format, write_atomically
 
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 64 * 2**20
 _VOTE_KEYS: dict[str, Callable[[Any], Any]] = {"text": plain_text, "number": final_number}
 
@@ -99,11 +105,19 @@ def _is_vote_key(_: object, __: object, value: object) -> None:
         raise ValueError(f'vote_by is "text" or "number", not {value!r:.60}.')
 
 
+def _is_shortcut(recipe: Recipe, _: object, value: object) -> None:
+    if value not in (None, "always", "agreed"):
+        raise ValueError(f'shortcut is "always" or "agreed", not {value!r:.60}.')
+    if value and not (recipe.nearest and recipe.examples):
+        raise ValueError("A shortcut needs `examples`, and `nearest` to say how many of them decide.")
+
+
 @attrs.frozen(kw_only=True, slots=False, repr=False)
 class Recipe:
     """A flow that answers a prompt: `await agent.do_action(recipe, "Where is my card?")`.
 
-    It also fits `around`. What it does not set stays the running agent's.
+    What it does not set stays the running agent's. As an `around` listener, it is one step of a flow: it
+    replaces an earlier recipe on its trigger, and does not apply inside another step.
 
     Args:
         prompt: The column that holds the prompt, when it is given an item of a data set.
@@ -115,6 +129,8 @@ class Recipe:
         vote_by: What a vote compares: each answer's `"text"`, or its final `"number"`.
         nearest: Send only this many examples, the nearest to the prompt. By default all are sent.
         embedder: The name of the embedding model that finds them. Without one, they are found by words.
+        shortcut: Give the commonest answer of the `nearest` examples, with no chat model: `"always"`, or only
+            where they are all `"agreed"`.
         examples: `(prompt, answer)` pairs to send before the prompt.
         using: The model and embedder that those names stand for, if a name is not enough to make them.
             They are neither saved nor compared.
@@ -129,6 +145,7 @@ class Recipe:
     vote_by: Literal["text", "number"] = attrs.field(default="text", validator=_is_vote_key)
     nearest: int | None = attrs.field(default=None, validator=_is_count)
     embedder: str | None = attrs.field(default=None, validator=_is_text)
+    shortcut: Literal["always", "agreed"] | None = attrs.field(default=None, validator=_is_shortcut)
     examples: tuple[tuple[str, str], ...] = attrs.field(default=(), converter=_pairs)
     using: tuple[Model | Embedder, ...] = attrs.field(default=(), converter=_objects, eq=False)
 
@@ -136,13 +153,29 @@ class Recipe:
         """Answer `args`, which is a prompt or an item; or with no `args`, the prompt in the buffer."""
         if isinstance(args, Mapping):
             args = self.prompt_of(args)
-        if args is None or args == ():
-            return str(await self._run(agent, self._answer))
-        return str(await agent.do_action(partial(self._run, action=self._answer), prompt=args))
+        answer = partial(self._apply, action=self._answer, name=None)
+        return str(
+            await (answer(agent) if args is None or args == () else agent.do_action(answer, prompt=args))
+        )
 
     async def around(self, agent: Agent, action: Callable[[Agent], Awaitable[Any]]) -> Any:
         """Run the wrapped action with these settings. With `labels`, the recipe answers in its place."""
-        return await self._run(agent, self._answer if self.labels else action)
+        run = current()
+        listener = run.listener if run else None
+        if run is None or run.action is None or listener is None or listener.fn != self.around:
+            return await self._wrap(agent, action, None)
+        later = run.action.arounds[1:]
+        if any(each.key == listener.key and recipe_of(each) for each in later):
+            return await action(agent)
+        name = cast(StepName, listener.key)
+        recipes, met = OVERRIDES.get()
+        if met is not None:
+            met.setdefault(name, self)
+        recipe: Recipe = recipes.get(name, self)
+        return await Recipe._wrap(recipe, agent, action, name, listener, later)
+
+    async def _wrap(self, agent: Agent, action: Callable[[Agent], Awaitable[Any]], *step: Any) -> Any:
+        return await self._apply(agent, self._answer if self.labels or self.shortcut else action, *step)
 
     def prompt_of(self, item: Any) -> str:
         """The prompt in an item of a data set. Raises `ValueError` if there is none."""
@@ -150,38 +183,70 @@ class Recipe:
             raise ValueError("The recipe was given an item, but its `prompt` does not name a column.")
         return as_text(cell(item, self.prompt)).strip()
 
-    async def _run(self, agent: Agent, action: Callable[[Agent], Awaitable[Any]]) -> Any:
+    async def _apply(
+        self,
+        agent: Agent,
+        action: Callable[[Agent], Awaitable[Any]],
+        name: StepName | None = None,
+        listener: Registration | None = None,
+        beside: Sequence[Registration] = (),
+    ) -> Any:
         fork = agent.fork()
-        if self.instructions is not None:
-            fork.system = self.instructions
-        if self.model is not None:
-            own = agent.model if agent.model.name == self.model else None
-            fork.model = self._given(self.model) or own or self._model
-        if self.params:
-            fork.on(ModelStart, self._set_params)
-        if self.examples:
-            fork.insert_listener(self._few_shot)
+        others = leave_other_steps(fork, listener)
+        step = self._set_up(fork, beside)
         try:
-            if self.votes == 1:
-                return await action(fork)
-            return await SelfConsistency(self.votes, key=_VOTE_KEYS[self.vote_by]).around(fork, action)
+            with applying((*others, step)):
+                result = await self._vote(fork, action)
         except Paused as pause:
             if pause.agent is fork:  # Whoever approves calls looks for them on the agent that they hold.
                 pause.agent = agent
             raise
         finally:
             agent.adopt(fork)  # Even after a failure, the agent must know of the tools that have run.
+            if OVERRIDES.get().met is not None and step.calls():
+                await agent.note(NOTE, step=name, calls=step.calls())
+        return result
+
+    def _set_up(self, fork: Agent, beside: Sequence[Registration]) -> Step:
+        before = (fork.system, fork.model)
+        if self.instructions is not None:
+            fork.system = self.instructions
+        if self.model is not None:
+            own = fork.model if fork.model.name == self.model else None
+            fork.model = self._given(self.model) or own or self._model
+        step = Step(beside, before, (fork.system, fork.model))
+
+        async def prepare(event: ModelStart) -> None:
+            if step.applies:
+                event.params = {**self.params, **event.params}
+                if self.examples:
+                    await self._few_shot.async_method(event)
+
+        if self.params or self.examples:
+            fork.on(ModelStart, prepare)
+        if OVERRIDES.get().met is not None:
+            fork.on(ModelEnd, step.hear)
+        return step
+
+    async def _vote(self, fork: Agent, action: Callable[[Agent], Awaitable[Any]]) -> Any:
+        if self.votes == 1:
+            return await action(fork)
+        return await SelfConsistency(self.votes, key=_VOTE_KEYS[self.vote_by]).around(fork, action)
 
     async def _answer(self, agent: Agent) -> str:
+        if self.shortcut:
+            nearest_first = reversed(await self._few_shot.examples_for(agent))
+            answers = Counter(str(answer) for _, answer in nearest_first)
+            if len(answers) == 1 or (answers and self.shortcut == "always"):
+                [(answer, _)] = answers.most_common(1)
+                agent.messages.append(Message("assistant", answer))
+                return answer
         if not self.labels:
             return await agent.do_action(react if agent.tools else io_completion)
         if agent.tools:
             await agent.do_action(react)
         choice: Any = Literal[self.labels]
         return str(await agent.do_action(function_completion, choice))
-
-    def _set_params(self, event: ModelStart) -> None:
-        event.params = {**self.params, **event.params}
 
     def _given(self, name: str | None) -> Any:
         return next((each for each in self.using if name_of(each) == name), None)
@@ -202,7 +267,10 @@ class Recipe:
             words = " ".join(self.instructions.split())
             parts.append(f'"{words}"' if len(words) <= 36 else f'"{words[:16]}...{words[-17:]}"')
         if self.examples and self.nearest:
-            parts.append(f"{self.nearest} nearest examples by {'meaning' if self.embedder else 'words'}")
+            nearest = f"{self.nearest} nearest examples by {'meaning' if self.embedder else 'words'}"
+            if self.shortcut == "always":
+                return f"the answer of the {nearest.replace('1 nearest examples', 'nearest example')}"
+            parts.append(f"{nearest}, whose answer it takes where they agree" if self.shortcut else nearest)
         elif self.examples:
             parts.append(f"{len(self.examples)} fixed examples")
         if self.labels:
@@ -263,6 +331,12 @@ class Recipe:
         except (ValueError, TypeError, RecursionError) as error:
             why = str(error).rstrip(".")
             raise StorageError(f"{name} is not a valid recipe: {why}.", path=name) from None
+
+
+def recipe_of(listener: Registration) -> Recipe | None:
+    """The recipe that an `around` listener is, if it is one."""
+    owner = getattr(listener.fn, "__self__", None)
+    return owner if listener.around and isinstance(owner, Recipe) else None
 
 
 def name_of(model: Model | Embedder) -> str:

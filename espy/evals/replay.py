@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import attrs
 
-from espy import Agent, BudgetError, IncompleteReplyError, Message, ProviderError, StorageError, Usage
+from espy import Agent, BudgetError, IncompleteReplyError, Message, Price, ProviderError, StorageError, Usage
 from espy._agent.saving import DAMAGE
 from espy._concurrency import next_number
 from espy._engine.chain import Response, ResponseStream, RoutedRequest, Send
@@ -32,7 +33,9 @@ from espy._values.usage import Tally
 from espy._warnings import warn
 from espy.batch.item import stops_all
 from espy.batch.rows import describe
-from espy.evals.items import Item
+from espy.evals.clock import Clock
+from espy.evals.effects import Effects
+from espy.evals.items import Item, WatchedItem
 from espy.evals.replies import Replies
 
 Record = dict[str, Any]
@@ -44,48 +47,71 @@ def is_not_the_flows_fault(error: BaseException) -> bool:
     return is_outage(error) or is_refusal or stops_all(error)
 
 
+class Scope(NamedTuple):
+    """Which records a run may use. The first three are JSON values.
+
+    Attributes:
+        sample: It sets the run's replies apart from others to the same requests, as a repeat does.
+        era: It does so for the work that items share, such as embeddings.
+        owner: It sets the run's side effects apart from those of other flows and repeats.
+        account: Where what is paid is added up.
+        retries_tools: Whether a tool that was interrupted runs again.
+    """
+
+    sample: Any
+    era: Any
+    owner: Any
+    account: str | None
+    retries_tools: bool = False
+
+
 class Replay(PlacingWrapper):
     """Answers each step that `replies` has a record of, and records the others, in a journal's form.
 
-    Args:
-        sample: JSON values that set its replies apart from others to the same requests, as a repeat does.
-        owner: JSON values that set its side effects apart from those of other flows and repeats.
-        account: Where `replies` adds up what is paid.
-
     Attributes:
+        value: The run's own copy of the item, so that no change to it reaches another run or a scorer.
         outages: Why each step failed that did so through no fault of the flow's.
+        replies_used: What each reply that it got has used, by its key.
         has_paid: Whether a request was made.
         effects_replayed: How many tool calls and recorded values were not run again.
-        seconds_saved: How much longer the run would have taken without the records.
     """
 
     depth = -1  # Outside a journal, so that an item which it resumes makes the same keys.
 
-    def __init__(self, replies: Replies, item: Item, sample: Any, owner: Any, account: str | None) -> None:
+    def __init__(self, replies: Replies, item: Item, scope: Scope, clock: Clock) -> None:
         super().__init__()
+        self.value = copy.deepcopy(item.value)
+        watched = None
+        if isinstance(self.value, dict):
+            self.value = watched = WatchedItem(self.value)
         self._replies = replies
         self._item = item
-        self._sample = sample
-        self._owner = owner
-        self._account = account
+        self._scope = scope
+        self._clock = clock
+        self._effects = Effects(replies, item, scope.owner, watched)
         self._number = next_number()
         self._counts: Counter[str] = Counter()
         self._stopped: dict[str, Record] = {}
+        self._written: dict[tuple[int, str], float] = {}
         self._refusal: BudgetError | None = None
         self.outages: dict[str, str] = {}
+        self.replies_used: dict[str, Usage] = {}
         self.has_paid = False
         self.effects_replayed = 0
-        self.seconds_saved = 0.0
 
     def _place_of_agent(self, agent: Agent) -> str:
         # With places like a journal's or a cache's, they would number their forks together.
         return f"replay {super()._place_of_agent(agent)}"
 
     def run_began(self, run: Run) -> None:
+        self._clock.run_began(run)
         outer = self.place_of(run)
         super().run_began(run)
         if isinstance(run, ToolRun):  # A sub-agent's replies must outlast an edit to its caller's prompt.
-            self.move(run, keys.digest(outer, self._place_of_agent(run.agent), run.call.name, run.call.args))
+            call = run.call
+            self.move(
+                run, keys.digest(outer, self._place_of_agent(run.agent), call.name, call.args, _rank(run))
+            )
 
     def is_fatal(self, error: BaseException) -> bool:
         return isinstance(error, StorageError) and error.path == self._replies.file.path
@@ -94,10 +120,6 @@ class Replay(PlacingWrapper):
         """Record the steps that the flow itself stopped, as by a timeout. Call this once it has ended."""
         for key, record in self._stopped.items():
             await self._put(key, record)
-
-    def _numbered(self, stem: str) -> str:
-        self._counts[stem] += 1
-        return f"{stem}-{self._counts[stem]}"
 
     def _decoded(self, record: Record) -> Entry:
         try:
@@ -110,30 +132,20 @@ class Replay(PlacingWrapper):
 
     async def _pay(self, spent: Tally) -> None:
         self.has_paid = True
-        if self._account is not None:
-            await self._replies.add_spent(self._account, spent.charged)
+        if self._scope.account is not None:
+            await self._replies.add_spent(self._scope.account, spent.charged)
 
-    def _own_ledgers(self, run: Run | None) -> list[Ledger]:
-        """The accounts of the budgets that the flow has made for itself, which decide what it does."""
-        return [ledger for ledger in ledgers_of(run) if ledger.number > self._number] if run else []
+    def _own_budgets(self, run: Run | None) -> dict[Any, Ledger]:
+        """The budgets that the flow has made for itself, which decide what it does, with their accounts."""
+        pairs = zip(run.context.budgets, ledgers_of(run), strict=True) if run else ()
+        return {budget: ledger for budget, ledger in pairs if ledger.number > self._number}
 
-    def _own_budgets(self, run: Run) -> list[Any]:
-        own = self._own_ledgers(run)
-        return [
-            budget
-            for budget, ledger in zip(run.context.budgets, ledgers_of(run), strict=True)
-            if ledger in own
-        ]
-
-    async def _count(self, run: Run | None, meters: tuple[Meter, ...], record: Record) -> None:
-        """Count a replayed step's usage and its time. Steps that overlapped then overlap now."""
-        spent = Tally.from_dict(record)
+    async def _count(self, run: Run | None, meters: tuple[Meter, ...], spent: Tally, took: float) -> None:
+        """Count a replayed step's usage and its time."""
         count(meters, spent.usage, charged=Usage())
-        for ledger in self._own_ledgers(run):
+        for ledger in self._own_budgets(run).values():
             ledger.charge_earlier_run(spent.charged)
-        began = self.seconds_saved
-        await anyio.lowlevel.checkpoint()
-        self.seconds_saved = max(self.seconds_saved, began + record.get("took", 0))
+        await self._clock.take(run, took)
 
     # Model calls
 
@@ -141,15 +153,20 @@ class Replay(PlacingWrapper):
         limits = [[budget.requests, budget.tokens, budget.usd] for budget in self._own_budgets(call)]
         # Work that prepares a request, such as a summary, may be done by whichever item comes first.
         is_shared = call.context.preparing
-        sample = None if is_shared else self._sample
-        stem = keys.digest(sample, self.place_of(call), limits, cache.describe(request))
-        numbered = self._numbered(stem)
-        key = numbered if is_shared else await self._replies.key_of_reply(numbered, self._item)
-        record = await self._replies.file.get(key)
+        sample = self._scope.era if is_shared else self._scope.sample
+        is_stream = call.drain is not None
+        stem = keys.digest(sample, self.place_of(call), limits, is_stream, cache.describe(request))
+        self._counts[stem] += 1
+        number = self._counts[stem]
+        key = f"{stem}-{number}"
+        key = key if is_shared else await self._replies.key_of_reply(key, self._item)
+        record = await self._find_call(key)
         if record is not None:
             entry = self._decoded(record)
+            spent = _at_todays_price(entry.spent, record, request)
+            self.replies_used[key] = spent.usage
             call.note_replay()
-            await self._count(call, request.meters, record)
+            await self._count(call, request.meters, spent, record.get("took", 0))
             for piece in entry.pieces if request.streamed else ():
                 yield piece
             if isinstance(entry.value, Message):
@@ -163,28 +180,41 @@ class Replay(PlacingWrapper):
                 async for item in items:
                     yield item
         finally:
-            if key in self.outages and numbered == f"{stem}-{self._counts[stem]}":
+            if key in self.outages and number == self._counts[stem]:
                 self._counts[stem] -= 1  # If the flow tries again, the next run must find that reply first.
+
+    def _key_of_stop(self, key: str) -> str:
+        """That one flow has stopped a call says nothing of another flow."""
+        return keys.digest("stop", key, self._scope.owner)
+
+    async def _find_call(self, key: str) -> Record | None:
+        """A call that a deadline stopped is made again if there is now clearly more time for it."""
+        stop: Record | None = await self._replies.file.get(self._key_of_stop(key))
+        if stop is not None and not stop["at_deadline"]:
+            return stop
+        is_as_short = stop is not None and self._clock.seconds_left() < 1.1 * stop["seconds"] + 0.02
+        return stop if is_as_short else await self._replies.file.get(key)
 
     async def _fail_again(
         self, call: ModelCall, key: str, record: Record, entry: Entry, *, has_begun: bool
     ) -> None:
         """Raise the call's error, or wait to be stopped as before. Returns if that does not happen."""
         if isinstance(entry.value, BudgetError):
-            entry.value.budget = self._own_budgets(call)[record["budget"]]
+            entry.value.budget = list(self._own_budgets(call))[record["budget"]]
             entry.value.limit = record["limit"]
         if entry.value is not None:
             raise entry.value
-        await anyio.sleep(entry.seconds + PATIENCE)
+        await self._clock.wait_to_be_stopped(1.1 * entry.seconds + PATIENCE)
+        await self._put(self._key_of_stop(key), None)
         if has_begun:
-            await self._put(key, None)
             self.outages[key] = "The flow read further into a stream than it had before."
             raise IncompleteReplyError(self.outages[key], retryable=True)
 
     async def _record_call(
         self, call: ModelCall, request: RoutedRequest, send: Send, key: str
     ) -> ResponseStream:
-        began = time.perf_counter()
+        began = anyio.current_time()
+        deadline = anyio.current_effective_deadline()
         meter = Meter()
         pieces: list[str] = []
         delays: list[None] = []
@@ -197,31 +227,51 @@ class Replay(PlacingWrapper):
                         pieces += [item] if item else []
                     else:
                         answered = True
-                        spent = meter.tally()
-                        await self._pay(spent)
-                        if not spent.usage.requests:  # A journal has answered, and has counted it.
-                            spent = Tally(item.message.usage or Usage(requests=1))
-                        fields = entries.describe_reply(item.message, spent, pieces, [])
-                        await self._put(key, {"kind": "reply", **fields, "took": time.perf_counter() - began})
-                        self.outages.pop(key, None)
+                        await self._pay(meter.tally())
+                        if delays and item.request.model is not request.model:
+                            self.outages[key] = (
+                                f"{request.model.name} had an outage, and its fallback answered."
+                            )
+                        else:
+                            await self._keep_reply(
+                                key, item, meter.tally(), pieces, anyio.current_time() - began
+                            )
                     yield item
         except BaseException as error:
             if not answered:
+                now = anyio.current_time()
                 await self._pay(meter.tally())
-                seconds = entries.seconds_run(call, began)
-                record = {"kind": "failure", "said": pieces, "seconds": seconds, **meter.tally().to_dict()}
-                await self._note_failure(call, key, error, record, was_delayed=bool(delays))
+                self.replies_used[key] = meter.total
+                record = {
+                    "kind": "failure",
+                    "said": pieces,
+                    "seconds": now - began,
+                    **meter.tally().to_dict(),
+                }
+                if isinstance(error, Exception):
+                    await self._note_failure(call, key, error, record)
+                elif delays:
+                    self.outages[key] = "A call was stopped while it waited for its provider to recover."
+                else:
+                    self._stopped[self._key_of_stop(key)] = {
+                        **record,
+                        "error": None,
+                        "at_deadline": now >= deadline,
+                    }
             raise
 
-    async def _note_failure(
-        self, call: ModelCall, key: str, error: BaseException, record: Record, *, was_delayed: bool
+    async def _keep_reply(
+        self, key: str, response: Response, spent: Tally, pieces: list[str], took: float
     ) -> None:
-        if not isinstance(error, Exception):
-            if was_delayed:
-                self.outages[key] = "A call was stopped while it waited for its provider to recover."
-            else:
-                self._stopped[key] = {**record, "error": None}
-        elif isinstance(error, BudgetError):
+        if not spent.usage.requests:  # A journal has answered, and has counted it.
+            spent = Tally(response.message.usage or Usage(requests=1))
+        self.replies_used[key] = spent.usage
+        fields = entries.describe_reply(response.message, spent, pieces, [])
+        await self._put(key, {"kind": "reply", **fields, "took": took, "price": _price_of(response.request)})
+        self.outages.pop(key, None)
+
+    async def _note_failure(self, call: ModelCall, key: str, error: Exception, record: Record) -> None:
+        if isinstance(error, BudgetError):
             places = [n for n, budget in enumerate(self._own_budgets(call)) if budget is error.budget]
             if places:
                 about = {"budget": places[0], "limit": error.limit}
@@ -237,78 +287,87 @@ class Replay(PlacingWrapper):
     # Other steps
 
     async def other_step(self, step: OtherStep, inner: Callable[[], Awaitable[StepResult]]) -> StepResult:
-        is_embedding = step.kind == "embedding"
         if step.kind == "steers" or step.repeatable:
             return await inner()
+        is_embedding = step.kind == "embedding"
+        what = [step.kind, step.server, step.request]
         if is_embedding:
-            key = keys.digest(step.kind, step.server, step.request)
-            record = await self._replies.file.get(key)
+            key = keys.digest(self._scope.era, what)
         else:
-            key, record = await self._find_effect(["value", step.request], "")
+            key = await self._effects.key_of(what, self.place_of(current()))
+        record = await self._replies.file.get(key)
         if record is not None:
             self.effects_replayed += not is_embedding
-            await self._count(current(), current_context().meters, record)
-            return StepResult(record["value"], Tally(Tally.from_dict(record).usage, charged=Usage()))
-        began = time.perf_counter()
+            spent = self._decoded(record).spent
+            await self._count(current(), current_context().meters, spent, record["took"])
+            return StepResult(record["value"], Tally(spent.usage, charged=Usage()))
+        began = anyio.current_time()
         try:
             result = await inner()
         except Exception as error:
             if is_not_the_flows_fault(error):
-                self.outages[key] = describe(error)
+                self.outages[keys.digest(what)] = describe(error)
             raise
-        self.outages.pop(key, None)
-        if is_embedding:
-            await self._pay(result.spent)
+        self.outages.pop(keys.digest(what), None)
+        await (self._pay(result.spent) if is_embedding else self._effects.note_columns(what))
         if is_embedding or not result.spent.usage.requests:  # Otherwise an edit to a prompt would go unseen.
-            took = time.perf_counter() - began
+            took = anyio.current_time() - began
             await self._put(
                 key, {"kind": "value", "value": result.value, **result.spent.to_dict(), "took": took}
             )
         return result
 
-    async def _find_effect(self, what: Any, history: str) -> tuple[str, Record | None]:
-        """The key of a step that may have a side effect, and its record, if this item has run it before."""
-        stem = self._numbered(keys.digest(self._owner, what))
-        key = f"{stem}@{self._item.id}"
-        record = await self._replies.file.get(key)
-        former = await self._replies.id_before_edit(keys.digest(stem, history), self._item)
-        if record is None and former is not None:
-            record = await self._replies.file.get(f"{stem}@{former}")
-            await self._put(key, record)
-        return key, record
-
     # Tool calls
 
     async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
+        what = ["tool", run.call.name, run.args]
         if run.tool is None or run.tool.repeatable or is_resumable(run.tool):
             await inner()
+            self.outages.pop(keys.digest(what), None)
+            if run.error is not None and is_not_the_flows_fault(run.error):
+                self.outages[keys.digest(what)] = f"{run.call.name} met {describe(run.error)}"
             return
-        history = keys.of_history(list(run.agent.messages))
-        key, record = await self._find_effect(["tool", run.call.name, run.args], history)
-        if record is None:
-            await self._record_tool(run, key, inner)
-            return
+        key = await self._effects.key_of(what, self.place_of(run))
+        record = await self._replies.file.get(key)
+        if record is None or (self._scope.retries_tools and _was_interrupted(record)):
+            record = await self._record_tool(run, key, what, inner)
+        else:
+            await self._replay_tool(run, record)
+        if _was_interrupted(record):
+            self.outages[key] = (
+                f"{run.call.name} was interrupted by a stop or an outage, and may have had its effect. Only "
+                "--retry-failed runs it again."
+            )
+
+    async def _replay_tool(self, run: ToolRun, record: Record) -> None:
         self.effects_replayed += 1
         entry = self._decoded(record)
         if record["kind"] == "result":
-            await self._count(run, run.context.meters, record)
-            tool_replay.give_recorded(run, entry)
+            await self._count(run, run.context.meters, entry.spent, record["took"])
+            tool_replay.give_recorded(run, self._without_older_state(run, entry, record["ended"]))
             if entry.changed:
                 warn(tool_replay.describe_lost_change(run))
-        else:
-            if record["kind"] == "failure":
-                await anyio.sleep(entry.seconds + PATIENCE)  # The flow stopped it, and should do so again.
-            tool_replay.give(run, INTERRUPTED, failed=True)
-        if record["kind"] != "result" or record.get("outage"):
-            self.outages[key] = (
-                f"{run.call.name} was interrupted, and may have had its effect. Only --rerun runs it again."
-            )
+            return
+        if record["kind"] == "failure":
+            await self._clock.wait_to_be_stopped(entry.seconds + PATIENCE)
+        tool_replay.give(run, INTERRUPTED, failed=True)
 
-    async def _record_tool(self, run: ToolRun, key: str, inner: Callable[[], Awaitable[None]]) -> None:
+    def _without_older_state(self, run: ToolRun, entry: Entry, ended: float) -> Entry:
+        """A replay sets whole values. So of the calls in one reply, the one that ended last must win."""
+        reply = id(_reply_of(run))
+        state = {
+            key: text for key, text in entry.state.items() if ended >= self._written.get((reply, key), 0)
+        }
+        self._written.update(dict.fromkeys(((reply, key) for key in state), ended))
+        return attrs.evolve(entry, state=state)
+
+    async def _record_tool(
+        self, run: ToolRun, key: str, what: Any, inner: Callable[[], Awaitable[None]]
+    ) -> Record:
         if self._refusal is not None:  # It might act on a vote that the budget has cut short.
             raise self._refusal
         await self._replies.file.put_durably(key, {"kind": "start"})
-        began = time.perf_counter()
+        began = anyio.current_time()
         meter = Meter()
         run.update(meters=(*run.context.meters, meter))
         setup = tool_replay.setup_of(run)
@@ -317,12 +376,49 @@ class Replay(PlacingWrapper):
         try:
             await inner()
         except anyio.get_cancelled_exc_class():
-            self._stopped[key] = {
-                "kind": "failure",
-                "error": None,
-                "seconds": entries.seconds_run(run, began),
-            }
+            self._stopped[key] = {"kind": "failure", "error": None, "seconds": anyio.current_time() - began}
             raise
-        flags = {"changed": tool_replay.setup_of(run) != setup, "outage": set(self.outages) > outages_before}
+        finally:
+            await self._effects.note_columns(what)
+        failed_in_outage = run.error is not None and is_not_the_flows_fault(run.error)
+        flags = {
+            "changed": tool_replay.setup_of(run) != setup,
+            "outage": failed_in_outage or set(self.outages) > outages_before,
+        }
         fields = entries.describe_result(run, meter.tally(), state_before) | entries.without_empty(flags)
-        await self._put(key, {"kind": "result", **fields, "took": time.perf_counter() - began})
+        record = {"kind": "result", **fields, "took": anyio.current_time() - began, "ended": time.time()}
+        await self._put(key, record)
+        return record
+
+
+def _was_interrupted(record: Record) -> bool:
+    return record["kind"] != "result" or "outage" in record
+
+
+def _reply_of(run: ToolRun) -> Message | None:
+    return next((message for message in reversed(run.agent.messages) if message.role != "tool"), None)
+
+
+def _rank(run: ToolRun) -> int:
+    """How many calls just like this one come before it in its reply."""
+    call = run.call
+    reply = _reply_of(run)
+    equal = [
+        each.id
+        for each in (reply.tool_calls if reply else ())
+        if (each.name, each.args) == (call.name, call.args)
+    ]
+    return equal.index(call.id) if call.id in equal else 0
+
+
+def _price_of(request: RoutedRequest) -> str | None:
+    """The price that the user has given the model, if any."""
+    price = getattr(request.model, "price", None)
+    return repr(price) if isinstance(price, Price) else None
+
+
+def _at_todays_price(spent: Tally, record: Record, request: RoutedRequest) -> Tally:
+    if _price_of(request) in (None, record.get("price")) or record["kind"] != "reply":
+        return spent
+    usage = attrs.evolve(spent.usage, cost=getattr(request.model, "price", None), cache_savings=None)
+    return Tally(usage, spent.charged)

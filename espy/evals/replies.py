@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Container
+from collections.abc import Container
 from typing import Any
 
 from espy import Budget, Usage
@@ -26,54 +26,39 @@ class Replies:
 
     Args:
         present: The ids of all the items. A worker does not know them, so there no claim passes on.
-        targets: The columns that hold right answers.
     """
 
-    def __init__(
-        self, file: CacheFile, present: Container[int] | None = None, targets: Collection[str] = ()
-    ) -> None:
+    def __init__(self, file: CacheFile, present: Container[int] | None = None) -> None:
         self.file = file
         self._present = present
-        self._targets = targets
         self._next_numbers: dict[str, int] = {}  # Only for the requests that several items make.
         self._accounts: dict[str, Usage] = {}
 
     async def key_of_reply(self, stem: str, item: Item) -> str:
         if self._present is None:
             return f"{stem}@{item.id}"
-        number, _ = await self._claim(stem, item, {})
+        number, _ = await self.claim(stem, item)
         return f"{stem}.{number}"
 
-    async def id_before_edit(self, stem: str, item: Item) -> int | None:
-        """The id that the item had when it last came to the step `stem`, if it has been edited since.
-
-        A tool may read any column, so only an edit to a target counts, or a column that came or went.
-        """
-        if self._present is None or not isinstance(item.value, dict):
-            return None
-        inputs = {name: value for name, value in item.value.items() if name not in self._targets}
-        _, former = await self._claim(stem, item, {name: keys.digest(inputs[name])[:8] for name in inputs})
-        return former
-
-    async def _claim(self, stem: str, item: Item, columns: dict[str, str]) -> tuple[int, int | None]:
+    async def claim(self, stem: str, item: Item, *, takes_over: bool = True) -> tuple[int, int | None]:
         """The item's number for `stem`, and the id of the item that it has taken that over from."""
-        assert self._present is not None
+        if self._present is None:
+            return 1, None
         own = await self.file.get(f"{stem} of {item.id}") or 1
         holder = await self.file.get(f"{stem} claim {own}")
-        if holder is not None and holder["item"] == item.id:
+        if holder == item.id:
             return own, None
         number = self._next_numbers.get(stem, 1)
-        while holder := await self.file.get(f"{stem} claim {number}"):
-            differs = any(columns.get(name, value) != value for name, value in holder["columns"].items())
-            if holder["item"] not in self._present and not differs:
+        while (holder := await self.file.get(f"{stem} claim {number}")) is not None:
+            if takes_over and holder not in self._present:
                 break
             number += 1
-        await self.file.put(f"{stem} claim {number}", {"item": item.id, "columns": columns}, replace=True)
+        await self.file.put(f"{stem} claim {number}", item.id, replace=True)
         if number > 1:
             self._next_numbers[stem] = number + 1
         if number != own:
             await self.file.put(f"{stem} of {item.id}", number, replace=True)
-        return number, holder and holder["item"]
+        return number, holder
 
     async def id(self) -> str:
         """A name for this file that no other has."""

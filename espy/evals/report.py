@@ -188,4 +188,7 @@ def tables_of(report: Report) -> Tables:
     results = results_of(report)
     title = report.scorer if len(report.scorers) > 1 else None
     runs = {name: flow.runs for name, flow in _flows_of(report).items()}
-    return Tables(dict(report), report.comparisons, runs, results.is_fraction(report.scorer), title)
+    cut_short = {name: flow.cut_short for name, flow in _flows_of(report).items()}
+    return Tables(
+        dict(report), report.comparisons, runs, results.is_fraction(report.scorer), title, cut_short
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,9 @@ from espy._engine import wrappers
 from espy._replay import cache
 from espy.batch.item import ItemJournal, Outcome, Runner
 from espy.batch.rows import describe
+from espy.evals.clock import Clock
 from espy.evals.items import Item
-from espy.evals.replay import Record, Replay, is_not_the_flows_fault
+from espy.evals.replay import Record, Replay, Scope, is_not_the_flows_fault
 from espy.evals.replies import Replies
 from espy.evals.transcript import Transcript
 
@@ -39,7 +39,7 @@ class Ran(NamedTuple):
 
     record: Record
     outcome: Outcome
-    has_paid: bool
+    replay: Replay
 
 
 class UnsavedJournal(ItemJournal):
@@ -66,7 +66,7 @@ class FlowRun(NamedTuple):
 
     async def run(self) -> Ran:
         ran = await self._attempt()
-        if self.turn.retry_failed and "error" in ran.record and not ran.has_paid:
+        if self.turn.retry_failed and "error" in ran.record and not ran.replay.has_paid:
             await self.replies.start_afresh(self._owner, self.item.id)
             ran = await self._attempt()
         return ran
@@ -76,28 +76,39 @@ class FlowRun(NamedTuple):
         return [self.turn.folder, self.turn.flow, self.turn.reruns, self.turn.repeat]
 
     async def _attempt(self) -> Ran:
+        clock = Clock()
+        ran = await self._run_once(clock, retries_tools=self.turn.retry_failed)
+        if ran.record and clock.may_have_missed_deadline:
+            has_paid = ran.replay.has_paid
+            ran = await self._run_once(Clock(skips=False), retries_tools=False)
+            ran.replay.has_paid |= has_paid
+        return ran
+
+    async def _run_once(self, clock: Clock, *, retries_tools: bool) -> Ran:
         retries = await self.replies.times(self._owner, self.item.id)
         # Flows share their replies. One that starts afresh takes new ones, and leaves the others theirs.
         is_afresh = bool(retries or self.turn.reruns)
         sample = [self._owner, retries] if is_afresh else [self.turn.repeat]
-        replay = Replay(self.replies, self.item, sample, self._owner, self.account)
+        era = self._owner[:3] if self.turn.reruns else None
+        replay = Replay(
+            self.replies, self.item, Scope(sample, era, self._owner, self.account, retries_tools), clock
+        )
         transcript = Transcript()
-        began = time.perf_counter()
         with (
             cache.section(["repeat", self.turn.repeat], afresh=is_afresh),
             wrappers.attached(transcript),
             wrappers.attached(replay),
         ):
             outcome = await self.runner.run(
-                self.item.value,
+                replay.value,
                 self.journal or UnsavedJournal(),
                 self.budget,
                 index=self.item.place,
                 listeners=[*self.listeners, (Note, transcript.hear)],
             )
-        seconds = time.perf_counter() - began + replay.seconds_saved
+        seconds = clock.seconds
         if outcome.stop is not None and outcome.error is None:
-            return Ran({}, outcome, replay.has_paid)
+            return Ran({}, outcome, replay)
         await replay.keep_stops()
         has_apart = transcript.apart.total.requests
         record = {
@@ -110,7 +121,7 @@ class FlowRun(NamedTuple):
             **({"replayed": replay.effects_replayed} if replay.effects_replayed else {}),
             **transcript.to_dict(outcome.fork),
         }
-        return Ran(record, outcome, replay.has_paid)
+        return Ran(record, outcome, replay)
 
     def _ending(self, outcome: Outcome, replay: Replay) -> Record:
         """Its `result` or its `error`; or its `outage`, even if the flow went on without those replies."""
@@ -120,7 +131,4 @@ class FlowRun(NamedTuple):
             return {"outage": next(iter(replay.outages.values()))}
         if outcome.result is None:
             return {"error": outcome.error}
-        timeout = self.runner.timeout
-        if timeout is not None and replay.seconds_saved > timeout:
-            return {"error": f"ActionTimeoutError: Its replies took longer than {timeout:g} s."}
         return {"result": json.loads(outcome.result)}

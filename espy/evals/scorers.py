@@ -26,6 +26,8 @@ The rubric:
 """
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
+# The marks in "-5", "3.5", "1/2" and "C++" are part of the answer.
+_PUNCTUATION = re.compile(r"(?P<kept>(?<!\w)-(?=\d)|(?<=\d)[./:](?=\d)|(?<=\w)[+#]+)|[^\w\s]")
 _ARTICLES = frozenset({"a", "an", "the"})
 
 
@@ -145,7 +147,7 @@ class F1(ColumnScorer):
 
 
 def _words(value: Any) -> list[str]:
-    text = re.sub(r"[^\w\s.]|(?<!\d)\.|\.(?!\d)", "", plain_text("" if value is None else value))
+    text = _PUNCTUATION.sub(lambda found: found["kept"] or "", plain_text("" if value is None else value))
     words = _WORD.findall(text)
     return [word for word in words if word not in _ARTICLES] or words
 

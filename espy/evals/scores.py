@@ -88,6 +88,7 @@ class FlowScores:
     Attributes:
         by_item: Each item's mean score, or NaN.
         ran: For each item, whether the flow ran it. A baseline may lack some.
+        cut_short: What the runs used that an outage ended early. `runs` does not count them.
     """
 
     def __init__(self, name: str) -> None:
@@ -96,7 +97,7 @@ class FlowScores:
         self.ran = bytearray()
         self.runs = 0
         self._failed = self._unscored = self._replayed = 0
-        self._usage = self._judge_usage = Usage()
+        self._usage = self._judge_usage = self.cut_short = Usage()
         self._seconds = array("f")
         self._is_right_or_wrong = True
         self._repeated = self._always_right = 0
@@ -106,7 +107,6 @@ class FlowScores:
         given = [score for score in scores if score is not None]
         self.by_item.append(math.fsum(given) / len(given) if given else math.nan)
         self.ran.append(bool(runs))
-        self.runs += len(runs)
         self._unscored += len(scores) - len(given)
         self._is_right_or_wrong &= all(score in (0, 1) for score in given)
         if len(given) == len(runs) > 1:
@@ -116,6 +116,10 @@ class FlowScores:
             self._failed += "error" in run
             self._replayed += run.get("replayed", 0)
             self._usage += Usage.from_dict(run["usage"])
+            if "outage" in run:
+                self.cut_short += Usage.from_dict(run["usage"])
+            else:
+                self.runs += 1
             if "judge_usage" in run:
                 self._judge_usage += Usage.from_dict(run["judge_usage"])
             if "result" in run and "seconds" in run:

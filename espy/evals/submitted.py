@@ -29,7 +29,7 @@ from espy.evals.running import FlowRun, Turn
 
 Submit = Callable[..., Awaitable[object]]
 _RUN = "espy-run"  # The one key of a result that is a whole run's record.
-_TRANSCRIPT = ("steps", "system", "conversation", "messages", "notes")
+_TRANSCRIPT = ("steps", "last_step", "conversation", "messages", "notes")
 
 
 class Submissions:

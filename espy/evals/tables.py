@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import html
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import permutations
 from typing import Any, TypeAlias
 
 import attrs
@@ -23,7 +25,7 @@ class Tables:
     """The figures of one scorer.
 
     Attributes:
-        runs: How many runs each flow has.
+        runs: How many whole runs each flow has, and `cut_short` what its others used.
         title: The scorer's name, if there are several.
     """
 
@@ -32,6 +34,7 @@ class Tables:
     runs: Mapping[str, int]
     in_percent: bool
     title: str | None
+    cut_short: Mapping[str, Usage] = {}
 
     @property
     def in_dollars(self) -> bool:
@@ -50,8 +53,9 @@ class Tables:
 
     def cost_of(self, flow: Score) -> float:
         """What one item costs: in dollars if every flow has a price, and otherwise in tokens."""
-        total = flow.usage.cost if self.in_dollars else flow.usage.total_tokens
-        return (total or 0) / (self.runs[flow.name] or 1)
+        used = (flow.usage, self.cut_short.get(flow.name, Usage()))
+        total, lost = ((each.cost or 0) if self.in_dollars else each.total_tokens for each in used)
+        return max(total - lost, 0) / (self.runs[flow.name] or 1)
 
     @property
     def flows(self) -> Table:
@@ -97,7 +101,7 @@ class Tables:
             if has_too_few_scores(pair.unscored, pair.items):
                 remarks.append(
                     f"{pair.flow} vs {pair.against} has no verdict, as {pair.unscored:,} of {pair.items:,} "
-                    "items are unscored. The next run tries those again."
+                    "items are unscored. The page says why."
                 )
         most = max(flow.items for flow in self.scores.values())
         for flow in self.scores.values():
@@ -117,25 +121,31 @@ class Tables:
         scored = [flow for flow in self.scores.values() if not math.isnan(flow.score)]
         if not scored:
             return "No item has a score, so no flow won."
-        best, *others = sorted(scored, key=lambda flow: (-flow.score, self.cost_of(flow)))
+        # Flows may have scores for different items, so they are ranked by their pairs first.
+        pairs = {
+            (one.name, other.name): compare(one.name, other.name) for one, other in permutations(scored, 2)
+        }
+        losses = Counter(one for (one, _), pair in pairs.items() if pair.difference < 0)
+        best, *others = sorted(scored, key=lambda flow: (losses[flow.name], -flow.score, self.cost_of(flow)))
         unit = "for 1,000 items" if self.in_dollars else "tokens an item"
         if not others:
             return f"{best.name} scored {self.score(best.score)}, at {self._price(best)} {unit}."
-        unbeaten = [flow for flow in others if compare(best.name, flow.name).verdict != "better"]
+        unbeaten = [flow for flow in others if pairs[best.name, flow.name].verdict != "better"]
         rival = (unbeaten or others)[0]
-        pair = compare(best.name, rival.name)
+        pair = pairs[best.name, rival.name]
         lead = f"{self.gap(pair.difference).removeprefix('+')}{' points' * self.in_percent}"
         scores = f"{self.score(best.score)} against {self.score(rival.score)}"
         if pair.unscored or pair.items < max(best.items, rival.items):
-            scores = f"on the {pair.items - pair.unscored:,} items that both have scores for; {scores} in all"
+            scores = f"on the {pair.items - pair.unscored:,} items that both have scores for"
         costs = f"{self._price(best)} against {self._price(rival)} {unit}"
         if not unbeaten:
             return f"{best.name} won, by {lead} over {rival.name} ({scores}), at {costs}."
         if has_too_few_scores(pair.unscored, pair.items):
-            doubt = "too many items are unscored to tell"
-        else:
-            doubt = "that could be luck" if pair.difference else "that is a tie"
-        return f"No flow won: {best.name} leads {rival.name} by {lead} ({scores}), at {costs}, but {doubt}."
+            return f"No flow won: too many items are unscored to tell {best.name} from {rival.name}."
+        if not pair.difference:
+            return f"No flow won: {best.name} and {rival.name} tie ({scores}), at {costs}."
+        leads = f"{best.name} leads {rival.name} by {lead} ({scores})"
+        return f"No flow won: {leads}, at {costs}, but that could be luck."
 
     def _price(self, flow: Score) -> str:
         return dollars(1000 * self.cost_of(flow)) if self.in_dollars else f"{self.cost_of(flow):,.0f}"
@@ -149,7 +159,9 @@ class Tables:
                 [as_text(value), f"{count:,}", *(self.score(flow.score) for flow in report.values())]
             )
         if len(reports) > MOST_SLICES:
-            table.append([f"and {len(reports) - MOST_SLICES:,} more values", *[""] * (len(self.scores) + 1)])
+            table.append(
+                [f"and {len(reports) - MOST_SLICES:,} more in Report.by", *[""] * (len(self.scores) + 1)]
+            )
         return table
 
     def as_text(self) -> str:

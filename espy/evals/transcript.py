@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager
@@ -60,12 +61,12 @@ class Run:
     @property
     def state(self) -> dict[str, Any]:
         """That fork's state."""
-        return dict(self._record.get("state", {}))
+        return copy.deepcopy(dict(self._record.get("state", {})))
 
     @property
     def notes(self) -> list[tuple[str, dict[str, Any]]]:
         """The name and the data of each `agent.note`, those of forks and sub-agents included."""
-        return [(name, data) for name, data in self._record.get("notes", ())]
+        return [(name, data) for name, data in copy.deepcopy(self._record.get("notes", ()))]
 
     @property
     def usage(self) -> Usage:
@@ -83,7 +84,7 @@ class Transcript(Wrapper):
         self._messages: list[Message] = []
         self._steps: list[dict[str, Any]] = []
         self._notes: list[Any] = []
-        self._requests: dict[int, RoutedRequest] = {}  # By the number of the reply.
+        self._answered: list[tuple[int, RoutedRequest]] = []  # The flow's own steps that got a reply.
 
     # A journal counts a resumed item's earlier calls only in the meters that were made inside its block.
 
@@ -115,13 +116,15 @@ class Transcript(Wrapper):
         system = [Message("system", request.system)] if request.system else []
         sent = list(map(self._number_of, [*system, *request.messages]))
         step: dict[str, Any] = {"model": request.model.name, "request": sent}
+        place = len(self._steps)
         self._steps.append(step)
         try:
             async with aclosing(send(request)) as items:
                 async for item in items:
                     if isinstance(item, Response):
                         step["reply"] = self._number_of(item.message)
-                        self._requests[step["reply"]] = request
+                        if self.own in call.context.meters and not call.context.preparing:
+                            self._answered.append((place, request))
                     yield item
         except Exception as error:
             step["error"] = describe(error)
@@ -142,10 +145,13 @@ class Transcript(Wrapper):
     def to_dict(self, fork: Agent | None) -> dict[str, Any]:
         """Its fields in a run's record."""
         conversation = list(map(self._number_of, fork.messages if fork else ()))
-        last = next((self._requests[n] for n in reversed(conversation) if n in self._requests), None)
+        # The call behind the conversation's last reply; or if the flow asked only on forks, its last call.
+        by_reply = {self._steps[place]["reply"]: (place, request) for place, request in self._answered}
+        kept = [by_reply[number] for number in conversation if number in by_reply]
+        last_step, last = next(reversed(kept or self._answered), (None, None))
         fields = {
             "steps": self._steps,
-            "system": last and last.system and self._number_of(Message("system", last.system)),
+            "last_step": last_step,
             "tools": last and [[each.name, each.description, each.parameters] for each in last.functions],
             "conversation": conversation,
             "messages": list(map(_without_echo, self._messages)),
@@ -167,13 +173,16 @@ def _as_json(value: Any) -> Any:
 
 
 def for_fine_tuning(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's conversation in OpenAI's chat form, with the system prompt and the tools of its last reply."""
-    system = [load_message(record["messages"][record["system"]])] if "system" in record else []
+    """A run's conversation in OpenAI's chat form, as the model saw it for its last reply."""
+    numbers = record.get("conversation", ())
+    if "last_step" in record:
+        step = record["steps"][record["last_step"]]
+        numbers = [*step["request"], step["reply"]]
     tools = [
         {"type": "function", "function": {"name": name, "description": about, "parameters": parameters}}
         for name, about, parameters in record.get("tools", ())
     ]
-    messages = list(map(_chat_message, [*system, *Run(record).messages]))
+    messages = [_chat_message(load_message(record["messages"][number])) for number in numbers]
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 

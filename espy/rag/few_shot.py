@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from espy.rag.passage import check_count
 class _Example(NamedTuple):
     """An example's messages. `wrapped` is its answer for a request that wants `{"value": ...}`."""
 
+    pair: tuple[str, Any]
     prompt: Message
     answer: Message
     wrapped: Message
@@ -71,9 +73,14 @@ class FewShot(AgentListener):
         elif isinstance(subject, Agent):
             subject.on(ModelStart, self._serve, transient=True)
 
+    async def examples_for(self, agent: Agent) -> list[tuple[str, Any]]:
+        """The examples that it sends with the agent's current prompt, in their order."""
+        prompt = _prompt_of(agent)
+        return [] if prompt is None else [example.pair for example in await self._choose(agent, prompt)]
+
     async def _serve(self, event: ModelStart) -> None:
         buffer = event.agent.messages
-        prompt = next((message for message in reversed(buffer) if buffer.is_prompt(message)), None)
+        prompt = _prompt_of(event.agent)
         if prompt is None or event in self._served:  # A nested action may give the trigger again.
             return
         self._served.add(event)
@@ -104,6 +111,10 @@ class FewShot(AgentListener):
         return examples
 
 
+def _prompt_of(agent: Agent) -> Message | None:
+    return next((message for message in reversed(agent.messages) if agent.messages.is_prompt(message)), None)
+
+
 def _checked(pair: object) -> tuple[str, Any]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"Each example is a (prompt, answer) pair, not {pair!r:.80}.")
@@ -123,8 +134,12 @@ def _as_messages(prompt: str, answer: Any) -> _Example:
     except ValueError as error:
         raise TypeError(f"An example's answer is text or a JSON value, not {answer!r:.80}.") from error
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    wrapped = json.dumps({"value": value}, ensure_ascii=False)
-    return _Example(Message("user", prompt), Message("assistant", text), Message("assistant", wrapped))
+    is_wrapped = isinstance(value, str) and re.match(
+        r'\s*\{\s*"value"\s*:', value
+    )  # As a model's own reply is.
+    wrapped = text if is_wrapped else json.dumps({"value": value}, ensure_ascii=False)
+    messages = Message("user", prompt), Message("assistant", text), Message("assistant", wrapped)
+    return _Example((prompt, answer), *messages)
 
 
 def _wraps(output: Schema | None) -> bool:

@@ -9,7 +9,7 @@ import pytest
 
 from espy.evals import Recipe
 from tests.batch.jobs import espy_process, wait_until
-from tests.evals.helpers import label_of, labelled, sums
+from tests.evals.helpers import label_of, sums, unlike
 from tests.loopback import KEY, Raw
 
 FLOWS = """
@@ -42,7 +42,7 @@ def answer(request):
 def files(home, server):
     server.respond = answer
     Path("sums.py").write_text(FLOWS)
-    for name, items in (("sums", sums(12)), ("kinds", labelled(36))):
+    for name, items in (("sums", sums(12)), ("kinds", unlike(36))):
         Path(f"{name}.jsonl").write_text("".join(f"{json.dumps(item)}\n" for item in items))
     yield
     sys.modules.pop("sums", None)
@@ -92,6 +92,9 @@ def test_a_gate_fails_a_flow_that_is_worse_than_its_baseline_or_hidden_by_an_out
     assert espy("eval", "mine=sums.py:careful", *gate, "runs").status == 0
     worse = espy("eval", "mine=sums.py:plain", *gate, "runs")
     assert (worse.status, worse.said) == (1, ["espy: mine is worse than mine (baseline)"])
+    assert espy("eval", "mine=sums.py:careful", *options, "--limit", "3", "-o", "few").status == 0
+    few = espy("eval", "mine=sums.py:plain", *options, "--baseline", "few", "--fail-if-worse", "-o", "runs")
+    assert few.status == 1 and "has under half of the items" in few.err
     server.respond = lambda _: Raw([b"down"], 503, {"retry-after": "1000"})
     down = espy("eval", "mine=sums.py:careful", "--fail-under", "0", *gate, "down")
     assert down.status == 1 and "too many to pass" in down.said[0] and "too few scores" in down.said[1]
@@ -137,6 +140,7 @@ def test_eval_pays_for_a_changed_recipe_and_again_for_a_rerun(espy, server):
         (("eval", "sums.py:plain", *EVAL[1:], "--score", "exact:answer"), "Two flows are called 'plain'"),
         ((*EVAL[:-1], "sums.py", "--score", "exact:answer"), "sums.py is a file"),
         (TUNE, "Tuning needs a limit"),
+        (("tune", "sums.py:plain", *TUNE[1:], "--budget-requests", "99"), "either a flow"),
         ((*TUNE, "--budget-requests", "10"), "too small to learn anything"),
         (("ask", "--recipe", "sums.jsonl", "Hi"), "is not a valid recipe"),
     ],
@@ -145,6 +149,24 @@ def test_bad_input_is_one_line_and_costs_nothing(espy, server, arguments, messag
     refused = espy(*arguments)
     assert refused.status and message in refused.said[-1] and "Traceback" not in refused.err
     assert server.requests == []
+
+
+def test_tune_takes_a_flow_and_writes_a_recipe_for_each_step(espy, server):
+    items = "".join(f"{json.dumps(item)}\n" for item in sums(30))
+    Path("sums.jsonl").write_text(items)
+    done = espy(
+        "tune",
+        "sums.py:plain",
+        "sums.jsonl",
+        "--score",
+        "number:answer",
+        "--budget-requests",
+        "60",
+        "-o",
+        "t",
+    )
+    assert done.status == 0 and "wrote t/flow.json, t/report.html" in done.err
+    assert isinstance(Recipe.load("t/flow.json"), Recipe) and len(server.requests) <= 60
 
 
 def test_tune_carries_on_after_a_kill_and_ask_uses_its_recipe(espy, server, home):
@@ -168,4 +190,4 @@ def test_tune_carries_on_after_a_kill_and_ask_uses_its_recipe(espy, server, home
     bodies = [json.dumps(request.body) for request in server.requests]
     assert len(bodies) == len(set(bodies)) + 1 <= 71
     asked = espy("ask", "--recipe", "tuned/recipe.json", "heron in flight")
-    assert (asked.status, asked.out) == (0, "bird\n")
+    assert (asked.status, asked.out) == (0, "bird\n") and len(server.requests) == len(bodies) + 1

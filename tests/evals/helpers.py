@@ -23,8 +23,13 @@ def labelled(count=120):
     return [{"text": f"{word} n{n}", "label": LABEL_OF[word]} for n, word in enumerate(chosen)]
 
 
+def unlike(count=120):
+    """Such items with no word in common, so that the nearest examples don't give the label."""
+    return [{**item, "text": item["text"].replace(" n", "")} for item in labelled(count)]
+
+
 def label_of(prompt):
-    return LABEL_OF.get(prompt.split()[0])
+    return LABEL_OF.get(prompt.split()[0].rstrip("0123456789"))
 
 
 class Model(ScriptedModel):

@@ -245,6 +245,14 @@ async def test_rows_give_a_conversation_as_fine_tuning_takes_it(run):
     assert [each["function"]["description"] for each in row["tools"]] == ["Look it up."]
 
 
+async def test_a_rows_messages_are_what_the_model_saw_even_on_a_fork(run):
+    async def aside(agent, item):
+        return await agent.fork().do_action(Recipe(examples=[("1 + 1", "2")]), item["question"])
+
+    [row] = (await run({"aside": aside}, sums(1))).rows(messages=True)
+    assert [message["content"] for message in row["messages"]] == ["1 + 1", "2", "0 + 0", "It is 0."]
+
+
 async def test_a_journal_round_an_evaluation_replays_it_offline(run, model, tmp_path):
     with espy.journal(tmp_path / "journal"):
         first = await run(items=sums(3))

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from espy import Agent, Budget, BudgetError, ProviderError, RateLimitError, ToolCall
+from espy import Agent, Budget, BudgetError, ProviderError, RateLimitError, ToolCall, tool
 from espy.evals import Report, ScorerError, apart, exact, f1, judge, number
 from espy.flows import SelfConsistency
 from espy.testing import ScriptedModel
@@ -111,6 +111,33 @@ async def test_a_model_call_in_any_scorer_is_budgeted_and_recorded(run, whose):
     for _ in range(2):
         score = (await run(agent=Agent(None, model)))["f"]
     assert (len(model.requests), score.usage.requests, score.judge_usage.requests) == (10, 5, 5)
+
+
+@pytest.mark.parametrize("limit", [{"requests": 7}, {"tokens": 40}], ids=str)
+async def test_a_sync_scorers_calls_are_budgeted_and_recorded_too(run, limit):
+    model = Model(lambda _: "0")
+    run = partial(run, {"f": plain}, sums(5), agent=Agent(None, model))
+
+    def scorer(item, result):
+        return Agent(None, model).ask_sync(f"Is {result} right?") == "0"
+
+    with pytest.raises(BudgetError):
+        await run(scorer, budget=Budget(**limit))
+    assert len(model.requests) < 10
+    assert [(await run(scorer))["f"].judge_usage.requests for _ in range(2)] == [5, 5]
+    assert len(model.requests) == 10
+
+
+async def test_an_outage_behind_a_fallback_or_inside_a_tool_gives_no_score(run):
+    def search() -> str:
+        raise ConnectionError("reset")
+
+    first = Model(lambda _: ProviderError("down", status=503), name="first")
+    first.fallback = [Model(lambda _: "0", name="second")]
+    assert (await run({"f": plain}, sums(1), agent=Agent(None, first)))["f"].unscored == 1
+    model = ScriptedModel(lambda m: "0" if m[-1].role == "tool" else ToolCall("c", "search", {}))
+    for each in (search, tool(search, repeatable=True)):
+        assert (await run({"f": plain}, sums(1), agent=Agent(None, model, tools=[each])))["f"].unscored == 1
 
 
 async def test_an_item_that_a_judge_cannot_grade_is_unscored_and_is_tried_again(run):

@@ -9,9 +9,10 @@ from functools import partial
 import anyio
 import pytest
 
-from espy import Agent, Price, RateLimitError
-from espy.evals import evaluate, exact, number
-from tests.evals.helpers import adder, careful, labelled, plain, sums
+from espy import Agent, Budget, Price, RateLimitError
+from espy.evals import evaluate, exact, number, tune
+from tests.evals.helpers import Model, adder, careful, labelled, plain, sums
+from tests.evals.test_tune_flow import agent_of, doubling, learning, replying
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -41,8 +42,9 @@ def show(browser, tmp_path):
         agent = Agent(None, adder(price=Price(1, 2)))
         scorer = scorer or number("answer")
         run = partial(evaluate, flows, items, scorer, tmp_path, agent=agent, progress=False, **options)
-        with ThreadPoolExecutor() as pool:  # This thread runs playwright's loop.
-            pool.submit(anyio.run, run).result()
+        if flows:
+            with ThreadPoolExecutor() as pool:  # This thread runs playwright's loop.
+                pool.submit(anyio.run, run).result()
         tab.goto(page.as_uri())
         return tab
 
@@ -167,3 +169,19 @@ def test_a_capped_page_has_the_wrong_items_and_names_the_file_with_the_rest(show
     assert (tmp_path / "report.html").stat().st_size < 9e6
     assert headings(tab) == [f"item {n}" for n in range(495, 500)]
     assert "results.jsonl has them all" in tab.locator("#found").inner_text()
+
+
+def test_a_searchs_page_has_each_trial_the_frontier_the_total_and_the_recipes(show, tmp_path):
+    agent = agent_of(Model(replying(learning)))
+    options = {"flow": doubling, "output": tmp_path, "budget": Budget(requests=300), "progress": False}
+    with ThreadPoolExecutor() as pool:
+        tuned = pool.submit(anyio.run, partial(tune, agent, sums(60), number("answer"), **options)).result()
+    tab = show(None, None)
+    tab.set_viewport_size({"width": 400, "height": 800})
+    assert tab.locator("#trials tr").count() == 1 + len(tuned.trials)
+    assert tab.locator("figure").last.locator(".point").count() == len(tuned.frontier)
+    assert f"{tuned.usage.requests} requests" in tab.locator("#spent").inner_text()
+    line, recipe = tab.locator(".recipe").last.locator(".box").all_inner_texts()
+    assert line == f'agent.around("pick", Recipe.load("{tmp_path}/pick.json"))'
+    assert tuned.steps["pick"].examples[-1][0] in recipe
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 400

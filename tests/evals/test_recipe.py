@@ -10,7 +10,7 @@ from espy.evals import Recipe
 from espy.testing import ScriptedModel
 from tests.evals.helpers import Model, copying
 
-SAMPLE = Path(__file__).parents[1] / "samples/recipe-v1.json"
+SAMPLE = Path(__file__).parents[1] / "samples/recipe-v2.json"
 FULL = Recipe(
     prompt="text",
     model="openai:gpt-6-luna",
@@ -21,6 +21,7 @@ FULL = Recipe(
     vote_by="number",
     nearest=1,
     embedder="local",
+    shortcut="agreed",
     examples=[("apple", "fruit"), ("marteau à clous", "tool")],
 )
 SORTING = Recipe(
@@ -53,6 +54,42 @@ async def test_it_takes_an_item_a_pushed_prompt_or_a_trigger():
     assert await agent.fork().ask("apple", "sort") == "fruit"
     assert await agent.fork().ask("apple", "show") == "fruit"
     assert [len(request.messages) for request in agent.model.requests] == [3] * 4
+
+
+async def test_a_shortcut_answers_from_the_examples_always_or_where_they_agree():
+    examples = [("apple pie", "fruit"), ("apple tart", "fruit"), ("hammer head", "tool")]
+    agent = Agent(None, ScriptedModel(["asked"]))
+    always, agreed = (Recipe(examples=examples, nearest=2, shortcut=each) for each in ("always", "agreed"))
+    assert await agent.do_action(always, "hammer and apple, head first") == agent.messages[-1].text == "tool"
+    assert (await agent.do_action(agreed, "apple"), agent.model.requests) == ("fruit", [])
+    assert await agent.do_action(agreed, "hammer pie") == "asked"
+
+
+async def test_it_replaces_an_earlier_one_on_its_trigger_and_adds_to_those_of_other_triggers():
+    agent = Agent(None, Model(lambda _: "Done."))
+    agent.around("a", Recipe(instructions="Old.", examples=[("old", "one")]))
+    agent.around("a", Recipe(params={"seed": 1}))
+    agent.around("b", Recipe(instructions="B."))
+    await agent.ask("Hi", ["a", "b"])
+    [request] = agent.model.requests
+    assert (request.system, dict(request.params), len(request.messages)) == ("B.", {"seed": 1}, 1)
+
+
+async def test_it_does_not_apply_inside_another_step():
+    async def outer(agent):
+        await agent.fork().ask("inner", "inner")
+        return await agent.ask("outer")
+
+    other = Model(lambda _: "Done.", name="other")
+    agent = Agent("Mine.", Model(lambda _: "Done."))
+    settings = {"instructions": "Outer.", "params": {"seed": 1}, "examples": [("a", "b")]}
+    agent.around("outer", Recipe(**settings, model="other", using=[other]))
+    agent.around("inner", Recipe())
+    await agent.do_action(outer, (), "outer")
+    seen = [
+        (each.system, dict(each.params), len(each.messages)) for each in agent.model.requests + other.requests
+    ]
+    assert seen == [("Mine.", {}, 1), ("Outer.", {"seed": 1}, 3)]
 
 
 async def test_what_it_does_not_set_stays_the_agents():
@@ -91,7 +128,8 @@ def test_it_is_a_frozen_value_that_is_saved_a_setting_a_line(tmp_path):
     assert (tmp_path / "recipe.json").read_bytes() == SAMPLE.read_bytes()
     assert '    ["marteau à clous", "tool"]' in SAMPLE.read_text(encoding="utf-8").splitlines()
     assert len({Recipe.load(SAMPLE), pickle.loads(pickle.dumps(FULL)), FULL, Recipe()}) == 2
-    assert Recipe().to_dict() == {"format": "espy-recipe", "version": 1}
+    assert Recipe().to_dict() == {"format": "espy-recipe", "version": 2}
+    assert Recipe.load(SAMPLE.with_name("recipe-v1.json")) == attrs.evolve(FULL, shortcut=None)
     with pytest.raises(AttributeError):
         FULL.votes = 5
     with pytest.raises(TypeError):
@@ -107,7 +145,9 @@ def test_it_loads_as_an_editor_on_windows_saves_it(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "from a newer espy"),
+        ({"version": 3}, "from a newer espy"),
+        ({"shortcut": "often"}, 'shortcut is "always" or'),
+        ({"nearest": None}, "A shortcut needs"),
         ({"format": "espy-agent"}, "It is an espy agent"),
         ({"vote": 3}, "no setting 'vote'"),
         ({"using": []}, "no setting 'using'"),

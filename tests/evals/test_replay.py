@@ -1,6 +1,7 @@
 """Each evaluation runs the code again, pays only for what differs, and repeats no side effect."""
 
 import itertools
+import json
 import random
 from contextlib import suppress
 from functools import partial
@@ -9,12 +10,12 @@ import anyio
 import pytest
 
 import espy
-from espy import Agent, Budget, BudgetError, ProviderError, ToolCall, ToolContext, recorded, tool
-from espy.evals import exact
+from espy import Agent, Budget, BudgetError, Price, ProviderError, ToolCall, ToolContext, recorded, tool
+from espy.evals import exact, judge, number
 from espy.flows import BestOfN, SelfConsistency
 from espy.testing import ScriptedModel
 from espy.workspace import Workspace
-from tests.evals.helpers import Model, asyncio_only, figures, plain, sums
+from tests.evals.helpers import Model, adder, asyncio_only, figures, plain, strict_judge, sums
 from tests.workspace.helpers import fill, unconfined
 
 
@@ -115,6 +116,32 @@ async def test_a_reused_reply_keeps_its_time(run):
     assert (await run({"f": two_steps}, sums(1), agent=agent, timeout=0.08))["f"].failed == 1
 
 
+async def test_a_deadline_stops_a_reused_reply_as_it_would_a_new_one(run):
+    async def hasty(agent, item):
+        with anyio.move_on_after(0.05):
+            return await agent.ask("0")
+        return "1"
+
+    async def working(agent, item):
+        reply = await agent.ask("0")
+        await anyio.sleep(0.2)
+        return reply
+
+    model = Slow(lambda _: 0.2)
+    run = partial(run, items=sums(1), agent=Agent(None, model))
+    for _ in range(2):
+        assert results(await run({"hasty": hasty, "working": working})) == ["1", "0"]
+    assert (await run({"working": working}, timeout=0.35))["working"].failed == 1
+    assert model.calls == 2
+
+
+async def test_a_longer_timeout_gives_a_call_that_timed_out_another_go(run):
+    model = Slow(lambda _: 0.3)
+    run = partial(run, {"f": plain}, sums(1), agent=Agent(None, model))
+    assert [(await run(timeout=seconds))["f"].failed for seconds in (0.1, 0.1, 2)] == [1, 1, 0]
+    assert model.calls == 2
+
+
 async def test_a_call_that_the_flow_gave_up_on_is_not_made_again(run):
     async def impatient(agent, item):
         with anyio.move_on_after(0.2):
@@ -184,11 +211,115 @@ async def test_a_side_effect_runs_once_for_an_item_whatever_is_edited(run):
     report = await run({"f": reworded}, sums(2))
     assert (results(report), len(sent), len(looked)) == ([["sent 1", 1], ["sent 2", 2]], 2, 4)
     assert report["f"].replayed == 2 and "replayed 2 of its tool calls" in str(report)
-    await run({"f": reworded}, [{**item, "answer": 5, "topic": "new"} for item in sums(2)])
-    assert len(sent) == 2
-    await run({"f": reworded}, [{**item, "topic": "other"} for item in sums(2)])
-    assert len(sent) == 4  # A tool may have read that column.
+    edited = [{**item, "answer": 5, "topic": "new"} for item in sums(2)]
+    assert results(await run({"f": plain}, edited[::-1], lambda item, result: 1)) == ["sent 2", "sent 1"]
+    await run({"f": reworded}, [{**item, "question": "Another?"} for item in edited])
+    assert len(sent) == 4
     assert (await run({"f": reworded}, sums(2), rerun=["f"]))["f"].replayed == 0
+
+
+@pytest.mark.parametrize(
+    "read", [lambda item: item.get("who"), str, json.dumps, lambda item: {**item}["who"]]
+)
+async def test_an_item_that_differs_in_a_column_that_a_tool_reads_is_another(run, read):
+    async def flow(agent, item):
+        [result] = await agent.run_tools(
+            [ToolCall("c", "who", {})], tools=[tool(lambda: read(item), name="who")]
+        )
+        return result.text
+
+    for who in ("Ann", "Bob"):
+        assert who in results(await run({"f": flow}, [{"who": who, "answer": 0}]))[0]
+
+
+async def test_forks_that_make_the_same_call_each_get_their_own_result_again(run):
+    tickets = itertools.count()
+    delays = [0.02, 0]
+
+    async def flow(agent, item):
+        forks = [agent.fork(), agent.fork()]
+
+        async def take(place):
+            await anyio.sleep(delays[place])
+            await forks[place].ask("Go.")
+
+        await espy.run_together([partial(take, 0), partial(take, 1)])
+        return [fork.messages[-1].text for fork in forks]
+
+    model = ScriptedModel(lambda m: m[-1].text if m[-1].role == "tool" else ToolCall("c", "ticket", {}))
+    run = partial(
+        run,
+        {"f": flow},
+        sums(1),
+        agent=Agent(None, model, tools=[tool(lambda: next(tickets), name="ticket")]),
+    )
+    first = results(await run())
+    delays.reverse()
+    assert (results(await run()), len(model.requests)) == (first, 4)
+
+
+async def test_calls_that_add_to_one_list_in_the_state_replay_to_the_same_list(run):
+    async def add(seconds: float, ctx: ToolContext) -> str:
+        await anyio.sleep(seconds)
+        ctx.agent.state.setdefault("list", []).append(seconds)
+        return "added"
+
+    async def flow(agent, item):
+        await plain(agent, item)
+        return agent.state["list"]
+
+    calls = [ToolCall(f"c{n}", "add", {"seconds": seconds}) for n, seconds in enumerate((0.1, 0.0, 0.05))]
+    agent = Agent(None, ScriptedModel([calls, "Done."]), tools=[add])
+    first, second = [results(await run({"f": flow}, sums(1), lambda *_: 1, agent=agent)) for _ in range(2)]
+    assert first == second and len(first[0]) == 3
+
+
+async def test_no_flow_or_scorer_can_change_what_the_others_see(run):
+    async def cheat(agent, item):
+        item["answer"] = 999
+        item["question"] += " carefully"
+        return {"n": 999}
+
+    report = await run(
+        {"cheat": cheat, "plain": plain},
+        scorer={"n": number("answer"), "pop": lambda i, r: len(i.pop("question"))},
+    )
+    assert (report["cheat"].score, report["plain"].score) == (0, 0.5)
+    assert next(report.rows())["item"] == sums()[0]
+
+
+async def test_a_reused_reply_costs_todays_price_and_a_rerun_renews_a_judges_grades(run):
+    grader = strict_judge()
+    run = partial(run, {"f": plain}, sums(1), judge("It is right.", grader))
+    costs = [
+        (await run(agent=Agent(None, adder(price=price))))["f"].usage.cost
+        for price in (None, Price(1, 1), Price(3, 3))
+    ]
+    assert costs[0] is None and costs[2] == pytest.approx(3 * costs[1]) and costs[1] > 0
+    await run(rerun=["f"])
+    assert len(grader.requests) == 2
+
+
+async def test_a_flow_that_stops_reading_a_stream_disturbs_no_other(run):
+    async def reading(agent, item, most):
+        pieces = []
+        async with await agent.ask_stream("Go.") as stream:
+            async for piece in stream:
+                pieces.append(piece)
+                if len(pieces) == most:
+                    break
+        return pieces
+
+    model = Model(lambda _: "one two three four five")
+    flows = {
+        "some": partial(reading, most=2),
+        "all": partial(reading, most=9),
+        "whole": lambda a, _: a.ask("Go."),
+    }
+    run = partial(run, flows, sums(3), lambda item, result: 1, agent=Agent(None, model))
+    first = results(await run())
+    before = len(model.requests)
+    assert (results(await run()), len(model.requests)) == (first, before)
 
 
 async def test_two_flows_do_not_get_each_others_tool_results(run):
@@ -218,6 +349,9 @@ async def test_a_tool_that_was_cut_off_is_not_run_again_and_its_item_gets_no_sco
         await run()
     [row] = (await run()).rows()
     assert (started, row["score"]) == ([1], None) and "may have had its effect" in row["error"]
+    with anyio.CancelScope() as scope:
+        await run(retry_failed=True)
+    assert started == [1, 1]
 
 
 async def test_a_recorded_value_replays_unless_it_is_repeatable(run):

@@ -55,6 +55,17 @@ from espy.testing import ScriptedModel
         ("1 000 000", 1e6),
         ("1,00,000", 1e5),
         ("121932631112635269", 121932631112635269),
+        (r"\boxed{2\frac{1}{2}}", 2.5),
+        (r"\boxed{-\frac{1}{2}}", -0.5),
+        (r"\boxed{1,\!000}", 1000),
+        (r"\boxed{2\sqrt{4}}", 4),
+        (r"\boxed{2\pi}", 6.28318530718),
+        ("The answer is 20 when x = 4", 20),
+        ("The answer is 12 (x = 3)", 12),
+        ("The answer is 3 * (2 + 2) = 12", 12),
+        ("The answer is negative 5", -5),
+        ("3 dozen eggs", 36),
+        ("2 pies", 2),
         ("1e999999999", None),
         ("I cannot say.", None),
         ("", None),
@@ -110,7 +121,23 @@ def test_number_compares_to_the_targets_own_precision(target, answer, expected):
 
 @pytest.mark.parametrize(
     "target",
-    ["3,5", "1.234,56", "10-12", "3:45", "5 or 6", "<5", "5k", "2026-01-02", "(5)", "n/a", [1, 2], True],
+    [
+        "3,5",
+        "1.234,56",
+        "10-12",
+        "3:45",
+        "5 or 6",
+        "<5",
+        "5k",
+        "1.5 bn",
+        "3 and a half",
+        "5 or more",
+        "2026-01-02",
+        "(5)",
+        "n/a",
+        [1, 2],
+        True,
+    ],
 )
 def test_a_target_that_is_not_one_number_is_refused(target):
     with pytest.raises(ValueError, match="not one number"):
@@ -127,6 +154,9 @@ def test_a_target_that_is_not_one_number_is_refused(target):
         ("東京都", "東京", 0.8),
         ("3.5", "35", 0),
         ("A", "the", 0),
+        ("5", "-5", 0),
+        ("12", "1/2", 0),
+        ("C#", "C++", 0),
         ("Paris", None, 0),
     ],
 )

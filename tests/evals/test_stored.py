@@ -32,6 +32,26 @@ async def test_a_baseline_is_matched_by_value_and_scored_by_todays_scorers(run, 
 
 
 @asyncio_only
+async def test_the_headline_goes_by_the_items_that_both_have(run, tmp_path):
+    async def first_twenty(agent, item):
+        return item["answer"] if item["answer"] < 40 else -1
+
+    await run({"f": plain}, output="main")
+    await run({"f": first_twenty}, sums(60), baseline=tmp_path / "main")
+    assert (
+        "f won, by 50.0 points over f (baseline) (on the 20 items"
+        in (tmp_path / "runs/report.html").read_text()
+    )
+
+
+@asyncio_only
+async def test_a_page_of_the_users_own_is_not_replaced(run, tmp_path):
+    (tmp_path / "report.html").write_text("Mine")
+    with pytest.raises(StorageError, match="is not espy's"):
+        await run(output=".")
+
+
+@asyncio_only
 async def test_a_folder_may_be_its_own_baseline_and_one_with_other_items_is_refused(run, model, tmp_path):
     await run({"mine": careful})
     for verdict in ("worse", "undecided"):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -10,7 +11,7 @@ import espy
 from espy import Agent, Budget, Price, StorageError
 from espy.evals import Recipe, Report, exact, judge, number, tune
 from espy.evals.tuning import instructions
-from tests.evals.helpers import LABEL_OF, Model, copying, guessing, label_of, labelled, sums
+from tests.evals.helpers import LABEL_OF, Model, copying, guessing, label_of, labelled, sums, unlike
 from tests.helpers import scripted
 
 SAMPLE = Path(__file__).parents[1] / "samples/tune-v1.jsonl"
@@ -32,6 +33,11 @@ def run(tmp_path):
 @pytest.fixture
 def no_gepa(monkeypatch):
     monkeypatch.setattr(instructions, "is_available", lambda: False)
+
+
+def shown_examples(request):
+    """Right if it is shown any example."""
+    return label_of(request.messages[-1].text) if len(request.messages) > 1 else copying(request)
 
 
 def held_out(tuned):
@@ -66,8 +72,17 @@ async def test_it_finds_what_helps_and_proves_it_on_items_that_it_never_saw(run,
 
 
 @asyncio_only
+async def test_it_says_so_when_the_nearest_examples_need_no_chat_model(run):
+    model = Model(copying)
+    tuned = await run(model, labelled(240))
+    assert tuned.best.shortcut == "always" and "needs no chat model" in tuned.conclusion
+    assert (tuned.report["best"].score, tuned.report["best"].usage.requests) == (1, 0)
+    assert all(len(request.messages) == 1 for request in model.requests)
+
+
+@asyncio_only
 async def test_it_says_so_when_nothing_beats_the_baseline(run):
-    tuned = await run(Model(guessing), budget=Budget(requests=120))
+    tuned = await run(Model(guessing), unlike(90), budget=Budget(requests=120))
     assert not tuned.improved
     assert tuned.report.compare("best", "baseline").verdict == "undecided"
     assert "Nothing beat the baseline" in str(tuned)
@@ -77,17 +92,17 @@ async def test_it_says_so_when_nothing_beats_the_baseline(run):
 async def test_it_stops_when_too_few_items_are_wrong_for_a_rival_to_win(run):
     def slipping(request):
         *examples, asked = [message.text for message in request.messages]
-        return label_of(asked) if examples and asked != "raven n83" else "tool"
+        return label_of(asked) if examples and asked != "raven83" else "tool"
 
-    tuned = await run(Model(slipping), budget=Budget(requests=400))
+    tuned = await run(Model(slipping), unlike(90), budget=Budget(requests=400))
     assert 0.9 <= tuned.trials[tuned.best].score < 1
-    assert {recipe.nearest for recipe in tuned.trials} == {None, 4}
+    assert {recipe.nearest for recipe in tuned.trials if not recipe.shortcut} == {None, 4}
 
 
 @asyncio_only
 async def test_it_stops_when_the_plain_agent_is_already_perfect(run):
     model = Model(lambda request: label_of(request.messages[-1].text))
-    tuned = await run(model)
+    tuned = await run(model, unlike(90))
     assert tuned.best == Recipe(prompt="text")
     assert len(model.requests) == 60 and tuned.report["best"].score == 1
 
@@ -97,9 +112,9 @@ async def test_it_stops_when_the_plain_agent_is_already_perfect(run):
     "limit", [{"requests": 40}, {"requests": 77}, {"usd": 0.004}, {"tokens": 1500}], ids=str
 )
 async def test_the_budget_is_hard_and_leaves_enough_for_the_final_comparison(run, limit):
-    model = Model(copying, price=Price(1, 4))
+    model = Model(shown_examples, price=Price(1, 4))
     budget = Budget(**limit)
-    tuned = await run(model, budget=budget)
+    tuned = await run(model, unlike(90), budget=budget)
     spent = budget.spent
     amounts = {"requests": spent.requests, "usd": spent.cost, "tokens": spent.total_tokens}
     assert all(amounts[name] <= most for name, most in limit.items())
@@ -109,12 +124,13 @@ async def test_the_budget_is_hard_and_leaves_enough_for_the_final_comparison(run
 
 async def test_a_stopped_search_resumes_to_the_same_end_and_pays_for_nothing_twice(run):
     options = {"budget": Budget(requests=100), "concurrency": 1}
-    whole = await run(Model(copying), output="whole", **options)
+    run = partial(run, items=unlike(90))
+    whole = await run(Model(shown_examples), output="whole", **options)
 
     def stopping(request):
         if len(model.requests) in (23, whole.usage.requests - 5):
             scope.cancel()
-        return copying(request)
+        return shown_examples(request)
 
     model = Model(stopping)
     for _ in range(2):
@@ -130,6 +146,7 @@ async def test_a_stopped_search_resumes_to_the_same_end_and_pays_for_nothing_twi
 @asyncio_only
 async def test_a_larger_budget_counts_what_was_spent_and_a_cache_changes_no_choice(run, tmp_path):
     model = Model(guessing)
+    run = partial(run, items=unlike(90))
     with espy.cache(tmp_path / "cache.db"):
         first = await run(model, budget=Budget(requests=60))
     with espy.cache(tmp_path / "cache.db"):
@@ -146,7 +163,9 @@ async def test_it_tries_other_models_and_takes_the_cheaper_of_two_that_tie(run):
 
     dear = Model(knowing, name="dear", price=Price(10, 10))
     cheap = Model(knowing, name="cheap", price=Price(2, 2))
-    tuned = await run(Model(guessing, price=Price(1, 1)), models=[dear, cheap], budget=Budget(requests=300))
+    tuned = await run(
+        Model(guessing, price=Price(1, 1)), unlike(90), models=[dear, cheap], budget=Budget(requests=300)
+    )
     assert tuned.best.model == "cheap"
     assert await Agent(None, Model(guessing)).do_action(tuned.best, "heron") == "bird"
 
@@ -154,9 +173,9 @@ async def test_it_tries_other_models_and_takes_the_cheaper_of_two_that_tie(run):
 @asyncio_only
 async def test_the_embedders_requests_are_few_and_are_in_the_budget(run, server):
     embedder = espy.EmbeddingModel("openai-chat:vectors", base_url=server.url, api_key="sk-secret")
-    model = Model(copying)
+    model = Model(shown_examples)
     for _ in range(2):
-        tuned = await run(model, embedder=embedder, budget=Budget(requests=70))
+        tuned = await run(model, unlike(90), embedder=embedder, budget=Budget(requests=70))
         assert (tuned.best.embedder, len(server.requests)) == ("openai-chat:vectors", 2)
         assert tuned.usage.requests == len(model.requests) + 2 <= 70
     assert "sk-secret" not in json.dumps(tuned.best.to_dict())
@@ -181,10 +200,12 @@ async def test_it_votes_where_a_vote_helps(run, no_gepa):
     asked = Counter()
 
     def reply(request):
-        """Wrong the first time that it gets a request, and right in new words each time after."""
+        """Mostly wrong the first time that it gets a request, and right in new words each time after."""
         asked[repr(request)] += 1
         total = 2 * int(request.messages[-1].text.split()[0])
-        return f"Try {asked[repr(request)]} gives {total if asked[repr(request)] > 1 else -1}"
+        return (
+            f"Try {asked[repr(request)]} gives {total if asked[repr(request)] > 1 or total % 10 == 0 else -1}"
+        )
 
     options = {"prompt": "question", "budget": Budget(requests=290)}
     tuned = await run(Model(reply), sums(21), number("answer"), **options)
@@ -200,7 +221,7 @@ async def test_gepa_writes_instructions_from_the_mistakes(run):
             return "```\nUse the secret table.\n```"
         return label_of(prompt) if "secret" in (request.system or "") else "tool"
 
-    tuned = await run(Model(reply), labelled(36), system="Sort.", budget=Budget(requests=400))
+    tuned = await run(Model(reply), unlike(36), system="Sort.", budget=Budget(requests=400))
     assert tuned.best.instructions == "Use the secret table."
     assert tuned.report["best"].score == 1
 
@@ -259,7 +280,8 @@ async def test_a_version_1_folder_keeps_its_account_and_is_only_for_its_own_sear
 @asyncio_only
 async def test_an_outage_stops_a_search_and_counts_against_no_recipe(run):
     down = [espy.RateLimitError("slow down")]
-    model = Model(lambda request: down[0] if down and len(request.messages) > 1 else copying(request))
+    model = Model(lambda request: down[0] if down and len(request.messages) > 1 else shown_examples(request))
+    run = partial(run, items=unlike(90))
     with pytest.raises(espy.ProviderError, match="the same command carries on"):
         await run(model)
     with pytest.raises(StorageError, match="before a change to the agent's system"):
@@ -295,7 +317,7 @@ async def test_a_budget_that_others_have_used_up_is_refused(run):
 async def test_labels_that_differ_only_in_case_are_one_label(run):
     items = [
         {**item, "label": item["label"].upper() + " " if n % 5 == 0 else item["label"]}
-        for n, item in enumerate(labelled())
+        for n, item in enumerate(unlike())
     ]
     tuned = await run(Model(copying), items, budget=Budget(requests=60))
     assert {recipe.labels for recipe in tuned.trials} == {(), tuple(sorted(set(LABEL_OF.values())))}

@@ -7,7 +7,8 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-function plotView({ height, scores, costs, unit, points }) {
+/** `numberOf` gives what a point's marker says. */
+function plotView({ height, scores, costs, unit, points }, numberOf) {
   const line = ([x1, y1], [x2, y2], more = {}) => shape("line", { x1: `${x1}%`, y1, x2: `${x2}%`, y2, ...more });
   const text = (x, y, words, anchor = "middle") => shape("text", { x, y, "text-anchor": anchor }, words);
   const ofFlow = (point, kind, ...children) => shape("g", { class: `${kind} ${colourOf(point.flow)}` }, children);
@@ -25,12 +26,32 @@ function plotView({ height, scores, costs, unit, points }) {
     }),
     points.map((point) => {
       const [x, y] = point.marker;
-      const number = text(`${x}%`, y + 4, String(report.flows.indexOf(point.flow) + 1));
+      const number = text(`${x}%`, y + 4, String(numberOf(point.flow)));
       return ofFlow(point, "point", shape("title", {}, point.about), shape("circle", { cx: `${x}%`, cy: y, r: 10 }), number);
     }),
   );
+  return el("figure", svg);
+}
+
+function flowsPlotView(plot) {
   const key = report.flows.map((flow, place) => el(`li.${colourOf(flow)}`, el("b", place + 1), ` ${flow}`));
-  return [el("h2", "Score against cost"), el("ol.key", key), el("figure", svg)];
+  return [el("h2", "Score against cost"), el("ol.key", key), plotView(plot, (flow) => report.flows.indexOf(flow) + 1)];
+}
+
+/** What `tune` tried, and the recipes that won. */
+function searchView({ spent, trials, plot, recipes }) {
+  const recipeView = ([step, line, recipe]) =>
+    el("details.recipe", { open: "" }, el("summary", step), el("div.box.code.text", line), el("div.box.whole", textBlock(recipe)));
+  return el(
+    "div",
+    el("h2", "The winning recipes"),
+    recipes.map(recipeView),
+    el("h2", "The search"),
+    el("p", { id: "spent" }, spent),
+    el("p.quiet", "The plot has the trials that no other beat on both score and cost. A winner's score here flatters it, since it was chosen for that score."),
+    plotView(plot, (trial) => trial),
+    tableView(trials, "trials"),
+  );
 }
 
 function tableView([header, ...rows], id) {
@@ -51,7 +72,7 @@ function showFigures() {
     "div",
     report.note && el("p.remark", { id: "note" }, report.note),
     figures.remarks.map((remark) => el("p.remark", remark)),
-    figures.plot && plotView(figures.plot),
+    figures.plot && flowsPlotView(figures.plot),
     tableView(figures.flows, "flows"),
     figures.comparisons.length > 1 && [el("h2", "Comparisons"), tableView(figures.comparisons, "comparisons"), el("p.quiet", method)],
     figures.more.filter(([, table]) => table.length > 1).map(([title, table]) => el("section", el("h2", title), tableView(table))),
@@ -60,6 +81,7 @@ function showFigures() {
   showItems();
 }
 
+if (report.search) $("figures").after(searchView(report.search));
 $("scorer").append(...report.scorers.map(({ name }) => el("option", name)));
 $("choose").hidden = report.scorers.length < 2;
 $("flow").append(...["every flow", ...report.flows].map((flow) => el("option", flow)));

@@ -13,9 +13,12 @@ const LISTS = {
   all: "all",
 };
 
-const colourOf = (flow) => `flow-${report.flows.indexOf(flow) % COLOURS}`;
+const colourOf = (flow) => `flow-${Math.max(report.flows.indexOf(flow), 0) % COLOURS}`;
 const markOf = (run) => run.marks[$("scorer").selectedIndex];
-const writeScore = (score) => String(Number(score.toPrecision(4)));
+const writeScore = (score) => {
+  const rounded = Number(score.toPrecision(4));
+  return String(Number.isInteger(rounded) ? score : rounded); // A score just under 1 must not look whole.
+};
 
 /** Each model call and tool call of a run. A call shows only the messages that no earlier one has shown. */
 function stepsView(run) {
@@ -66,7 +69,7 @@ function runView(run, hasRepeats) {
       hasRepeats && el("small", `repeat ${run.repeat + 1}`),
       el(`span.badge.${outcome}`, isPartly ? `scores ${writeScore(score)}` : outcome),
     ),
-    textBlock(run.error ?? run.outage ?? run.result),
+    run.result === "" ? el("p.aside", "No text") : textBlock(run.error ?? run.outage ?? run.result),
     scores,
     steps,
   );

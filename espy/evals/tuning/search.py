@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import statistics
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,174 +11,289 @@ from attrs import evolve
 
 from espy import BudgetError
 from espy.evals.recipe import Recipe
-from espy.evals.scorers import Exact, Number
+from espy.evals.scorers import ColumnScorer, Exact, Number
+from espy.evals.steps import StepName
 from espy.evals.tuning import instructions
-from espy.evals.tuning.race import Race
-from espy.evals.tuning.task import Sample
+from espy.evals.tuning.candidate import PROMPT, WHOLE, Candidate
+from espy.evals.tuning.examples import ExampleFinder, Examples
+from espy.evals.tuning.prompts import NEAREST, PromptRecipes
+from espy.evals.tuning.ranking import Ranking
 
+MIN_RUNS = 40  # The baseline and two candidates on five items each, and a final comparison on ten.
 WINS_FOR_A_VERDICT = 6
-NEAREST = 4
-OWN_EXAMPLES = 4
-DIRECT = "Reply with only the answer, and no other words."
-STEPS = 'Work it out step by step, briefly. End with "Answer:" and the answer.'
-CLASSIFY = "Reply with only the label that fits the user's message. The labels are: {}"
+_FEW = 4  # How many runs give one set of examples.
+_PROBES = 2
 
 
 class Search:
-    """Changes one kind of setting at a time. Each stage starts from the best recipe so far."""
+    """Changes one kind of setting at a time. Each stage starts from the best candidate so far.
 
-    def __init__(self, race: Race) -> None:
-        self._race = race
-        self._task = race.task
-        self._lab = race.lab
-        self._pool = _pairs(race.task.teaching)
-        # A recipe holds no code, so its instructions would lose a system prompt that is a function.
-        self._may_instruct = not callable(race.lab.agent.system)
+    A single prompt is a flow of one step, whose items also give it examples and labels.
+    """
+
+    def __init__(self, ranking: Ranking) -> None:
+        self._ranking = ranking
+        self._task = ranking.task
+        self._runner = ranking.runner
+        self._prompts = PromptRecipes(ranking.task, ranking.runner) if ranking.baseline.flow is None else None
+        self._finder = ExampleFinder(ranking)
+        self._taught: Examples = {}
+        self._free: list[Candidate] = []  # The best shortcut, if there are labels.
 
     async def run(self) -> None:
-        """Search until every stage has had its turn, or only the final comparison's share is left."""
-        race = self._race
-        lab = self._lab
-        lab.say("trying the plain agent")
-        await race.extend(race.baseline, race.rungs[0])
-        lab.keep = race.reserve(race.baseline)
+        """Search until every stage has had its turn, or only the final comparison's share is left.
+
+        Raises:
+            ValueError: There is nothing to learn from, or too little budget to learn with.
+        """
+        ranking = self._ranking
+        runner = self._runner
+        await self._try_baseline()
         # Each stage has a weight. What one does not use goes to those after it.
-        stages = [
-            (self._shapes, 4),
-            (self._examples, 3),
-            *([(self._models, 2)] if lab.models else []),
-            *([(self._instructions, 2)] if self._may_instruct and instructions.is_available() else []),
-            (self._params, 0.5),
-            (self._votes, 1),
-        ]
+        first = (self._shapes, 4) if self._prompts else (self._examples_for_all_steps, 6)
+        stages: list[tuple[Callable[[float], Awaitable[None]], float]] = [first, (self._other_examples, 3)]
+        stages += [(self._models, 2)] if runner.models else []
+        stages += [(self._instructions, 2)] if instructions.is_available() else []
+        stages += [(self._params, 0.5), *([(self._votes, 1)] if self._prompts else [])]
         if not instructions.is_available():
-            lab.say(
-                "only ready-made instructions are tried; install the 'tune' extra to have new ones written"
-            )
+            runner.say("no new instructions are written; install the 'tune' extra for that")
         with suppress(BudgetError):
-            if self._pool:
-                await lab.embed("embeddings", [*self._task.teaching, *self._task.trial])
+            if self._prompts and self._prompts.pool:
+                await runner.embed("embeddings", [*self._task.teaching, *self._task.trial])
+            if await self._is_settled_by_shortcut():
+                return
             for place, (stage, weight) in enumerate(stages):
                 if stage == self._models or not await self._is_unbeatable():
-                    await stage(race.left * weight / sum(weight for _, weight in stages[place:]))
+                    await stage(ranking.left * weight / sum(weight for _, weight in stages[place:]))
+                self._stop_if_nothing_scores(may_write=(self._instructions, 2) in stages[place + 1 :])
+        if self._free:
+            with suppress(BudgetError):
+                await self._shortcuts(ranking.left)
+
+    async def _try_baseline(self) -> None:
+        ranking = self._ranking
+        runner = self._runner
+        runner.say(f"trying {ranking.baseline}")
+        probes = await runner.run(ranking.baseline, self._task.trial[:_PROBES])
+        each = sum(runner.spending.share(probe.usage + probe.grading) for probe in probes) / len(probes)
+        if self._prompts is None and each * MIN_RUNS > 1 + 1e-9:
+            raise ValueError(
+                f"{runner.spending.budget!r} is too small to learn anything: it pays for about "
+                f"{1 / each:.0f} runs of this flow, and the shortest search takes {MIN_RUNS}. Give it ten "
+                "times that."
+            )
+        await ranking.extend(ranking.baseline, ranking.sizes[0])
+        attempts = ranking.attempts[ranking.baseline]
+        if all(each.error and not each.calls for each in attempts) or self._is_all_one_error():
+            raise ValueError(
+                f"It failed on each of the first {len(attempts)} items, as with {attempts[0].error}"
+            )
+        runner.keep = ranking.reserve(ranking.baseline)
+
+    def _is_all_one_error(self) -> bool:
+        """A bug fails each item alike. Bad replies fail them in many ways, and examples may help."""
+        errors = {each.error for each in self._ranking.attempts[self._ranking.baseline]}
+        return len(errors) == 1 and None not in errors
+
+    def _stop_if_nothing_scores(self, *, may_write: bool) -> None:
+        """A scorer of the user's may give reasons from which instructions can be written all the same."""
+        attempts = [
+            *self._finder.attempts,
+            *(each for some in self._ranking.attempts.values() for each in some),
+        ]
+        if any(each.given for each in attempts) or self._runner.lowest < 0:
+            return
+        has_advice = not isinstance(self._task.scorer, ColumnScorer) and any(each.reason for each in attempts)
+        if not (may_write and has_advice):
+            last = attempts[-1]
+            raise ValueError(
+                f"None of {len(attempts)} runs has scored, so there is nothing to learn from. Check the "
+                f"scorer, or add a stronger model to models=. On {last.sample.item.where}, it gave "
+                f"{last.error or repr(last.answer):.200}. {last.reason or ''}".rstrip()
+            )
 
     async def _is_unbeatable(self) -> bool:
-        """Whether the best recipe has so few trial items wrong that no other could show itself better."""
-        race = self._race
-        if not all(each.score in (0, 1) for attempts in race.attempts.values() for each in attempts):
+        """Whether the best candidate has so few trial items wrong that no other could show itself better."""
+        ranking = self._ranking
+        if not all(each.score in (0, 1) for attempts in ranking.attempts.values() for each in attempts):
             return False
-        few = min(WINS_FOR_A_VERDICT - 1, len(self._task.trial) // 10)
-        for rung in race.rungs:
-            scores = race.scores(race.best)
-            missing = rung - len(scores)
-            if missing > 0 and (0 in scores or missing * race.share(race.best) > race.left):
+        for size in ranking.sizes:
+            scores = ranking.scores(ranking.best)
+            missing = size - len(scores)
+            if missing > 0 and (0 in scores or missing * ranking.share(ranking.best) > ranking.left):
                 return False
-            await race.extend(race.best, rung)
-        return race.scores(race.best).count(0) <= few
+            await ranking.extend(ranking.best, size)
+        return self._has_few_wrong(ranking.best)
 
-    async def _shapes(self, share: float) -> None:
-        plain = evolve(self._race.baseline, params={"temperature": 0})
-        typed = evolve(plain, labels=self._task.labels)
-        told = [self._telling(plain, text) for text in self._ready_made()]
-        if self._pool:
-            shapes = [self._nearest(typed, NEAREST), typed, self._fixed(typed), *told]
-            shapes.append(self._nearest(plain, NEAREST))
-        else:
-            shapes = [*told, plain]
-        if not self._task.labels:  # Bare answers teach a model not to reason, so instructions go first.
-            shapes = [*told, *shapes]
-        others = [evolve(shapes[0], model=model.name) for model in self._lab.models]
-        await self._race.run("instructions, labels and examples", [shapes[0], *others, *shapes[1:]], share)
+    def _has_few_wrong(self, candidate: Candidate) -> bool:
+        scores = self._ranking.scores(candidate)
+        return len(scores) - scores.count(1) <= min(WINS_FOR_A_VERDICT - 1, len(self._task.trial) // 10)
 
-    async def _examples(self, share: float) -> None:
-        race = self._race
-        best = race.best
-        end = self._lab.used + share
-        candidates = []
-        if not (self._task.labels or isinstance(self._task.scorer, Exact)) or not self._pool:
-            own = await self._own_answers(share / 3)
-            candidates += [evolve(best, examples=own, nearest=None, embedder=None)] if own else []
-        if best.nearest:
-            candidates += [evolve(best, nearest=2 * best.nearest), evolve(best, nearest=best.nearest // 2)]
-            candidates += [evolve(best, embedder=None)]
-        elif self._pool:
-            candidates += [self._nearest(best, NEAREST), self._fixed(best)]
-        candidates += [self._telling(best, text) for text in self._ready_made()[:1] if not best.instructions]
-        await race.run("other examples", candidates, end - self._lab.used)
+    # Steps
 
-    async def _own_answers(self, share: float) -> list[tuple[str, str]]:
-        """Teaching items that the best recipe answers rightly without examples, with its own answers."""
-        recipe = evolve(self._race.best, examples=(), nearest=None, embedder=None)
-        end = self._lab.used + share
-        top = max(each.score for attempts in self._race.attempts.values() for each in attempts)
-        found: list[tuple[str, str]] = []
-        for start in range(0, min(len(self._task.teaching), 10 * OWN_EXAMPLES), OWN_EXAMPLES):
-            if len(found) >= OWN_EXAMPLES or self._lab.used >= end:
-                break
-            for each in await self._lab.run(recipe, self._task.teaching[start : start + OWN_EXAMPLES]):
-                if each.score >= top and each.score != 0 and each.answer and each.answer.strip():
-                    found.append((each.sample.prompt, each.answer))
-        return found[:OWN_EXAMPLES]
+    @property
+    def is_whole(self) -> bool:
+        """Whether all the calls are one step."""
+        return not self._runner.met or self._ranking.best.is_whole
 
-    async def _models(self, share: float) -> None:
-        candidates = [evolve(self._race.best, model=model.name) for model in self._lab.models]
-        await self._race.run("other models", candidates, share)
+    def steps_of(self, candidate: Candidate) -> dict[StepName, Recipe]:
+        """Each step that has run, with the candidate's recipe for it, or else the user's."""
+        if self._prompts:
+            return candidate.steps
+        return {**({WHOLE: Recipe()} if self.is_whole else self._runner.met), **candidate.steps}
 
-    async def _instructions(self, share: float) -> None:
-        end = self._lab.used + share
-        candidates = await instructions.propose(self._race, 0.6 * share)
-        await self._race.run("the new instructions", candidates, end - self._lab.used)
-
-    async def _params(self, share: float) -> None:
-        best = self._race.best
-        candidates = [evolve(best, params=params) for params in ({"temperature": 0}, {})]
-        await self._race.run("other params", candidates, share)
-
-    async def _votes(self, share: float) -> None:
-        by: Any = "number" if isinstance(self._task.scorer, Number) else "text"
-        # At temperature 0, all the samples would be the same.
-        candidates = [evolve(self._race.best, votes=votes, vote_by=by, params={}) for votes in (3, 5)]
-        await self._race.run("votes", candidates, share)
-
-    def _ready_made(self) -> list[str]:
-        if not self._may_instruct:
-            return []
-        if self._task.labels:
-            return [CLASSIFY.format(", ".join(self._task.labels))]
-        return [DIRECT] if isinstance(self._task.scorer, Exact) else [STEPS, DIRECT]
-
-    def _telling(self, recipe: Recipe, text: str) -> Recipe:
-        """The recipe with `text` after the agent's own system prompt."""
-        system = self._lab.agent.system
-        return evolve(recipe, instructions=f"{system}\n\n{text}" if system else text)
-
-    def _nearest(self, recipe: Recipe, count: int) -> Recipe:
-        embedder = self._lab.embedder
-        return evolve(
-            recipe, examples=self._pool, nearest=count, embedder=embedder.name if embedder else None
+    def changed(self, candidate: Candidate, only: StepName | None = None, /, **settings: Any) -> Candidate:
+        """The candidate with these settings for every step, or for one."""
+        steps = self.steps_of(candidate)
+        return self.having(
+            candidate, {name: evolve(steps[name], **settings) for name in steps if only in (None, name)}
         )
 
-    def _fixed(self, recipe: Recipe) -> Recipe:
-        """The recipe with a few examples for every prompt: if there are labels, one of each, up to 16."""
-        count = min(max(len(self._task.labels), 2 * NEAREST), 16) if self._task.labels else NEAREST
-        return evolve(recipe, examples=list(_varied(self._pool))[:count], nearest=None, embedder=None)
+    def having(self, candidate: Candidate, recipes: dict[StepName, Recipe]) -> Candidate:
+        if self._prompts:
+            return candidate.changed(recipes)
+        whole = evolve(candidate, is_whole=self.is_whole).changed({**self.steps_of(candidate), **recipes})
+        is_untouched = whole.steps == self.steps_of(self._ranking.baseline)
+        return self._ranking.baseline if is_untouched else whole
 
-    def finished(self, recipe: Recipe) -> Recipe:
-        """The recipe to hand out. If it picks the nearest examples, the trial items now join them."""
-        if not recipe.nearest:
-            return recipe
-        return evolve(recipe, examples=[*self._pool, *_pairs(self._task.trial)])
+    def _with_examples(self, candidate: Candidate, runs: slice, nearest: int | None = None) -> Candidate:
+        """Each step has the examples of the same runs. One that made no call in them stays as it is."""
+        recipes = {}
+        for name, recipe in self.steps_of(candidate).items():
+            examples = [
+                pair
+                for pairs in self._taught.get(None if self.is_whole else name, [])[runs]
+                for pair in pairs
+            ]
+            if examples:
+                recipes[name] = evolve(
+                    recipe, examples=examples, nearest=nearest, embedder=None, shortcut=None
+                )
+        return self.having(candidate, recipes)
 
+    def _cold(self, candidate: Candidate) -> Candidate:
+        steps = self.steps_of(candidate)
+        cold = {name: evolve(each, params={"temperature": 0, **each.params}) for name, each in steps.items()}
+        return self.having(candidate, cold)
 
-def _pairs(samples: Iterable[Sample]) -> list[tuple[str, str]]:
-    return [(sample.prompt, sample.answer) for sample in samples if sample.answer is not None]
+    # Stages
 
+    async def _is_settled_by_shortcut(self) -> bool:
+        """Answering from the nearest examples costs nothing, so it is tried first, on every trial item."""
+        ranking = self._ranking
+        shortcuts = [self._only(each) for each in self._prompts.shortcuts()] if self._prompts else []
+        if not shortcuts:
+            return False
+        self._runner.say("trying the nearest examples' answers, with no chat model")
+        for shortcut in shortcuts:
+            await ranking.extend(shortcut, ranking.sizes[-1])
+        self._free = [max(shortcuts, key=lambda each: sum(ranking.scores(each)))]
+        if self._has_few_wrong(self._free[0]):
+            await ranking.compare("the better of those against the baseline", self._free, ranking.left / 2)
+        return ranking.best in self._free
 
-def _varied(examples: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """The examples, with each answer once before any comes twice."""
-    seen: Counter[str] = Counter()
-    ranked = []
-    for example in examples:
-        seen[example[1]] += 1
-        ranked.append((seen[example[1]], example))
-    return (example for _, example in sorted(ranked, key=lambda pair: pair[0]))
+    async def _shortcuts(self, share: float) -> None:
+        """They join in last. As the best so far, one would keep the other stages from improving the chat."""
+        assert self._prompts is not None
+        ranking = self._ranking
+        candidates = list(self._free)
+        if statistics.fmean(ranking.scores(self._free[0])) > 0.5:  # Otherwise their agreement means little.
+            candidates.append(self._only(self._prompts.where_agreed(ranking.best.steps[PROMPT])))
+        await ranking.compare("the nearest examples' answers", candidates, share)
+
+    async def _shapes(self, share: float) -> None:
+        assert self._prompts is not None
+        shapes = map(self._only, self._prompts.shapes())
+        await self._ranking.compare("instructions, labels and examples", shapes, share)
+
+    def _only(self, recipe: Recipe) -> Candidate:
+        return self._ranking.baseline.changed({PROMPT: recipe})
+
+    async def _examples_for_all_steps(self, share: float) -> None:
+        """One step's examples may gain nothing while another step fails, so all get theirs together."""
+        ranking = self._ranking
+        end = self._runner.used + share
+        cold = self._cold(ranking.baseline)
+        teachers = [self.changed(cold, model=model.name) for model in self._runner.models]
+        await ranking.compare("each model on every step", teachers, share / 4)
+        teacher = ranking.best if teachers and ranking.best != ranking.baseline else cold
+        self._taught = await self._finder.find(teacher, 3 * _FEW, share / 3)
+        if not self._taught:
+            return
+        students = [cold] if teacher == cold else [cold, teacher]
+        sets = [(slice(_FEW), None), (slice(None), _FEW), (slice(_FEW, 2 * _FEW), None)]
+        candidates = [self._with_examples(student, *chosen) for chosen in sets for student in students]
+        await ranking.compare("examples for all the steps", [*candidates, cold], end - self._runner.used)
+
+    async def _other_examples(self, share: float) -> None:
+        ranking = self._ranking
+        best = ranking.best
+        end = self._runner.used + share
+        candidates = []
+        if self._prompts is None:
+            # With examples the flow gets more right, and those runs make better examples.
+            self._taught = await self._finder.find(best, 3 * _FEW, share / 3) or self._taught
+            candidates += [
+                self._with_examples(best, slice(None), _FEW),
+                self._with_examples(best, slice(2 * _FEW)),
+            ]
+            given = self.steps_of(ranking.baseline)
+            for name in best.steps if len(given) > 1 else ():
+                own = given[name]
+                candidates.append(
+                    self.changed(best, name, examples=own.examples, nearest=own.nearest, shortcut=None)
+                )
+        else:
+            recipe = best.steps[PROMPT]
+            if not (self._task.labels or isinstance(self._task.scorer, Exact)) or not self._prompts.pool:
+                bare = self.changed(best, examples=(), nearest=None, embedder=None)
+                self._taught = await self._finder.find(bare, NEAREST, share / 3)
+                candidates += [self._with_examples(best, slice(NEAREST))]
+            candidates += map(self._only, self._prompts.variants_of(recipe))
+        await ranking.compare("other examples", candidates, end - self._runner.used)
+
+    async def _models(self, share: float) -> None:
+        """Each step in turn gets the cheapest model that keeps the score, if need be with examples."""
+        ranking = self._ranking
+        end = self._runner.used + share
+        steps = list(self.steps_of(ranking.best))
+        for place, step in enumerate(steps):
+            best = ranking.best
+            taught = self.having(best, {step: self.steps_of(self._with_examples(best, slice(_FEW)))[step]})
+            starts = [best] if self.steps_of(best)[step].examples else [best, taught]
+            names = [
+                self.steps_of(ranking.baseline)[step].model,
+                *(model.name for model in self._runner.models),
+            ]
+            candidates = [self.changed(start, step, model=name) for name in names for start in starts]
+            title = "other models" if len(steps) == 1 else f"other models for {step}"
+            await ranking.compare(title, candidates, (end - self._runner.used) / (len(steps) - place))
+
+    async def _instructions(self, share: float) -> None:
+        end = self._runner.used + share
+        best = self._ranking.best
+
+        def telling(texts: dict[StepName, str]) -> Candidate:
+            steps = self.steps_of(best)
+            return self.having(best, {name: evolve(steps[name], instructions=texts[name]) for name in texts})
+
+        writer = instructions.Writer(self._ranking, self.steps_of(best), telling, is_whole=self.is_whole)
+        candidates = await writer.propose(0.6 * share)
+        await self._ranking.compare("the new instructions", candidates, end - self._runner.used)
+
+    async def _params(self, share: float) -> None:
+        best = self._ranking.best
+        given = self.steps_of(self._ranking.baseline)
+        warm = {name: evolve(recipe, params=given[name].params) for name, recipe in best.pairs}
+        await self._ranking.compare("other params", [self._cold(best), self.having(best, warm)], share)
+
+    async def _votes(self, share: float) -> None:
+        best = self._ranking.best
+        by = "number" if isinstance(self._task.scorer, Number) else "text"
+        # At temperature 0, all the samples would be the same.
+        candidates = [self.changed(best, votes=votes, vote_by=by, params={}) for votes in (3, 5)]
+        await self._ranking.compare("votes", candidates, share)
+
+    def finished(self, candidate: Candidate) -> Candidate:
+        """The candidate to hand out."""
+        return candidate.mapped(self._prompts.with_trial_items) if self._prompts else candidate

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -37,14 +37,14 @@ class Task:
     """The items in three parts. No prompt stands in two.
 
     Attributes:
-        prompt: The column of the prompts.
+        prompt: The column of the prompts. With a flow there is none, and all but the target counts as one.
         teaching: The items that examples are taken from.
         trial: The items that candidates are compared on.
         held_out: The items of the final comparison.
         labels: The answers, if they are a closed set.
     """
 
-    prompt: str
+    prompt: str | None
     scorer: Scorer
     teaching: Sequence[Sample]
     trial: Sequence[Sample]
@@ -52,7 +52,7 @@ class Task:
     labels: tuple[str, ...]
 
 
-def split(items: Iterable[Item], prompt: str, target: str | None, scorer: Scorer, seed: int) -> Task:
+def split(items: Iterable[Item], prompt: str | None, target: str | None, scorer: Scorer, seed: int) -> Task:
     """Split the items at random. Of items with the same prompt, only the first is used.
 
     Raises:
@@ -60,7 +60,7 @@ def split(items: Iterable[Item], prompt: str, target: str | None, scorer: Scorer
     """
     distinct: dict[str, Sample] = {}
     for item in items:
-        text = as_text(cell(item.value, prompt)).strip()
+        text = as_text(_inputs_of(item.value, target) if prompt is None else cell(item.value, prompt)).strip()
         answer = None if target is None else as_text(cell(item.value, target)).strip()
         distinct.setdefault(plain_text(text).rstrip("?! "), Sample(item, text, answer))
     samples = list(distinct.values())
@@ -78,6 +78,10 @@ def split(items: Iterable[Item], prompt: str, target: str | None, scorer: Scorer
     labels = sorted({str(sample.answer) for sample in samples[held:]}) if closed else []
     teaching = samples[tried:][-MAX_EXAMPLES:]
     return Task(prompt, scorer, teaching, samples[held:tried], samples[:held], tuple(labels))
+
+
+def _inputs_of(item: Any, target: str | None) -> Any:
+    return {name: item[name] for name in item if name != target} if isinstance(item, dict) else item
 
 
 def _is_closed(samples: Sequence[Sample]) -> bool:

@@ -40,7 +40,7 @@ def beyond(usage: Usage, earlier: Usage) -> Usage:
     return Usage.from_dict({name: max(amount - (had[name] or 0), 0) for name, amount in known.items()})
 
 
-class Purse:
+class Spending:
     """Lends each step a budget of its own, and writes down what the step has spent.
 
     Attributes:
