@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
@@ -30,7 +31,7 @@ from espy._engine.run import current
 from espy.evals.answers import as_text, plain_text
 from espy.evals.numbers import final_number
 from espy.evals.scorers import cell
-from espy.evals.steps import NOTE, OVERRIDES, Step, StepName, applying, leave_other_steps
+from espy.evals.steps import NOTE, OVERRIDES, Step, StepName, applying, is_replaced, leave_other_steps
 from espy.flows import SelfConsistency
 from espy.providers.model import check_params
 from espy.rag import Embedder, FewShot
@@ -164,14 +165,15 @@ class Recipe:
         listener = run.listener if run else None
         if run is None or run.action is None or listener is None or listener.fn != self.around:
             return await self._wrap(agent, action, None)
-        later = run.action.arounds[1:]
-        if any(each.key == listener.key and recipe_of(each) for each in later):
+        if is_replaced(listener):
             return await action(agent)
+        later = run.action.arounds[1:]
         name = cast(StepName, listener.key)
+        *_, newest = self, *filter(None, (recipe_of(each) for each in later if each.key == name))
         recipes, met = OVERRIDES.get()
-        if met is not None:
-            met.setdefault(name, self)
-        recipe: Recipe = recipes.get(name, self)
+        if met is not None and name not in recipes:
+            met.setdefault(name, set()).add(newest)
+        recipe: Recipe = recipes.get(name, newest)
         return await Recipe._wrap(recipe, agent, action, name, listener, later)
 
     async def _wrap(self, agent: Agent, action: Callable[[Agent], Awaitable[Any]], *step: Any) -> Any:
@@ -193,7 +195,7 @@ class Recipe:
     ) -> Any:
         fork = agent.fork()
         others = leave_other_steps(fork, listener)
-        step = self._set_up(fork, beside)
+        step = self._set_up(fork, name, beside)
         try:
             with applying((*others, step)):
                 result = await self._vote(fork, action)
@@ -203,18 +205,18 @@ class Recipe:
             raise
         finally:
             agent.adopt(fork)  # Even after a failure, the agent must know of the tools that have run.
-            if OVERRIDES.get().met is not None and step.calls():
-                await agent.note(NOTE, step=name, calls=step.calls())
+            if OVERRIDES.get().met is not None and (calls := step.calls(fork)):
+                await agent.note(NOTE, step=name, calls=calls)
         return result
 
-    def _set_up(self, fork: Agent, beside: Sequence[Registration]) -> Step:
+    def _set_up(self, fork: Agent, name: StepName | None, beside: Sequence[Registration]) -> Step:
         before = (fork.system, fork.model)
         if self.instructions is not None:
             fork.system = self.instructions
         if self.model is not None:
             own = fork.model if fork.model.name == self.model else None
             fork.model = self._given(self.model) or own or self._model
-        step = Step(beside, before, (fork.system, fork.model))
+        step = Step(name, beside, before, (fork.system, fork.model))
 
         async def prepare(event: ModelStart) -> None:
             if step.applies:
@@ -235,9 +237,10 @@ class Recipe:
 
     async def _answer(self, agent: Agent) -> str:
         if self.shortcut:
-            nearest_first = reversed(await self._few_shot.examples_for(agent))
-            answers = Counter(str(answer) for _, answer in nearest_first)
-            if len(answers) == 1 or (answers and self.shortcut == "always"):
+            examples = await self._few_shot.examples_for(agent)
+            answers = Counter(str(answer) for _, answer in reversed(examples))  # The nearest breaks a tie.
+            is_agreed = len(answers) == 1 and (self.embedder or _share_a_word(examples[-1][0], agent))
+            if is_agreed or (answers and self.shortcut == "always"):
                 [(answer, _)] = answers.most_common(1)
                 agent.messages.append(Message("assistant", answer))
                 return answer
@@ -331,6 +334,12 @@ class Recipe:
         except (ValueError, TypeError, RecursionError) as error:
             why = str(error).rstrip(".")
             raise StorageError(f"{name} is not a valid recipe: {why}.", path=name) from None
+
+
+def _share_a_word(example: str, agent: Agent) -> bool:
+    """With no word in common, the nearest examples are merely the first ones."""
+    words = [set(re.findall(r"\w+", text.casefold())) for text in (example, agent.messages[-1].text)]
+    return bool(words[0] & words[1])
 
 
 def recipe_of(listener: Registration) -> Recipe | None:

@@ -21,6 +21,7 @@ from espy._replay import keys
 from espy._replay.block import NoDecorator
 from espy._values.parts import Part
 from espy.batch.rows import describe, encode
+from espy.evals.steps import OVERRIDES, Overrides
 
 _IS_APART: ContextVar[bool] = ContextVar("espy.apart", default=False)
 
@@ -36,9 +37,11 @@ def apart() -> AbstractContextManager[None]:
 @contextmanager
 def _apart() -> Iterator[None]:
     token = _IS_APART.set(True)
+    overrides = OVERRIDES.set(Overrides())  # A search must not tune the simulated user.
     try:
         yield
     finally:
+        OVERRIDES.reset(overrides)
         _IS_APART.reset(token)
 
 

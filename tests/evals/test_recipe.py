@@ -58,11 +58,11 @@ async def test_it_takes_an_item_a_pushed_prompt_or_a_trigger():
 
 async def test_a_shortcut_answers_from_the_examples_always_or_where_they_agree():
     examples = [("apple pie", "fruit"), ("apple tart", "fruit"), ("hammer head", "tool")]
-    agent = Agent(None, ScriptedModel(["asked"]))
+    agent = Agent(None, ScriptedModel(["asked"] * 2))
     always, agreed = (Recipe(examples=examples, nearest=2, shortcut=each) for each in ("always", "agreed"))
     assert await agent.do_action(always, "hammer and apple, head first") == agent.messages[-1].text == "tool"
     assert (await agent.do_action(agreed, "apple"), agent.model.requests) == ("fruit", [])
-    assert await agent.do_action(agreed, "hammer pie") == "asked"
+    assert [await agent.do_action(agreed, prompt) for prompt in ("hammer pie", "unknown")] == ["asked"] * 2
 
 
 async def test_it_replaces_an_earlier_one_on_its_trigger_and_adds_to_those_of_other_triggers():
@@ -73,6 +73,18 @@ async def test_it_replaces_an_earlier_one_on_its_trigger_and_adds_to_those_of_ot
     await agent.ask("Hi", ["a", "b"])
     [request] = agent.model.requests
     assert (request.system, dict(request.params), len(request.messages)) == ("B.", {"seed": 1}, 1)
+
+
+async def test_it_takes_the_place_of_the_earlier_one_among_the_listeners():
+    async def in_french(agent, action):
+        agent.system += " In French."
+        return await action(agent)
+
+    agent = Agent(None, Model(lambda _: "Done."))
+    for listener in (Recipe(instructions="Old."), in_french, Recipe(instructions="New.")):
+        agent.around("a", listener)
+    await agent.ask("Hi", "a")
+    assert agent.model.requests[0].system == "New. In French."
 
 
 async def test_it_does_not_apply_inside_another_step():

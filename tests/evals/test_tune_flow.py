@@ -1,5 +1,6 @@
 """`tune(flow=)`, on a flow of two steps whose model needs an example for each."""
 
+import itertools
 import json
 from functools import partial
 
@@ -8,8 +9,9 @@ import attrs
 import pytest
 
 from espy import Agent, Budget, Price
-from espy.evals import Recipe, number, tune
+from espy.evals import Recipe, apart, number, tune
 from espy.evals.tuning import instructions
+from espy.flows import BestOfN
 from tests.evals.helpers import Model, asyncio_only, sums
 
 
@@ -147,6 +149,69 @@ async def test_a_stopped_search_resumes_and_no_trial_pays_for_a_step_that_it_sha
     picks = [repr(request) for request in model.requests if request.system == "Pick."]
     assert len(picks) <= len(set(picks)) + 1
     assert len(model.requests) < sum(trial.usage.requests for trial in resumed.trials.values()) + 120
+
+
+@asyncio_only
+async def test_copies_of_an_item_that_differ_in_an_id_or_a_closing_mark_are_one(run):
+    items = [
+        {**item, "question": item["question"] + "?" * n, "row_id": f"{n}"}
+        for n in range(3)
+        for item in sums(30)
+    ]
+    tuned = await run(agent_of(Model(replying(learning))), items=items)
+    assert {row["item"]["row_id"] for row in tuned.report.rows()} == {"0"}
+
+
+@asyncio_only
+@pytest.mark.parametrize("is_inside", [True, False])
+async def test_a_sample_that_lost_is_no_example(run, is_inside):
+    counter = itertools.count()
+
+    def reply(request):
+        number = int(request.messages[-1].text.split()[0])
+        is_able = len(request.messages) > 1 or (number % 2 and next(counter) % 3 == 0)
+        return str(2 * number if is_able else -1)
+
+    agent = Agent(None, Model(reply))
+    for listener in [Recipe(), BestOfN(3, lambda _, answer: int(answer))][:: 1 if is_inside else -1]:
+        agent.around("answer", listener)
+    options = {"budget": Budget(requests=900), "concurrency": 1}
+    tuned = await run(agent, lambda agent, item: agent.ask(item["question"], "answer"), **options)
+    examples = tuned.steps["answer"].examples
+    assert examples and all(int(answer) == 2 * int(prompt.split()[0]) for prompt, answer in examples)
+
+
+@asyncio_only
+async def test_a_scorers_and_a_simulated_users_recipes_are_no_steps_and_a_clash_is_refused(run):
+    other = Agent(None, Model(lambda _: "Fine."))
+    other.around("pick", Recipe(instructions="Chat."))
+
+    async def scorer(item, result):
+        return await other.fork().ask("Well?", "pick") and result == item["answer"]
+
+    async def talking(agent, item):
+        with apart():
+            await other.fork().ask("Hello.", "pick")
+        return await doubling(agent, item)
+
+    async def clashing(agent, item):
+        await other.fork().ask("Hello.", "pick")
+        return await doubling(agent, item)
+
+    agent = agent_of(Model(replying(learning)))
+    assert (await run(agent, talking, scorer=scorer, budget=Budget(requests=900))).improved
+    assert {(request.system, len(request.messages)) for request in other.model.requests} == {("Chat.", 1)}
+    with pytest.raises(ValueError, match="Different recipes have the trigger 'pick'"):
+        await run(agent, clashing, output="other")
+
+
+@asyncio_only
+async def test_a_model_that_the_budget_cannot_afford_starves_no_other_stage(run):
+    dear = Model(replying(lambda *_: True), name="dear", price=Price(100, 100))
+    tuned = await run(
+        agent_of(Model(replying(learning), price=Price(1, 1))), models=[dear], budget=Budget(usd=0.02)
+    )
+    assert tuned.improved
 
 
 async def crashing(agent, item):

@@ -64,7 +64,7 @@ def serve(espy, monkeypatch):  # noqa: F811
         with monkeypatch.context() as patch:
             patch.setattr(uvicorn.Server, "serve", instead)
             patch.setattr(socket, "create_server", lambda address, **_: bind(("127.0.0.1", address[1])))
-            return espy("serve", "--port", "0", *argv)
+            return espy("serve", *([] if "--port" in argv else ["--port", "0"]), *argv)
 
     return run
 

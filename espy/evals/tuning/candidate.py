@@ -24,11 +24,13 @@ class Candidate:
 
     Attributes:
         is_whole: Whether its one recipe is for all of the flow's calls, and not for a trigger.
+        met: In a trial, where its steps are to make themselves known.
     """
 
     flow: Action | None = attrs.field(eq=False)
     pairs: tuple[tuple[StepName, Recipe], ...] = ()
     is_whole: bool = False
+    met: dict[StepName, set[Recipe]] | None = attrs.field(default=None, eq=False)
 
     @property
     def steps(self) -> dict[StepName, Recipe]:
@@ -43,19 +45,18 @@ class Candidate:
 
     async def __call__(self, agent: Agent, item: Any) -> Any:
         flow = self.flow
-        if flow is None:
-            return await self.steps[PROMPT](agent, item)
         whole = self.steps[WHOLE] if self.is_whole else Recipe()
-        steps = {} if self.is_whole else self.steps
+        steps = {} if self.is_whole or flow is None else self.steps
 
         async def run(fork: Agent) -> Any:
+            assert flow is not None
             for name, recipe in steps.items():  # The agent may be one that has no recipes of its own.
                 fork.around(name, recipe)
             return await fork.do_action(flow, item)
 
-        token = OVERRIDES.set(Overrides(steps, OVERRIDES.get().met))
+        token = OVERRIDES.set(Overrides(steps, self.met))
         try:
-            return await whole.around(agent, run)
+            return await (self.steps[PROMPT](agent, item) if flow is None else whole.around(agent, run))
         finally:
             OVERRIDES.reset(token)
 

@@ -27,6 +27,11 @@ class ExampleFinder:
         self._runner = ranking.runner
         self.attempts: list[Attempt] = []
 
+    @property
+    def good(self) -> list[Attempt]:
+        """The runs that examples may have come from."""
+        return self._good(self.attempts)
+
     async def find(self, teacher: Candidate, wanted: int, share: float) -> Examples:
         """Run `teacher` until `wanted` more runs are good, or this share of the budget is used.
 
@@ -52,16 +57,19 @@ class ExampleFinder:
 
     def _good(self, attempts: list[Attempt]) -> list[Attempt]:
         """Those in the top fifth of the range of scores seen so far, the best first."""
-        seen = [each.score for some in (*self._ranking.attempts.values(), self.attempts) for each in some]
-        top = max(seen)
-        bar = top - (top - min(*seen, 0)) / 5
+        everything = (each for some in (*self._ranking.attempts.values(), self.attempts) for each in some)
+        seen = [each.given for each in everything if each.given is not None] or [0]
+        bar = max(seen) - (max(seen) - min(seen)) / 5
         good = [each for each in attempts if each.given is not None and each.score >= bar]
         return sorted(good, key=lambda each: -each.score) if any(seen) else []
 
 
 def _pairs_of(attempt: Attempt, step: StepName | None) -> list[tuple[str, str]]:
-    """An answer without the tool calls that led to it would teach a model to skip them."""
-    calls = [call for call in attempt.calls if call.step == step and not call.tools]
+    """Leave out samples that may have lost, and replies that would teach a model to skip its tools."""
+    own = [call for call in attempt.calls if call.step == step]
+    own = [call for call in own if call.is_kept] or own
+    prompts = [call.prompt for call in own]
+    calls = [call for call in own if prompts.count(call.prompt) == 1 and not call.tools]
     return [(call.prompt, call.reply) for call in calls if call.prompt.strip() and call.reply.strip()][
         -_MOST_PAIRS:
     ]

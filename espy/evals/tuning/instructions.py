@@ -112,6 +112,7 @@ class Writer:
     Args:
         steps: Its recipe for each step.
         telling: Gives that candidate with other instructions for some steps.
+        items: Those from whose mistakes it is to learn.
         is_whole: Whether all its calls are one step.
     """
 
@@ -120,12 +121,14 @@ class Writer:
         ranking: Ranking,
         steps: Mapping[StepName, Recipe],
         telling: Callable[[dict[StepName, str]], Candidate],
+        items: Sequence[Sample],
         *,
         is_whole: bool,
     ) -> None:
         self._ranking = ranking
         self._runner = ranking.runner
         self._telling = telling
+        self._items = list(items)
         system = self._runner.agent.system
         # A recipe holds no code, so its instructions would lose a system prompt that is a function.
         open_steps = {
@@ -142,7 +145,9 @@ class Writer:
         """The candidates that did better on gepa's own items; the best first."""
         ranking = self._ranking
         runner = self._runner
-        if not self._first or share < (2 * MINIBATCH + 1 + len(self._checking)) * ranking.share(ranking.best):
+        if not (self._first and self._items) or share < (
+            2 * MINIBATCH + 1 + len(self._checking)
+        ) * ranking.share(ranking.best):
             return []
         runner.say("having gepa write instructions")
         end = runner.used + share
@@ -167,7 +172,7 @@ class Writer:
         self._adapter.asked = 0
         optimize(
             self._first,
-            list(self._ranking.task.teaching),
+            self._items,
             self._checking,
             adapter=cast(Any, self._adapter),
             reflection_lm=self._adapter.reflect,

@@ -75,7 +75,9 @@ class Ranking:
         proven = len(self.attempts[incumbent])
         running = [incumbent]
         for candidate in new:
-            limit = math.inf if len(running) == 1 else end
+            # One rival is always tried, unless it is so dear that it would starve the later stages.
+            is_modest = self.share(candidate) <= 5 * self.share(incumbent)
+            limit = math.inf if len(running) == 1 and is_modest else end
             if self._can_pay([candidate], self.sizes[0], limit):
                 await self.extend(candidate, self.sizes[0])
                 running += [candidate] if self._can_pay([candidate], 0, math.inf) else []
@@ -141,7 +143,23 @@ class Ranking:
         votes = [
             max((recipe.votes for _, recipe in each.pairs), default=1) for each in (candidate, self.best)
         ]
-        return self.share(self.best) * votes[0] / votes[1]
+        return (
+            self.share(self.best)
+            * votes[0]
+            / votes[1]
+            * self._dearness(candidate)
+            / self._dearness(self.best)
+        )
+
+    def _dearness(self, candidate: Candidate) -> float:
+        """Under a budget in dollars, what its models charge for a typical call, on average."""
+        if "usd" not in self.runner.spending.limits:
+            return 1.0
+        models = {model.name: model for model in self.runner.models}
+        names = [recipe.model for _, recipe in candidate.pairs] or [None]
+        prices = [getattr(models.get(name or "", self.runner.agent.model), "price", None) for name in names]
+        typical = Usage(requests=1, input_tokens=1000, output_tokens=200)
+        return statistics.fmean((price and price.cost(typical)) or 1e-9 for price in prices)
 
     def reserve(self, candidate: Candidate) -> float:
         """The share of the budget that the final comparison needs, if this candidate wins."""

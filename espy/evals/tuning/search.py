@@ -37,6 +37,7 @@ class Search:
         self._runner = ranking.runner
         self._prompts = PromptRecipes(ranking.task, ranking.runner) if ranking.baseline.flow is None else None
         self._finder = ExampleFinder(ranking)
+        self.was_cut_short = False
         self._taught: Examples = {}
         self._free: list[Candidate] = []  # The best shortcut, if there are labels.
 
@@ -57,7 +58,7 @@ class Search:
         stages += [(self._params, 0.5), *([(self._votes, 1)] if self._prompts else [])]
         if not instructions.is_available():
             runner.say("no new instructions are written; install the 'tune' extra for that")
-        with suppress(BudgetError):
+        try:
             if self._prompts and self._prompts.pool:
                 await runner.embed("embeddings", [*self._task.teaching, *self._task.trial])
             if await self._is_settled_by_shortcut():
@@ -66,6 +67,9 @@ class Search:
                 if stage == self._models or not await self._is_unbeatable():
                     await stage(ranking.left * weight / sum(weight for _, weight in stages[place:]))
                 self._stop_if_nothing_scores(may_write=(self._instructions, 2) in stages[place + 1 :])
+        except BudgetError:
+            self.was_cut_short = True
+            runner.say("the budget has ended the search early")
         if self._free:
             with suppress(BudgetError):
                 await self._shortcuts(ranking.left)
@@ -84,7 +88,9 @@ class Search:
             )
         await ranking.extend(ranking.baseline, ranking.sizes[0])
         attempts = ranking.attempts[ranking.baseline]
-        if all(each.error and not each.calls for each in attempts) or self._is_all_one_error():
+        if all(each.error and not each.calls for each in attempts) or (
+            self._is_all_one_error() and not runner.models
+        ):
             raise ValueError(
                 f"It failed on each of the first {len(attempts)} items, as with {attempts[0].error}"
             )
@@ -107,8 +113,9 @@ class Search:
         if not (may_write and has_advice):
             last = attempts[-1]
             raise ValueError(
-                f"None of {len(attempts)} runs has scored, so there is nothing to learn from. Check the "
-                f"scorer, or add a stronger model to models=. On {last.sample.item.where}, it gave "
+                f"None of {len(attempts)} runs has scored anything but 0, so there is nothing to learn "
+                "from. Check the scorer, or add a stronger model to models=. "
+                f"On {last.sample.item.where}, it gave "
                 f"{last.error or repr(last.answer):.200}. {last.reason or ''}".rstrip()
             )
 
@@ -127,7 +134,7 @@ class Search:
 
     def _has_few_wrong(self, candidate: Candidate) -> bool:
         scores = self._ranking.scores(candidate)
-        return len(scores) - scores.count(1) <= min(WINS_FOR_A_VERDICT - 1, len(self._task.trial) // 10)
+        return len(scores) - scores.count(1) <= min(WINS_FOR_A_VERDICT - 1, len(scores) // 10)
 
     # Steps
 
@@ -179,14 +186,15 @@ class Search:
     # Stages
 
     async def _is_settled_by_shortcut(self) -> bool:
-        """Answering from the nearest examples costs nothing, so it is tried first, on every trial item."""
+        """Answering from the nearest examples costs nothing, so it is tried first."""
         ranking = self._ranking
         shortcuts = [self._only(each) for each in self._prompts.shortcuts()] if self._prompts else []
         if not shortcuts:
             return False
         self._runner.say("trying the nearest examples' answers, with no chat model")
+        is_judged = any(each.grading.requests for each in ranking.attempts[ranking.baseline])
         for shortcut in shortcuts:
-            await ranking.extend(shortcut, ranking.sizes[-1])
+            await ranking.extend(shortcut, ranking.sizes[0 if is_judged else -1])
         self._free = [max(shortcuts, key=lambda each: sum(ranking.scores(each)))]
         if self._has_few_wrong(self._free[0]):
             await ranking.compare("the better of those against the baseline", self._free, ranking.left / 2)
@@ -277,7 +285,12 @@ class Search:
             steps = self.steps_of(best)
             return self.having(best, {name: evolve(steps[name], instructions=texts[name]) for name in texts})
 
-        writer = instructions.Writer(self._ranking, self.steps_of(best), telling, is_whole=self.is_whole)
+        # An item whose run gave an example would be shown its own answer.
+        taken = {each.sample.place for each in self._finder.good}
+        items = [sample for sample in self._task.teaching if sample.place not in taken]
+        writer = instructions.Writer(
+            self._ranking, self.steps_of(best), telling, items, is_whole=self.is_whole
+        )
         candidates = await writer.propose(0.6 * share)
         await self._ranking.compare("the new instructions", candidates, end - self._runner.used)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ MAX_HELD_OUT = 500
 MAX_TRIAL_ITEMS = 160
 MAX_EXAMPLES = 1000
 MAX_LABELS = 200
+_ID = re.compile(r"(?i:(?:^|[_ ])(?:id|uuid|idx|index|row)$)|[a-z]Id$")
 
 
 class Sample(NamedTuple):
@@ -81,7 +83,12 @@ def split(items: Iterable[Item], prompt: str | None, target: str | None, scorer:
 
 
 def _inputs_of(item: Any, target: str | None) -> Any:
-    return {name: item[name] for name in item if name != target} if isinstance(item, dict) else item
+    """What tells an item from another, which an id does not."""
+    if not isinstance(item, dict):
+        return item
+    inputs = {name: item[name] for name in item if name != target}
+    texts = [plain_text(value).rstrip("?! ") for name, value in inputs.items() if not _ID.search(name)]
+    return texts or inputs
 
 
 def _is_closed(samples: Sequence[Sample]) -> bool:

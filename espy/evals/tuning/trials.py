@@ -19,7 +19,8 @@ from espy.evals.recipe import Recipe, name_of
 from espy.evals.replay import Record
 from espy.evals.replies import Replies
 from espy.evals.scorers import Scorer
-from espy.evals.steps import NOTE, OVERRIDES, Overrides, StepName
+from espy.evals.steps import NOTE, StepName
+from espy.evals.transcript import Run
 from espy.evals.tuning.candidate import Candidate
 from espy.evals.tuning.spending import Spending, beyond
 from espy.evals.tuning.task import Sample
@@ -30,12 +31,18 @@ _LONGEST_SILENCE = 20.0  # Seconds.
 
 
 class Call(NamedTuple):
-    """One prompt of a step, and its reply. `step` is `None` for a call that no trigger's recipe made."""
+    """One prompt of a step, and its reply. `step` is `None` for a call that no trigger's recipe made.
+
+    Attributes:
+        tools: Whether the reply took tool calls.
+        is_kept: Whether the reply is in the conversation that the flow left.
+    """
 
     step: StepName | None
     prompt: str
     reply: str
     tools: bool
+    is_kept: bool = False
 
 
 class Attempt(NamedTuple):
@@ -122,28 +129,29 @@ class TrialRunner:
         """Run and score the candidate on the samples. Raises `BudgetError` if only `keep` is left."""
         name = digest(candidate.to_dict(), [sample.place for sample in samples])
         scorer = next(iter(self.scorers))
-        flow = Flow(self.ready(candidate), self.agent)
-        met: dict[StepName, Recipe] = {}
-        token = OVERRIDES.set(Overrides(met=met))
-        try:
-            runs = await self._attempt(name, flow, [each.item for each in samples], [scorer])
-        finally:
-            OVERRIDES.reset(token)
-        for step in sorted(met.keys() - self.met.keys() - candidate.steps.keys(), key=repr):
-            self.met[step] = met[step]
+        met: dict[StepName, set[Recipe]] = {}
+        flow = Flow(attrs.evolve(self.ready(candidate), met=met), self.agent)
+        runs = await self._attempt(name, flow, [each.item for each in samples], [scorer])
+        for step in sorted(met, key=repr) if candidate.flow else ():
+            if len(met[step]) > 1:
+                raise ValueError(f"Different recipes have the trigger {step!r}. Give each step its own.")
+            self.met.setdefault(step, *met[step])
         attempts = [self._attempt_of(sample, run, scorer) for sample, run in zip(samples, runs, strict=True)]
         self.lowest = min(self.lowest, *(each.score for each in attempts))
         return attempts
 
     def _attempt_of(self, sample: Sample, run: Record, scorer: str) -> Attempt:
         notes = [data for name, data in run.get("notes", ()) if name == NOTE and "calls" in data]
+        calls = {Call(note["step"], **call) for note in notes for call in note["calls"]}
+        said = {message.text for message in Run(run).messages}
         return Attempt(
             sample,
             as_text(run["result"]) if "result" in run else None,
             run.get("error"),
             run.get("scores", {}).get(scorer),
             run.get("reasons", {}).get(scorer),
-            [Call(note["step"], **call) for note in notes for call in note["calls"]],
+            # In order of their text, since calls that run at once end in another order in a replay.
+            sorted((call._replace(is_kept=call.reply in said) for call in calls), key=repr),
             Usage.from_dict(run["usage"]),
             Usage.from_dict(run.get("judge_usage", {})),
             self,

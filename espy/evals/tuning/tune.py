@@ -148,6 +148,8 @@ def _without_side_effects(agent: Agent) -> Agent:
 def _about(task: Task, items: CheckedItems, agent: Agent, seed: int) -> dict[str, str]:
     about = {"the items": items.fingerprint, "the prompt column": task.prompt or "", "the seed": repr(seed)}
     about["the held-out items"] = digest([sample.place for sample in task.held_out])
+    steps = [[each.key, recipe.to_dict()] for each in listeners_of(agent) if (recipe := recipe_of(each))]
+    about["the agent's recipes"] = digest(steps)
     return about | {f"the agent's {part}": value for part, value in setup_of(agent, None).items()}
 
 
@@ -245,6 +247,7 @@ async def _search(
         steps,
         tuple(name for name in dict.fromkeys(registered) if name not in runner.met),
         ranking.best == ranking.baseline,
+        search.was_cut_short,
     )
 
 

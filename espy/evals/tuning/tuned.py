@@ -11,10 +11,11 @@ from typing import Any
 import attrs
 
 from espy import Usage
+from espy._agent.agent import listeners_of
 from espy._replay.keys import digest
 from espy.evals import stats
 from espy.evals.plot import plot_of
-from espy.evals.recipe import Recipe
+from espy.evals.recipe import Recipe, name_of, recipe_of
 from espy.evals.report import Report, tables_of
 from espy.evals.scores import Score
 from espy.evals.steps import StepName
@@ -45,6 +46,7 @@ class Tuned:
     steps: Mapping[StepName, Recipe]
     untriggered: tuple[StepName, ...]
     _is_unchanged: bool = attrs.field(repr=False)
+    _was_cut_short: bool = attrs.field(repr=False)
 
     @property
     def improved(self) -> bool:
@@ -55,6 +57,7 @@ class Tuned:
     def conclusion(self) -> str:
         """The verdict, in a few sentences."""
         remarks = [self._verdict()]
+        remarks += ["The budget ended the search early."] * self._was_cut_short
         shortcuts = {recipe.shortcut for recipe in self.steps.values()}
         if "always" in shortcuts and isinstance(self.best, Recipe):
             remarks.append("It answers from the nearest examples, and needs no chat model.")
@@ -115,13 +118,14 @@ def describe_search(tuned: Tuned, ranking: Ranking, output: str, *, is_whole: bo
         place = "winner" if candidate == ranking.best else "frontier" if candidate in frontier else ""
         price = dollars(1000 * cost) if tables.in_dollars else f"{cost:,.0f}"
         rows.append([name, tables.score(scores[name].score), f"{runs[name]:,}", price, place, str(candidate)])
+    own = {each.key for each in listeners_of(ranking.runner.agent) if recipe_of(each)}
     on_frontier = {numbers[each]: scores[numbers[each]] for each in frontier}
     return {
         "spent": f"In all, it spent {tuned.usage.requests:,} requests and {amount(tuned.usage)}.",
         "trials": rows,
         "plot": plot_of(attrs.evolve(tables, scores=on_frontier)),
         "recipes": [
-            [str(name), _loading_line(name, Path(output), tuned, is_whole), recipe.to_dict()]
+            [str(name), _loading_line(name, Path(output), tuned, is_whole, name in own), _as_json(recipe)]
             for name, recipe in tuned.steps.items()
         ],
     }
@@ -133,9 +137,18 @@ def _score_of(name: str, ranking: Ranking, candidate: Candidate) -> Score:
     return Score(name, *estimate, trial.items, 0, trial.usage, Usage(), None, None, 0, None, 0)
 
 
-def _loading_line(step: StepName, output: Path, tuned: Tuned, is_whole: bool) -> str:
-    loaded = f"Recipe.load({json.dumps(str(output / file_name_of(step)), ensure_ascii=False)})"
+def _as_json(recipe: Recipe) -> str:
+    return json.dumps(recipe.to_dict(), ensure_ascii=False, indent=2)
+
+
+def _loading_line(step: StepName, output: Path, tuned: Tuned, is_whole: bool, is_agents: bool) -> str:
+    recipe = tuned.steps[step]
+    given = [kind for kind in ("model", "embedder") if getattr(recipe, kind) in map(name_of, recipe.using)]
+    using = f", using=[{', '.join(given)}]" if given else ""
+    loaded = f"Recipe.load({json.dumps(str(output / file_name_of(step)), ensure_ascii=False)}{using})"
     if isinstance(tuned.best, Recipe):
         return f"await agent.do_action({loaded}, prompt)"
+    if not (is_whole or is_agents):
+        return f"{loaded}  # In place of the recipe that your code puts on this trigger."
     line = f"agent.around({json.dumps(step, ensure_ascii=False)}, {loaded})"
     return f'{line}  # Then: await agent.do_action(flow, item, "{WHOLE}")' if is_whole else line
