@@ -23,7 +23,9 @@ ANSWER = "It is 7."
 COMMANDS = {"ask", "chat", "serve", "view", "batch", "eval", "tune", "worker"}
 FILES = {
     "flow.py": "async def solve(agent, item):\n    return await agent.ask(item['question'])\n",
-    "sums.csv": "question,answer\n" + "".join(f"What is {n} + 4?,{n + 4}\n" for n in range(60)),
+    # The mock always says 7, which is right for a third of these.
+    "sums.csv": "question,answer\n"
+    + "".join(f"What is {n + 6 + n % 3} - {n}?,{6 + n % 3}\n" for n in range(60)),
     "one.csv": "question,answer\nWhat is 3 + 4?,7\n",
     "notes/refunds.md": "Refunds take 7 days.",
     "remote.py": (

@@ -23,6 +23,7 @@ MIN_RUNS = 40  # The baseline and two candidates on five items each, and a final
 WINS_FOR_A_VERDICT = 6
 _FEW = 4  # How many runs give one set of examples.
 _PROBES = 2
+_HOPELESS = 30  # With fewer runs, it may be bad luck that none has scored.
 
 
 class Search:
@@ -107,7 +108,7 @@ class Search:
             *self._finder.attempts,
             *(each for some in self._ranking.attempts.values() for each in some),
         ]
-        if any(each.given for each in attempts) or self._runner.lowest < 0:
+        if len(attempts) < _HOPELESS or any(each.given for each in attempts) or self._runner.lowest < 0:
             return
         has_advice = not isinstance(self._task.scorer, ColumnScorer) and any(each.reason for each in attempts)
         if not (may_write and has_advice):
