@@ -104,7 +104,7 @@ def check_no_extra(espy):
     espy.lacks("local", "ask Hi", env=espy.keyless)
     espy.lacks("local", "batch flow.py:solve one.csv -o keyless.jsonl", env=espy.keyless)
     espy.lacks("local", "eval flow.py:solve one.csv --score number:answer -o keyless", env=espy.keyless)
-    espy.lacks("local", f"{TUNE} 60 -o untuned", env=espy.keyless)
+    espy.lacks("local", f"{TUNE} 60".replace("-o tuned", "-o untuned"), env=espy.keyless)
     espy.lacks("mcp", "ask Hi --tool remote.py:server")
     espy.lacks("postgres", f"chat --store postgresql://{unused}/chat")
     espy.lacks("rag", "ask Refunds? --docs notes --embedder openai:test")
