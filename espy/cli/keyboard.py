@@ -17,10 +17,16 @@ def reading_lines(hear: Callable[[str | None], None]) -> Iterator[None]:
     keyboard = sys.stdin.fileno()
     typed = bytearray()
 
+    def pass_on() -> None:
+        hear(typed.decode(sys.stdin.encoding, "replace").replace("\\\n", "\n").removesuffix("\n"))
+        typed.clear()
+
     def read() -> None:
         # A question about a tool may have taken the line since the loop saw it, and a read would then block.
-        if not select.select([keyboard], [], [], 0)[0]:
-            return
+        while select.select([keyboard], [], [], 0)[0] and read_line():
+            pass
+
+    def read_line() -> bool:
         data = b""
         with suppress(OSError):  # The terminal has closed.
             data = os.read(keyboard, 65536)
@@ -29,8 +35,8 @@ def reading_lines(hear: Callable[[str | None], None]) -> Iterator[None]:
             loop.remove_reader(keyboard)
             hear(None)
         elif typed.endswith(b"\n") and not typed.endswith(b"\\\n"):
-            hear(typed.decode(sys.stdin.encoding, "replace").replace("\\\n", "\n").removesuffix("\n"))
-            typed.clear()
+            pass_on()
+        return bool(data)
 
     if sys.platform == "win32":  # Its event loop cannot watch a console. The line becomes the next prompt.
         yield
@@ -40,3 +46,5 @@ def reading_lines(hear: Callable[[str | None], None]) -> Iterator[None]:
         yield
     finally:
         loop.remove_reader(keyboard)
+        if typed:  # The first lines of a message that was to go on must not be lost.
+            pass_on()

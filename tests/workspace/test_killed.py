@@ -7,6 +7,8 @@ import signal
 import subprocess
 import time
 
+import pytest
+
 from tests.forked import start_python
 from tests.rounds import rounds
 from tests.workspace.helpers import contents, fill, processes_with
@@ -32,6 +34,7 @@ def wait_until_no_process_has(word):
     raise AssertionError(f"These are left: {processes_with(word)}")
 
 
+@pytest.mark.timeout(600)  # With the soaks it makes 50 kills, and waits for the processes of each to end.
 def test_no_file_is_partly_written_the_patch_is_the_same_and_nothing_is_left(tmp_path, sandbox):
     chance = random.Random(0)
     folder = tmp_path / "run"

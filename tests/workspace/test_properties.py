@@ -75,5 +75,11 @@ async def test_every_fork_is_like_a_plain_folder_that_had_the_same_done_to_it(tm
     for each, folder in folders.items():
         assert (await project.run(each, LOOK)).output == plainly(folder, LOOK)
     await project.apply(agent)
-    plainly(folders[agent], "rm -rf build")
+    # The ignored folder gets only what was moved there, which needs one of the first files to be gone.
+    applied = contents(root)
+    moved = {path: found for path, found in applied.items() if path.split("/")[0] == "build"}
+    assert moved.items() <= contents(folders[agent]).items()
+    assert not (moved and applied.keys() >= {"a/a/a", "a/b", "b"})
+    for folder in (root, folders[agent]):
+        plainly(folder, "rm -rf build")
     assert contents(root) == contents(folders[agent])
