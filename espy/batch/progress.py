@@ -16,9 +16,13 @@ LOG_EVERY = 10.0
 FAILURES_SHOWN = 5
 
 
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def say(text: str) -> None:
     """One line on stderr. An error's text may come from a model, so it cannot steer the terminal."""
-    print("espy:", "".join(c if c.isprintable() else " " for c in text), file=sys.stderr, flush=True)
+    print("espy:", printable(text), file=sys.stderr, flush=True)
 
 
 class Counts(NamedTuple):

@@ -54,7 +54,7 @@ def named_scorers(given: Scorer | Mapping[str, Scorer]) -> dict[str, Scorer]:
 
 def _caller_of(scorer: Scorer) -> Callable[[Any, Any, Run], Any]:
     """The scorer, as a function that always takes the run."""
-    if isinstance(scorer, ColumnScorer | Judge):
+    if isinstance(scorer, Judge):
         return lambda item, result, _: scorer.mark(item, result)
     if not callable(scorer):
         raise TypeError(f"{scorer!r:.60} is not a scorer. {_ADVICE}")

@@ -11,6 +11,7 @@ import attrs
 
 from espy import Agent, Message, Model, ModelEnd
 from espy._engine.registry import Registration
+from espy.rag.few_shot import current_prompt
 
 StepName: TypeAlias = str | int
 NOTE = "step"
@@ -48,8 +49,7 @@ class Step:
         return self in _APPLYING.get()
 
     def hear(self, event: ModelEnd) -> None:
-        buffer = event.agent.messages
-        prompt = next((message for message in reversed(buffer) if buffer.is_prompt(message)), None)
+        prompt = current_prompt(event.agent)
         if _APPLYING.get()[-1:] == (self,) and event.message and prompt and isinstance(prompt.content, str):
             self._replies.setdefault((prompt.content, event.agent), []).append(event.message)
 

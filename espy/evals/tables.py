@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from espy import Usage
+from espy.batch.progress import printable
 from espy.evals.answers import as_text
 from espy.evals.scores import Comparison, Score, has_too_few_scores
 
@@ -166,7 +167,7 @@ class Tables:
 
     def as_text(self) -> str:
         tables = [aligned(table) for table in (self.flows, self.comparisons) if len(table) > 1]
-        remarks = ["\n".join(map(_printable, self.remarks))] if self.remarks else []
+        remarks = ["\n".join(map(printable, self.remarks))] if self.remarks else []
         return "\n\n".join(tables + remarks)
 
     def as_html(self) -> str:
@@ -186,12 +187,8 @@ def amount(usage: Usage, times: float = 1) -> str:
     return dollars(times * usage.cost) if usage.cost else f"{times * usage.total_tokens:,.0f} tokens"
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def aligned(table: Table) -> str:
-    table = [list(map(_printable, row)) for row in table]
+    table = [list(map(printable, row)) for row in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = []
     for name, *cells in table:

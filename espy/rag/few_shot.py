@@ -75,12 +75,12 @@ class FewShot(AgentListener):
 
     async def examples_for(self, agent: Agent) -> list[tuple[str, Any]]:
         """The examples that it sends with the agent's current prompt, in their order."""
-        prompt = _prompt_of(agent)
+        prompt = current_prompt(agent)
         return [] if prompt is None else [example.pair for example in await self._choose(agent, prompt)]
 
     async def _serve(self, event: ModelStart) -> None:
         buffer = event.agent.messages
-        prompt = _prompt_of(event.agent)
+        prompt = current_prompt(event.agent)
         if prompt is None or event in self._served:  # A nested action may give the trigger again.
             return
         self._served.add(event)
@@ -111,7 +111,7 @@ class FewShot(AgentListener):
         return examples
 
 
-def _prompt_of(agent: Agent) -> Message | None:
+def current_prompt(agent: Agent) -> Message | None:
     return next((message for message in reversed(agent.messages) if agent.messages.is_prompt(message)), None)
 
 

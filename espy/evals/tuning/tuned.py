@@ -13,6 +13,7 @@ import attrs
 from espy import Usage
 from espy._agent.agent import listeners_of
 from espy._replay.keys import digest
+from espy.batch.progress import printable
 from espy.evals import stats
 from espy.evals.plot import plot_of
 from espy.evals.recipe import Recipe, name_of, recipe_of
@@ -84,7 +85,7 @@ class Tuned:
         return f"Nothing beat the baseline on {best.items} held-out items. {winner} has {scores}. {advice}"
 
     def __str__(self) -> str:
-        best = "".join(c if c.isprintable() else " " for c in str(self.best))
+        best = printable(str(self.best))
         return f"{self.report}\n\nbest: {best}\n{self.conclusion}"
 
 
