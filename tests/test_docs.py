@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need services of their own, which tests/toolkits/test_examples.py gives them.
 ELSEWHERE = {"search_and_calculate.py", "files_and_wikipedia.py", "openapi_joke.py"}
-ELSEWHERE.add("support_chat.py")  # A server, which tests/conversations/test_support_chat.py runs.
+ELSEWHERE.add("support_chat.py")  # A server, which tests/serve/test_support_chat.py runs.
 EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name not in ELSEWHERE]
 SNIPPET = re.compile(r"^(<!-- not run.*-->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 RUNNER = """

@@ -615,6 +615,19 @@ def listeners_of(agent: Agent) -> tuple[Registration, ...]:
     return agent._core.registry.entries
 
 
+def conversation_of(agent: Agent) -> Conversation:
+    return agent._core.conversation
+
+
+def send_steer(agent: Agent, text: str) -> Message:
+    """`agent.steer`, which also returns the message that the agent will hear."""
+    return steering.send(agent._core, text)
+
+
+def unheard_steers(agent: Agent) -> list[Message]:
+    return agent._core.unheard(agent._core.conversation.heard)
+
+
 def tally_of(agent: Agent) -> Tally:
     """The agent's usage, and what budgets were charged for it."""
     return agent._core.meter.tally()

@@ -141,6 +141,8 @@ def dump_waiting(waiting: PausedCall) -> dict[str, Any]:
         saved["deferred"] = True
     if waiting.holder is not None:
         saved["agent"] = waiting.holder
+    if waiting.nonce:
+        saved["nonce"] = waiting.nonce
     saved |= waiting.unfinished.to_dict()
     if waiting.inner is not None:
         saved["sub_agent"] = _dump_snapshot(waiting.inner)
@@ -195,9 +197,9 @@ def load_waiting(saved: Mapping[str, Any]) -> PausedCall:
     deferred = saved.get("deferred") is True
     holder = saved.get("agent")
     _expect(str | None, agent=holder)
-    return PausedCall(
-        ToolCall(**saved["call"]), decision, inner, alias, deferred, Unfinished.from_dict(saved), holder
-    )
+    call = ToolCall(**saved["call"])
+    nonce = str(saved.get("nonce", ""))
+    return PausedCall(call, decision, inner, alias, deferred, Unfinished.from_dict(saved), holder, nonce)
 
 
 def decode(data: Mapping[str, Any], path: str | None = None) -> Saved:

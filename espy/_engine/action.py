@@ -74,8 +74,10 @@ class ActionRun(Run):
         settled: Whether it has succeeded or failed, so that its transient messages are due to go.
         cleanups: Functions to call once it has settled.
         watchers: The tasks that wait for it to end.
+        result: What its caller gets, once it has succeeded.
     """
 
+    result: Any = None
     _can_go_on = True  # Whether its conversation shows what it has done, so that running it again is safe.
 
     def __init__(
@@ -286,6 +288,7 @@ class ActionRun(Run):
         self._settle()
         result = await self._announce_end(result, None)
         await self._wait_for_leftovers()
+        self.result = result
         for callback in self.on_end:
             await callback(self)
         self._release()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class PausedCall:
         deferred: Whether the conversation has gone on without it. Its result in the buffer is `AWAITING`.
         unfinished: What its pause has cut short.
         holder: The agent that the conversation had been handed to, whose tool this is.
+        nonce: Random text that tells this pause from any other, since some models reuse a call's id.
     """
 
     call: ToolCall
@@ -42,6 +44,7 @@ class PausedCall:
     deferred: bool = False
     unfinished: Unfinished = NOTHING_UNFINISHED
     holder: str | None = None
+    nonce: str = attrs.field(factory=lambda: os.urandom(6).hex(), eq=False)
 
     @property
     def id(self) -> str:
@@ -68,13 +71,13 @@ class Snapshot:
     heard: tuple[Message, ...] = ()
 
 
-def _leaves(waiting: Sequence[PausedCall]) -> Iterator[PausedCall]:
+def leaves(waiting: Sequence[PausedCall]) -> Iterator[PausedCall]:
     """Every call that needs a decision, those of sub-agents included."""
     for each in waiting:
         if each.inner is None:
             yield each
         else:
-            yield from _leaves(each.inner.waiting)
+            yield from leaves(each.inner.waiting)
 
 
 def _mapped(
@@ -96,9 +99,9 @@ def told_apart(waiting: Sequence[PausedCall], earlier: Sequence[PausedCall]) -> 
 
     An id that the user was shown `earlier` goes on meaning the same call.
     """
-    shown = {id(each) for each in _leaves(earlier)}
-    taken = {each.id for each in _leaves(earlier) if each.decision is None}
-    taken |= {each.id for each in _leaves(waiting) if id(each) in shown}
+    shown = {id(each) for each in leaves(earlier)}
+    taken = {each.id for each in leaves(earlier) if each.decision is None}
+    taken |= {each.id for each in leaves(waiting) if id(each) in shown}
 
     def named(each: PausedCall) -> PausedCall:
         if id(each) in shown:
@@ -112,11 +115,11 @@ def told_apart(waiting: Sequence[PausedCall], earlier: Sequence[PausedCall]) -> 
 
 
 def undecided(waiting: Sequence[PausedCall]) -> list[ToolCall]:
-    return [attrs.evolve(each.call, id=each.id) for each in _leaves(waiting) if each.decision is None]
+    return [attrs.evolve(each.call, id=each.id) for each in leaves(waiting) if each.decision is None]
 
 
 def check_id(waiting: Sequence[PausedCall], call_id: str) -> None:
-    if all(each.id != call_id for each in _leaves(waiting)):
+    if all(each.id != call_id for each in leaves(waiting)):
         ids = ", ".join(call.id for call in undecided(waiting)) or "none"
         raise ValueError(f"No pending call has the id {call_id!r:.80}. Pending: {ids}.")
 

@@ -220,7 +220,7 @@ class Conversation:
 
     def note_failure(self, ended: Unfinished) -> None:
         """Record what a failure has cut short, after a step that no rollback takes away."""
-        last = self._last_lasting()
+        last = self.last_lasting()
         if last is not None and ended != NOTHING_UNFINISHED:
             self._unfinished = (last, self.unfinished() + ended)
 
@@ -229,7 +229,7 @@ class Conversation:
         if self._unfinished is None:
             return NOTHING_UNFINISHED
         last, ended = self._unfinished
-        return ended if last is self._last_lasting() else NOTHING_UNFINISHED
+        return ended if last is self.last_lasting() else NOTHING_UNFINISHED
 
     def unfinished_if_interrupted(self, snapshot: Snapshot, ending: ActionRun | None) -> Unfinished:
         """What would be cut short, if `snapshot` were all that a crash had left."""
@@ -238,7 +238,7 @@ class Conversation:
             return self.unfinished()
         return sum((action.unfinished() for action in self._marks if action is not ending), self.unfinished())
 
-    def _last_lasting(self) -> Message | None:
+    def last_lasting(self) -> Message | None:
         return next((each for each in reversed(self.messages) if not self.messages.is_transient(each)), None)
 
     def messages_to_send(self) -> tuple[Message, ...]:

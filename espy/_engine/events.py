@@ -111,10 +111,10 @@ class ModelStart(Event):
         running = [each.listener for each in run.lineage()] if run else []
         later = itertools.takewhile(lambda each: each not in running, reversed(self._listeners))
         has_run = all(each not in running for each in self._listeners)
-        return has_run or all(each.passive or _is_espys(each.fn) for each in later)
+        return has_run or all(each.passive or is_espys(each.fn) for each in later)
 
 
-def _is_espys(fn: object) -> bool:
+def is_espys(fn: object) -> bool:
     return (getattr(fn, "__module__", None) or "").startswith("espy.")
 
 

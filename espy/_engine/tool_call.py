@@ -18,6 +18,7 @@ from espy._concurrency.interrupts import interruptible
 from espy._engine import approval, handoff, tool_results, wrappers
 from espy._engine.approval import Approval, PausedCall, Snapshot
 from espy._engine.events import ToolEnd, ToolStart
+from espy._engine.labels import label
 from espy._engine.listeners import emit, listeners_for, note_state, reporting
 from espy._engine.run import CURRENT, Run, current
 from espy._engine.state import FrozenState
@@ -330,4 +331,6 @@ class ToolRun(Run):
             self._message = tool_results.result_of(
                 self.call, content, is_error=failed, citations=() if failed else self.citations
             )
+            if not isinstance(self.error, ToolError | None):
+                label(self._message, {"crashed": True})
         return self._message

@@ -19,7 +19,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "ask": "answer one prompt",
     "chat": "talk with a model in the terminal",
-    "serve": "serve agents to OpenAI and MCP clients",
+    "serve": "serve agents to a browser, and to OpenAI and MCP clients",
     "view": "turn a trace into a web page",
     "batch": "run an action on every row of a file",
     "eval": "score flows on a file of items, and compare them",

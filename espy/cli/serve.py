@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, redirect_stdout, suppress
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 from espy import Agent
 from espy.cli.targets import load_model, load_object
 from espy.cli.terminal import say
+from espy.conversations import Conversations
 from espy.providers.local.server import check_installed
 
 KEY_VARIABLE = "ESPY_API_KEY"
@@ -37,6 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trigger", action="append", default=[], help="a trigger that clients may name; may be repeated")
     add("--vote", metavar="N", type=int, help="offer NAME+vote, which keeps the commonest of N answers")
     add("--stdio", action="store_true", help="speak MCP on stdin and stdout, and open no port")
+    add = parser.add_argument_group("the chat page and its threads").add_argument
+    add(
+        "--store",
+        metavar="DATABASE",
+        help="a SQLite file or a postgresql:// URL that keeps the threads (default: a temporary file)",
+    )
+    add("--approvals", action="store_true", help="let every caller approve or deny a pending tool call")
     add = parser.add_argument_group("the port").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default 127.0.0.1)")
     add("--port", type=int, default=8000, metavar="N", help="default 8000; 0 picks a free one")
@@ -67,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import espy.serve  # noqa: F401  A missing extra is reported before a user's file runs.
 
+    if args.stdio and (args.store or args.approvals):
+        raise ValueError("--store and --approvals are for the chat page, which --stdio does not serve.")
     if not args.stdio:
         _check_address(args)
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", level=logging.WARNING)
@@ -102,7 +113,18 @@ async def _serve(args: argparse.Namespace) -> None:
         if args.stdio:
             await serve_stdio(Service(agents, triggers))
         else:
-            await _serve_port(args, agents, triggers)
+            await _serve_port(args, agents, triggers, await _open_store(args.store, stack))
+
+
+async def _open_store(database: str | None, stack: AsyncExitStack) -> Conversations:
+    if database is None:
+        database = os.path.join(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="espy-")), "threads.db"
+        )
+    conversations = Conversations(database)
+    stack.callback(conversations.close)
+    await conversations.pending()  # A database that cannot be used is reported now, and not at each request.
+    return conversations
 
 
 async def _load_agents(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Agent]:
@@ -163,7 +185,9 @@ def _triggers(args: argparse.Namespace, agents: dict[str, Agent]) -> list[str | 
     return [*triggers, "vote"]
 
 
-async def _serve_port(args: argparse.Namespace, agents: dict[str, Agent], triggers: list[str | int]) -> None:
+async def _serve_port(
+    args: argparse.Namespace, agents: dict[str, Agent], triggers: list[str | int], store: Conversations
+) -> None:
     import uvicorn
 
     from espy.serve import create_app
@@ -172,7 +196,15 @@ async def _serve_port(args: argparse.Namespace, agents: dict[str, Agent], trigge
     every_address = args.host in ("", "0.0.0.0", "::")
     hosts = [*LOOPBACK_HOSTS, *args.allow_host, *([] if every_address else [args.host])]
     key = os.environ.get(KEY_VARIABLE)
-    app = create_app(agents, triggers=triggers, api_key=key, hosts=hosts, origins=args.allow_origin)
+    app = create_app(
+        agents,
+        triggers=triggers,
+        api_key=key,
+        hosts=hosts,
+        origins=args.allow_origin,
+        conversations=store,
+        may_approve=lambda request, call: args.approvals,
+    )
     _allow_more_open_files()
     config = uvicorn.Config(
         app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=args.drain
@@ -188,7 +220,9 @@ async def _serve_port(args: argparse.Namespace, agents: dict[str, Agent], trigge
         for number in (signal.SIGINT, signal.SIGTERM):
             handlers.callback(signal.signal, number, signal.signal(number, stop))
         host = f"[{args.host}]" if ":" in args.host else args.host
-        say(f"serving {', '.join(agents)} at http://{host}:{listener.getsockname()[1]} (/v1 and /mcp)")
+        port = listener.getsockname()[1]
+        say(f"serving {', '.join(agents)} at http://{host}:{port} (/v1, /agui and /mcp)")
+        say(f"to chat, open http://{'localhost' if every_address else host}:{port}/")
         if every_address and not args.allow_host:
             say("clients on other machines are refused until --allow-host gives the name that they use")
         await server.serve([listener])

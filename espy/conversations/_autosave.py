@@ -22,9 +22,10 @@ from espy._agent.saving import (
 from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
-from espy._engine.approval import Snapshot
+from espy._engine.approval import PausedCall, Snapshot
 from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
+from espy._engine.labels import label, label_last, labels_of
 from espy._engine.run import Run
 from espy._engine.state import NO_STATE, FrozenState, freeze, thawed
 from espy._engine.tool_call import ToolRun
@@ -42,6 +43,7 @@ __all__ = [
     "dump_message",
     "fork_for_caller",
     "restore_message",
+    "thawed",
 ]
 
 
@@ -78,12 +80,15 @@ class Contents:
         inbox = tuple(load_steers(header))
         return cls(messages, header["waiting"], usage, Unfinished.from_dict(header), state, supplied, inbox)
 
+    def paused(self) -> list[PausedCall]:
+        return [load_waiting(each) for each in self.waiting]
+
     def pending(self) -> list[ToolCall]:
-        return approval.undecided([load_waiting(each) for each in self.waiting])
+        return approval.undecided(self.paused())
 
     def without_approvals(self) -> Contents:
         """A copy for another conversation, in which an approval from this one cannot run its call again."""
-        waiting = approval.withdraw([load_waiting(each) for each in self.waiting])
+        waiting = approval.withdraw(self.paused())
         return attrs.evolve(self, waiting=[dump_waiting(each) for each in waiting])
 
 
@@ -93,12 +98,22 @@ def dump_message(message: Message) -> dict[str, Any]:
         saved["usage"] = {name: value for name, value in saved["usage"].items() if value or name == "cost"}
     if is_context(message):
         saved["context"] = "steer" if is_steer(message) else True
+    if labels_of(message):
+        saved["labels"] = labels_of(message)
     return saved
+
+
+def _last_labels(contents: Contents) -> object:
+    """Equal messages may differ in their labels, and only those of the last one ever change."""
+    return labels_of(contents.messages[-1]) if contents.messages else None
 
 
 def restore_message(saved: dict[str, Any]) -> Message:
     was_context = saved.pop("context", False)
+    labels = saved.pop("labels", None)
     message = load_message(saved)
+    if labels:
+        label(message, labels)
     if was_context == "steer":
         mark_as_steer(message)
     elif was_context:
@@ -128,8 +143,7 @@ class Autosave(Wrapper):
         if contents is None:
             self._core.supplied_keys = frozenset(self._core.conversation.state.freeze())
         else:
-            waiting = tuple(load_waiting(each) for each in contents.waiting)
-            stored = Snapshot(MessageStack(contents.messages), waiting, contents.state)
+            stored = Snapshot(MessageStack(contents.messages), tuple(contents.paused()), contents.state)
             self._core.go_on_from(stored, contents.supplied)
             for text in contents.inbox:
                 agent.steer(text)
@@ -208,7 +222,17 @@ class Autosave(Wrapper):
 
     async def _store_after_action(self, action: ActionRun) -> None:
         self._check_open()
+        self._label_answer(action)
         await self._write(self._now(action))
+
+    def _label_answer(self, action: ActionRun) -> None:
+        """A guardrail changes the answer and not the buffer. A person must be shown what it let through."""
+        last = self._core.conversation.last_lasting()
+        is_answer = (
+            action.lock is self._core.lock and action._is_built_in() and isinstance(action.result, str)
+        )
+        if is_answer and last is not None and (last.role != "assistant" or last.text != action.result):
+            label_last(self._core.conversation, {"answer": action.result})
 
     def _must_store(self, run: ToolRun) -> bool:
         """A fork that is used apart from the agent's actions matters only if it spends an approval."""
@@ -239,7 +263,7 @@ class Autosave(Wrapper):
         written = self._written
         if written is not None and self._is_new:  # A failed first turn must not start a conversation.
             written = attrs.evolve(written, usage=contents.usage)
-        if contents == written:
+        if written is not None and contents == written and _last_labels(contents) == _last_labels(written):
             return
         self._is_new = False
         self._written = None

@@ -22,6 +22,7 @@ from espy.storage import check_format
 
 T = TypeVar("T")
 VERSION = 2
+LONGEST_ID = 1000  # Bytes. PostgreSQL cannot index a much longer one.
 BUSY_SECONDS = 30  # How long a transaction waits for another one's lock.
 
 _SCHEMA = (
@@ -210,6 +211,20 @@ def new_number() -> int:
 def as_bytes(text: str) -> bytes:
     """Text as it is stored. A text column would refuse NUL and lone surrogates."""
     return text.encode(errors="surrogatepass")
+
+
+def key_of(name: str) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"An id or a budget's name is a str, not {type(name).__name__}.")
+    key = as_bytes(name)
+    if not 0 < len(key) <= LONGEST_ID:
+        raise ValueError(f"An id or a budget's name takes 1 to {LONGEST_ID:,} bytes, not {len(key):,}.")
+    return key
+
+
+def range_of(prefix: bytes) -> tuple[bytes, bytes]:
+    """The bounds of the keys that start with `prefix`. No text has the byte 255 in UTF-8."""
+    return prefix, prefix + b"\xff"
 
 
 def as_text(data: bytes) -> str:

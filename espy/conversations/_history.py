@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -70,6 +71,21 @@ def read(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
     return Stored(revision, spans, contents, decoded, sum(map(len, decoded)))
 
 
+def read_beside_writer(sql: Connection, key: bytes, known: Stored | None) -> Stored | None:
+    """`read`, for one who does not hold the conversation. It starts again if a write came in between."""
+    query = "SELECT revision FROM espy_conversations WHERE id = ?"
+    while True:
+        before = sql.run(query, key)
+        try:
+            stored = read(sql, key, known)
+        except ValueError:
+            if sql.run(query, key) == before:
+                raise
+        else:
+            if sql.run(query, key) == before:
+                return stored
+
+
 def write(sql: Connection, key: bytes, contents: Contents, known: Stored | None) -> Stored:
     """Store `contents`. The messages that `known` already has are not written again."""
     rows = sql.run("SELECT log, revision FROM espy_conversations WHERE id = ?", key)
@@ -128,7 +144,7 @@ def _write_state(sql: Connection, key: bytes, log: int, contents: Contents) -> i
         key,
         log,
         revision,
-        pack(contents.header()),
+        pack({**contents.header(), "updated": round(time.time(), 3)}),
         pack(pending) if pending else None,
     )
     return revision

@@ -1,10 +1,11 @@
-"""Rows that last only while their process does: a place in a conversation's queue, or a share of a budget."""
+"""Rows that last only while their process does: a place in a queue, a share of a budget, or a run."""
 
 from __future__ import annotations
 
 import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -59,6 +60,13 @@ class Leases:
         query = "SELECT token, owner, expires < {now}, terms FROM espy_leases WHERE name = ? ORDER BY place"
         return [Row(*row) for row in sql.run(query, name)]
 
+    def living_on(self, sql: Connection, name: bytes) -> list[Row]:
+        return [row for row in self.on(sql, name) if not self.is_dead(sql, row)]
+
+    def set_terms(self, rows: list[tuple[bytes, bytes, int]]) -> None:
+        """Change some of its own leases. Each row is the new terms, a name and a token."""
+        self._update_own("UPDATE espy_leases SET terms = ? WHERE name = ? AND token = ?", rows)
+
     def is_dead(self, sql: Connection, row: Row) -> bool:
         if row.token in self._live and self._pid == os.getpid():
             return False
@@ -75,12 +83,14 @@ class Leases:
                     self._renewer = None
                     return
             with suppress(StorageError):  # A holder learns of a lost lease at its next write.
-                self._renew(live)
+                self._update_own(
+                    "UPDATE espy_leases SET expires = {now} + ? WHERE name = ? AND token = ?", live
+                )
 
-    def _renew(self, live: list[tuple[float, bytes, int]]) -> None:
-        update = "UPDATE espy_leases SET expires = {now} + ? WHERE name = ? AND token = ?"
+    def _update_own(self, update: str, rows: Sequence[Sequence[object]]) -> None:
+        """These updates take one lock, since two that met the rows in different orders would deadlock."""
         own_name = b"renew %d" % self.database.identity
-        self.database.write([own_name], lambda sql: sql.run_many(update, live), durable=False)
+        self.database.write([own_name], lambda sql: sql.run_many(update, rows), durable=False)
 
 
 class Ticket:

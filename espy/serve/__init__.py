@@ -1,4 +1,4 @@
-"""Agents behind a port, for OpenAI clients and MCP clients. It needs the `serve` extra."""
+"""Agents behind a port, for a browser and for OpenAI, AG-UI and MCP clients. It needs the `serve` extra."""
 
 from espy._exports import publish as _publish
 from espy.errors import needs_extra as _needs_extra

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import secrets
 import time
-from typing import Any
 
 import anyio
 from starlette.requests import Request
@@ -15,17 +14,11 @@ from starlette.types import Receive, Scope, Send
 from espy import Agent, Message, ToolCall, Usage
 from espy._engine.events import Trigger
 from espy.serve._chat_request import ChatRequest, read_request
+from espy.serve._json import Json, json_response
 from espy.serve._refusals import refusal_for
 from espy.serve._service import Service
+from espy.serve._sse import KEEP_ALIVE_SECONDS, STREAM_HEADERS
 from espy.serve._turn import Turn
-
-Json = dict[str, Any]
-KEEP_ALIVE_SECONDS = 15.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Without this, nginx holds the pieces back.
-]
 
 
 class ModelList:
@@ -36,7 +29,7 @@ class ModelList:
         self._created = int(time.time())
 
     async def all(self, request: Request) -> Response:
-        return _json({"object": "list", "data": list(map(self._describe, self._service.models()))})
+        return json_response({"object": "list", "data": list(map(self._describe, self._service.models()))})
 
     async def one(self, request: Request) -> Response:
         model = request.path_params["model"]
@@ -45,7 +38,7 @@ class ModelList:
             self._service.resolve(name, words)
         except Exception as error:
             return refusal_for(error).for_openai()
-        return _json(self._describe(model))
+        return json_response(self._describe(model))
 
     def _describe(self, model: str) -> Json:
         return {"id": model, "object": "model", "created": self._created, "owned_by": "espy"}
@@ -68,7 +61,7 @@ class ChatCompletions:
                 await _Chunks(chat, send).stream(fork, triggers)
                 return
             reply = await Turn(fork, triggers, chat.question).run()
-            response = _json(_completion(chat, reply, fork.usage))
+            response = json_response(_completion(chat, reply, fork.usage))
         except (Exception, SystemExit) as error:  # A tool that calls sys.exit must not end the server.
             response = refusal_for(error).for_openai()
         await response(scope, receive, send)
@@ -117,7 +110,7 @@ class _Chunks:
         async with self._lock:
             if not self._started:
                 self._started = True
-                await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
                 text = self._chunk({"role": "assistant", "content": ""}) + text
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
@@ -172,8 +165,3 @@ def _usage(usage: Usage) -> Json:
 
 def _event(data: Json) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
-def _json(data: Json) -> Response:
-    """Starlette's own JSON response fails on a lone surrogate. This one is all ASCII."""
-    return Response(json.dumps(data, separators=(",", ":")), media_type="application/json")

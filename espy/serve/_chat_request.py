@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
-import math
 import re
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -13,13 +11,11 @@ import attrs
 
 from espy import File, Image, Message, Schema, ToolCall
 from espy._tools.tool import NAME
+from espy.serve._json import load_json, parse_body
 from espy.serve._refusals import Refusal
 from espy.serve._turn import Question
 
 T = TypeVar("T")
-MAX_ITEMS = 10_000  # In any one list or object, such as the messages.
-MAX_VALUES = 500_000
-MAX_DEPTH = 64
 _KINDS = {str: "a string", bool: "true or false", int: "a whole number", list: "a list", dict: "an object"}
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 # Ignoring one of these would give the client something other than what it asked for.
@@ -72,7 +68,7 @@ class _Object:
 
 def read_request(raw: bytes) -> ChatRequest:
     """The request, or a `Refusal` that names the field which is wrong. Unknown fields are ignored."""
-    body = _Object(_parse(raw))
+    body = _Object(parse_body(raw))
     model = body.required("model", str)
     for name in _UNSUPPORTED:
         if body.fields.get(name):
@@ -97,48 +93,6 @@ def read_request(raw: bytes) -> ChatRequest:
     options = _Object(body.optional("stream_options", dict) or {}, "stream_options.")
     include_usage = bool(options.optional("include_usage", bool))
     return ChatRequest(model, question, bool(body.optional("stream", bool)), include_usage)
-
-
-# JSON
-
-
-def _parse(raw: bytes) -> dict[str, Any]:
-    try:
-        body = _load(raw)
-    except ValueError as error:
-        raise Refusal(400, f"The body is not acceptable JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise Refusal(400, "The body must be a JSON object.")
-    return body
-
-
-def _load(source: bytes | str) -> Any:
-    """JSON within the limits, or a `ValueError`. Unlike faster parsers, `json` keeps a lone surrogate."""
-    try:
-        value = json.loads(source, parse_float=_finite, parse_constant=_finite)
-    except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
-    level = [value] if type(value) in (dict, list) else []
-    count = 0
-    for _ in range(MAX_DEPTH):
-        if not level:
-            break
-        sizes = list(map(len, level))
-        count += sum(sizes)
-        if max(sizes) > MAX_ITEMS or count > MAX_VALUES:
-            raise ValueError(f"it has over {MAX_ITEMS} items in one list or object, or {MAX_VALUES} in all")
-        members = (each.values() if type(each) is dict else each for each in level)
-        level = [item for items in members for item in items if type(item) in (dict, list)]
-    if level:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
-    return value
-
-
-def _finite(text: str) -> float:
-    number = float(text)
-    if not math.isfinite(number):
-        raise ValueError(f"{text:.30} is not a finite number")
-    return number
 
 
 # Messages
@@ -209,7 +163,7 @@ def _call(item: _Object) -> ToolCall:
     name = function.required("name", str)
     written = function.optional("arguments", str) or "{}"
     try:
-        args = _load(written)
+        args = load_json(written)
     except ValueError:  # A model wrote these arguments, and the client only repeats them.
         args = None
     return (

@@ -23,6 +23,7 @@ from espy.errors import (
     RateLimitError,
     RefusalError,
     StepLimitError,
+    StorageError,
     ungroup,
 )
 
@@ -39,6 +40,7 @@ _FAILURES: list[tuple[type[BaseException], int, str, str]] = [
     (ProviderError, 502, "provider_error", "The call to the model failed."),
     (InvalidOutputError, 502, "invalid_output", "The model gave no reply in the format asked for."),
     (StepLimitError, 500, "step_limit", "The agent took too many steps without an answer."),
+    (StorageError, 503, "storage_error", "The conversation could not be read or stored."),
     (TimeoutError, 504, "timeout", "The agent took too long."),
     (BaseException, 500, "server_error", "The agent failed."),
 ]

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from starlette.requests import Request
 from starlette.responses import Response
 
-from espy import Agent
+from espy import ActionEnd, Agent, ModelEnd
 from espy._agent.agent import fork_for_caller, listeners_of
-from espy._engine.events import Trigger
+from espy._engine.events import Trigger, is_espys
 from espy._engine.listeners import triggers_of
 from espy.serve._refusals import Refusal
 
 DEFAULT_NAME = "espy"
+DEFAULT_USER = "default"
 
 
 class Service:
@@ -26,11 +27,11 @@ class Service:
         agents: Agent | Mapping[str, Agent],
         triggers: Iterable[Trigger] = (),
         prepare: Callable[[Request, Agent], object] | None = None,
+        user: Callable[[Request], object] | None = None,
     ) -> None:
         self.agents = _by_name(agents)
         self._prepare = prepare
-        if prepare is not None and not callable(prepare):
-            raise TypeError(f"prepare is a function of (request, fork), not {prepare!r:.80}.")
+        self._user = user
         listed = triggers_of(triggers if isinstance(triggers, str | int) else list(triggers))
         self._triggers = {_checked_name(str(trigger)): trigger for trigger in listed}
         offered = {word for name in self.agents for word in self.triggers_of(name)}
@@ -60,18 +61,43 @@ class Service:
                 raise _not_found(f"{name} has no trigger {word!r:.80}. Its triggers are: {known}.")
         return [self._triggers[word] for word in dict.fromkeys(words)]
 
+    async def user_of(self, request: Request) -> str:
+        """The caller's id, or a `Refusal` if there is none."""
+        if self._user is None:
+            return DEFAULT_USER
+        if "espy.user" not in request.scope:  # The application is asked once for each request.
+            request.scope["espy.user"] = await outcome_of(self._user, request)
+        user = request.scope["espy.user"]
+        if user is None or user is False or user == "":
+            raise Refusal(401, "You are not signed in.", code="not_signed_in")
+        if isinstance(user, bool) or not isinstance(user, str | int):
+            raise TypeError(f"user must give the caller's id as a str or an int, not {type(user).__name__}.")
+        return str(user)
+
     async def fork(self, name: str, request: Request | None) -> Agent:
         """A fresh fork, which `prepare` has accepted. Over stdio there is no request and no `prepare`."""
+        if request is not None:
+            await self.user_of(request)
         # Forks made in one context get different seeds. A request's must not depend on the ones before it.
         fork = contextvars.copy_context().run(fork_for_caller, self.agents[name])
         if self._prepare is not None:
             assert request is not None
-            result = self._prepare(request, fork)
-            if inspect.isawaitable(result):
-                result = await result
+            result = await outcome_of(self._prepare, request, fork)
             if result is False or isinstance(result, Response | Exception):  # It was meant as a refusal.
                 raise TypeError(f"prepare returned {result!r:.80}. To refuse, raise HTTPException.")
         return fork
+
+
+async def outcome_of(function: Callable[..., object], *args: object) -> object:
+    """Call one of the application's functions, which may be sync or async."""
+    result = function(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+def has_guardrail(agent: Agent) -> bool:
+    """Whether it has a listener that could replace the model's text. A client must not get round that."""
+    listeners = [each for each in listeners_of(agent) if each.key in (ModelEnd, ActionEnd)]
+    return any(not (each.passive or each.expired or is_espys(each.fn)) for each in listeners)
 
 
 def _by_name(agents: Agent | Mapping[str, Agent]) -> dict[str, Agent]:

@@ -10,11 +10,9 @@ from typing import Any
 import attrs
 
 from espy import (
-    ActionEnd,
     Agent,
     IncompleteReplyError,
     Message,
-    ModelEnd,
     Schema,
     StepLimitError,
     ToolCall,
@@ -28,6 +26,7 @@ from espy._engine.model_call import OptionalOutput
 from espy._tools.json_schema import Mismatch, as_content, drop_nulls
 from espy._tools.output import Output, read_json
 from espy.serve._refusals import Refusal
+from espy.serve._service import has_guardrail
 
 
 class _CallsForClient(Exception):
@@ -181,6 +180,7 @@ class Turn:
 
     async def _call_model(self, agent: Agent, **options: Any) -> Message:
         options |= _within_model_limit(agent, self._question.params)
+        self._live = self._live and not has_guardrail(agent)  # A trigger may have added one.
         if not self._live:
             return await agent.complete(**options)
         assert self._say is not None
@@ -207,12 +207,7 @@ class Turn:
 
 def _may_change_answer(agent: Agent, triggers: list[Trigger]) -> bool:
     """Whether a flow or a guardrail could replace the model's text. A stream must not get round either."""
-    for listener in listeners_of(agent):
-        if listener.around and listener.key in triggers:
-            return True
-        if listener.key in (ModelEnd, ActionEnd) and not listener.passive:
-            return True
-    return False
+    return has_guardrail(agent) or any(each.around and each.key in triggers for each in listeners_of(agent))
 
 
 def _followed_by(system: Any, addition: str) -> Any:

@@ -2,6 +2,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.conversations.conftest import address, connect, store  # noqa: F401  They are fixtures.
+
 # Without the extra these tests cannot be imported, and tests/installed.py checks what a user is told.
 collect_ignore_glob = [] if find_spec("mcp") else ["test_*.py"]
 

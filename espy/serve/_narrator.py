@@ -1,0 +1,145 @@
+"""Listens to a thread's action, tells its client what happens, and records what the turn used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from espy import (
+    ActionEnd,
+    ActionStart,
+    Agent,
+    AgentListener,
+    ModelStart,
+    Note,
+    Reasoning,
+    Token,
+    ToolStart,
+    Usage,
+)
+from espy._agent.agent import conversation_of
+from espy._engine.action import ActionRun
+from espy._engine.events import Event
+from espy._engine.labels import label_last
+from espy._engine.run import current, current_action
+from espy.serve._agui_events import RunEvents
+from espy.serve._json import Json
+from espy.serve._samples import flow_of
+from espy.serve._service import has_guardrail
+from espy.serve._thread import STATE_KEY, Thread
+from espy.serve._transcript import ids_of, parts_of, reasoning_id
+
+MOST_FLOWS = 5
+
+
+class _Passive(AgentListener):
+    passive = True
+
+    def __init__(self, kind: type[Event], hear: Callable[[Any], None]) -> None:
+        super().__init__(kind)
+        self._hear = hear
+
+    def sync_method(self, event: Event, /) -> None:
+        self._hear(event)
+
+
+class Narrator:
+    """Only the replies of the thread's own action are streamed, and only if no guardrail could replace them.
+
+    Those of its listeners, tools and forks are not. So under a flow, the client gets only what was kept.
+
+    Args:
+        about: What to keep in the thread's entry in the state.
+
+    Attributes:
+        usage: What the run's actions have used.
+    """
+
+    def __init__(self, chat: Agent[Any], events: RunEvents, about: Json) -> None:
+        self.usage = Usage()
+        self._chat = chat
+        self._events = events
+        self._about = about
+        self._older = {id(message): message for message in chat.messages}
+        self._action: ActionRun | None = None
+        self._flows: list[Json] = []
+        self._streamed_call: str | None = None
+        self._reply_id = ""
+
+    def listeners(self) -> list[AgentListener]:
+        """The listeners for one call of `ask` or `resume`."""
+        return [
+            _Passive(ActionStart, self._action_started),
+            _Passive(ModelStart, self._model_started),
+            _Passive(Token, self._token_came),
+            _Passive(Reasoning, self._reasoning_came),
+            _Passive(ToolStart, self._tool_started),
+            _Passive(Note, self._noted),
+            _Passive(ActionEnd, self._action_ended),
+        ]
+
+    def catch_up(self) -> None:
+        """Send what the conversation has gained, and the client has not been sent."""
+        messages = Thread.held_by(self._chat).messages
+        ids = ids_of(messages)
+        for place, message in enumerate(messages):
+            if id(message) not in self._older:
+                for part in parts_of(messages, place, ids[place], guarded=self._about["guarded"]):
+                    self._events.add(part)
+
+    def _is_own(self) -> bool:
+        """Whether the running code is the thread's action itself."""
+        return current() is self._action
+
+    def _action_started(self, event: ActionStart) -> None:
+        if self._action is None:
+            self._action = current_action()
+            self._note_thread()
+
+    def _note_thread(self) -> None:
+        """This happens inside the action, so that a first turn which fails starts no thread."""
+        self._about["guarded"] |= has_guardrail(self._chat)  # A trigger may have added one.
+        self._chat.state[STATE_KEY] = dict(self._about)
+
+    def _model_started(self, event: ModelStart) -> None:
+        if self._is_own():
+            self._note_thread()
+            self.catch_up()
+            self._streamed_call = None if has_guardrail(self._chat) else event.run_id
+            self._reply_id = ids_of(Thread.held_by(self._chat).messages)[-1]
+
+    def _token_came(self, event: Token) -> None:
+        if event.run_id == self._streamed_call:
+            self._events.stream(self._reply_id, "assistant", event.text)
+
+    def _reasoning_came(self, event: Reasoning) -> None:
+        if event.run_id == self._streamed_call and event.text:
+            self._events.stream(reasoning_id(self._reply_id), "reasoning", event.text)
+
+    def _tool_started(self, event: ToolStart) -> None:
+        if self._is_own():
+            self.catch_up()
+
+    def _noted(self, event: Note) -> None:
+        flow = flow_of(event)
+        if flow is not None and self._may_show(event):
+            self._flows = [*self._flows, flow][-MOST_FLOWS:]
+
+    def _may_show(self, note: Note) -> bool:
+        """A flow's samples would get round a check on a tool's result, or in an outer `around` listener."""
+        run = current()
+        assert run is not None and self._action is not None
+        is_wrapped = len(self._action.arounds) > 1 and note.run_id != self._action.id
+        return not (is_wrapped or note.agent.speculative or any(each.is_tool_call for each in run.lineage()))
+
+    def _action_ended(self, event: ActionEnd) -> None:
+        if self._action is None or event.run_id != self._action.id:
+            return
+        self.usage += event.usage
+        conversation = conversation_of(self._chat)
+        last = conversation.last_lasting()
+        if last is not None and id(last) not in self._older:
+            flows = {"flows": self._flows} if self._flows and event.error is None else {}
+            label_last(conversation, {"usage": event.usage.to_dict(), **flows})
+        self._action = None
+        self._flows = []

@@ -1,0 +1,67 @@
+"""A thread: a stored conversation, with what the server works out from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from espy import Agent, Message, ToolCall
+from espy._agent.agent import conversation_of
+from espy._engine import approval
+from espy._engine.approval import PausedCall
+from espy._engine.labels import labels_of
+from espy._engine.state import thawed
+from espy.conversations._autosave import Contents
+from espy.serve._json import Json
+
+STATE_KEY = "espy.thread"
+LONGEST_TITLE = 80
+
+
+@attrs.frozen
+class Thread:
+    """A conversation at one moment.
+
+    Attributes:
+        about: Its entry in the state: its `title`, its latest `agent` and `triggers`, and whether a
+            guardrail has `guarded` it.
+        inbox: The steers that it has not heard.
+    """
+
+    messages: Sequence[Message] = ()
+    paused: Sequence[PausedCall] = ()
+    about: Json = attrs.field(factory=dict)
+    inbox: Sequence[str] = ()
+
+    @classmethod
+    def stored(cls, contents: Contents | None) -> Thread:
+        if contents is None:
+            return cls()
+        about = thawed({key: text for key, text in contents.state.items() if key == STATE_KEY})
+        return cls(contents.messages, contents.paused(), about.get(STATE_KEY, {}), contents.inbox)
+
+    @classmethod
+    def held_by(cls, chat: Agent[Any]) -> Thread:
+        messages = [message for message in chat.messages if not chat.messages.is_transient(message)]
+        return cls(messages, conversation_of(chat).waiting, chat.state.get(STATE_KEY, {}))
+
+    def interrupts(self) -> dict[str, ToolCall]:
+        """The calls that await a decision, each under an id that no later call will have."""
+        undecided = [each for each in approval.leaves(self.paused) if each.decision is None]
+        return {f"{each.id}.{each.nonce}": attrs.evolve(each.call, id=each.id) for each in undecided}
+
+    def is_unfinished(self) -> bool:
+        """Whether a failure has left a decision that is not carried out, or a result with no answer."""
+        if any(each.ready for each in self.paused):
+            return True
+        if not self.messages or not all(each.deferred for each in self.paused):
+            return False
+        return self.messages[-1].role == "tool" and "answer" not in labels_of(self.messages[-1])
+
+
+def title_of(shown: Sequence[Json]) -> str:
+    """The start of the first thing that the user said."""
+    first = next((each["content"] for each in shown if each["role"] == "user"), "")
+    return " ".join(first[: 10 * LONGEST_TITLE].split())[:LONGEST_TITLE]

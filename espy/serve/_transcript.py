@@ -1,0 +1,136 @@
+"""A conversation as its user may see it, in AG-UI's messages.
+
+A prompt keeps the id that its client gave it. Any other message is named by its distance from the last such
+prompt, so it has the same id while it streams as it has once it is stored.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+
+from espy import Message, ToolCall, Usage
+from espy._engine.buffer import is_context, is_steer
+from espy._engine.labels import labels_of
+from espy._engine.tool_results import AWAITING
+from espy.memory._history import is_summary
+from espy.serve._json import Json
+
+CRASHED = "The tool failed."
+
+
+def ids_of(messages: Sequence[Message]) -> list[str]:
+    """An id for each message, and one more for a reply that would come next."""
+    ids = []
+    prompt_id = "start"
+    distance = 0
+    for message in messages:
+        own = labels_of(message).get("id")
+        if own is not None and not is_steer(message):
+            prompt_id = own
+            distance = 0
+        ids.append(own or f"{prompt_id}.{distance}")
+        distance += 1
+    return [*ids, f"{prompt_id}.{distance}"]
+
+
+def reasoning_id(reply_id: str) -> str:
+    return f"{reply_id}.reasoning"
+
+
+def transcript(messages: Sequence[Message], *, guarded: bool) -> list[Json]:
+    """The messages to show. The last of each turn has that turn's `usage` and `flows` as metadata.
+
+    Args:
+        guarded: Whether a guardrail checks the agent's answers. What it has not checked is then left out.
+    """
+    shown: list[Json] = []
+    spent = Usage()  # By the replies of a turn that was not run by the server, and so has no label.
+
+    def end_turn(facts: Json) -> None:
+        nonlocal spent
+        spent = Usage()
+        if shown and facts:
+            shown[-1].setdefault("metadata", {}).update(facts)
+
+    for place, id in enumerate(ids_of(messages)[:-1]):
+        message = messages[place]
+        labels = labels_of(message)
+        if labels.get("hidden"):
+            continue
+        if message.role == "user" and not is_context(message):
+            end_turn({"usage": spent.to_dict()} if spent.requests else {})
+        shown += parts_of(messages, place, id, guarded=guarded)
+        if "usage" in labels:
+            # Whatever replaced the answer has not checked the samples that it was chosen from.
+            flows = [] if "answer" in labels else labels.get("flows")
+            end_turn({"usage": labels["usage"], **({"flows": flows} if flows else {})})
+        elif message.usage is not None:
+            spent += message.usage
+    end_turn({"usage": spent.to_dict()} if spent.requests else {})
+    return shown
+
+
+def parts_of(messages: Sequence[Message], place: int, id: str, *, guarded: bool) -> Iterator[Json]:
+    """What to show for one message of a conversation."""
+    message = messages[place]
+    answer = labels_of(message).get("answer")
+    if message.role == "assistant" and not message.tool_calls and answer is not None:
+        yield {"id": id, "role": "assistant", "content": answer}
+        return
+    if message.role == "assistant":
+        yield from _reply(messages, place, id, guarded)
+    elif message.role == "tool" and not _stands_in(message):
+        yield _result(message, id)
+    elif message.role == "user" and (is_steer(message) or not is_context(message)):
+        yield prompt(message, id)
+    if answer:
+        yield {"id": f"{id}.answer", "role": "assistant", "content": answer}
+
+
+def prompt(message: Message, id: str) -> Json:
+    shown: Json = {"id": id, "role": "user", "content": message.text}
+    attachments = [*("image" for _ in message.images), *(file.name for file in message.files)]
+    if attachments:
+        shown["metadata"] = {"attachments": attachments}
+    elif is_summary(message) and "id" not in labels_of(message):
+        # A summary may quote the system prompt, or a reply as it was before a guardrail.
+        shown |= {"role": "system", "content": "Earlier messages were replaced by a summary."}
+    return shown
+
+
+def _reply(messages: Sequence[Message], place: int, id: str, guarded: bool) -> Iterator[Json]:
+    reply = messages[place]
+    if reply.reasoning and not guarded:
+        yield {"id": reasoning_id(id), "role": "reasoning", "content": reply.reasoning}
+    shown: Json = {"id": id, "role": "assistant"}
+    was_steered = any(map(is_steer, messages[place + 1 : place + 2])) and "usage" not in labels_of(reply)
+    if reply.text and not (guarded and (reply.tool_calls or was_steered)):
+        shown["content"] = reply.text
+    # A call that the conversation went on without is shown later, where it is decided.
+    results = messages[place + 1 : place + 1 + len(reply.tool_calls)]
+    deferred = {result.tool_call_id for result in results if _stands_in(result)}
+    calls = [_call(call) for call in reply.tool_calls if call.id not in deferred]
+    if calls:
+        shown["toolCalls"] = calls
+    if "content" in shown and reply.citations:
+        sources = dict.fromkeys((each.source, each.title, each.page) for each in reply.citations)
+        listed = [{"source": source, "title": title, "page": page} for source, title, page in sources]
+        shown["metadata"] = {"sources": listed}
+    if "content" in shown or calls:
+        yield shown
+
+
+def _call(call: ToolCall) -> Json:
+    arguments = call.malformed or json.dumps(call.args, ensure_ascii=False, default=str)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _result(result: Message, id: str) -> Json:
+    text = CRASHED if labels_of(result).get("crashed") else result.text  # An exception's text may hold a key.
+    shown = {"id": id, "role": "tool", "toolCallId": result.tool_call_id or "", "content": text}
+    return {**shown, "error": text} if result.is_error else shown
+
+
+def _stands_in(message: Message) -> bool:
+    return message.is_error and message.content == AWAITING
