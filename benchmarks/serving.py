@@ -1,4 +1,4 @@
-"""A served request's CPU time beside that of the litellm proxy, and 1,000 streams held at once.
+"""A served request's CPU time beside that of the litellm proxy, and many streams and threads held at once.
 
 The proxy needs an environment of its own. Without one, only espy is measured:
 
@@ -37,6 +37,7 @@ WORDS = [f"word{number} " for number in range(50)]
 ROUNDS = 3
 AT_ONCE = 8
 STREAMS = 1000
+THREADS = 500
 # Each workload's prompt, which tells the mock how to reply, and its number of requests in a round.
 WORKLOADS = {"whole": 120, "streamed": 40, "streamed, paced": 40}
 PACE = 0.01
@@ -116,6 +117,20 @@ class Proxy:
                         on_first_word()
         assert text == "".join(WORDS), text
 
+    async def chat(self, prompt: str, on_first_word=lambda: None) -> None:
+        """Run one turn of a new thread, and check the whole reply."""
+        message = {"id": "m", "role": "user", "content": prompt}
+        body = {"threadId": secrets.token_hex(8), "runId": "r", "messages": [message]}
+        text = ""
+        async with self.client.stream("POST", "/agui/espy", json=body) as response:
+            async for line in response.aiter_lines():
+                if line.startswith("data: "):
+                    event = json.loads(line[6:])
+                    text += event.get("delta", "")
+                    if event.get("delta") == WORDS[0]:
+                        on_first_word()
+        assert (text, event["type"]) == ("".join(WORDS), "RUN_FINISHED"), event
+
     async def cpu_ms(self, prompt: str, requests: int) -> float:
         async def client() -> None:
             for _ in range(requests // AT_ONCE):
@@ -134,7 +149,7 @@ async def running(command: list, variables: dict, folder: str):
     process = await asyncio.create_subprocess_exec(
         *command,
         *("--host", "127.0.0.1", "--port", str(port)),
-        env={"PATH": os.defpath, "HOME": folder, **variables},
+        env={"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, **variables},
         cwd=folder,
         stdout=asyncio.subprocess.DEVNULL,
     )
@@ -189,20 +204,23 @@ async def compare(proxies: dict[str, Proxy], upstream: Upstream) -> None:
         print(f"{prompt:16} {line}{ratio}", flush=True)
 
 
-async def hold(proxy: Proxy, upstream: Upstream) -> None:
+async def hold(proxy: Proxy, upstream: Upstream, ask, count: int, what: str) -> None:
     """No stream may go on until every one of them has brought its first word to its client."""
     begun = asyncio.Semaphore(0)
+    upstream.release.clear()
     before = proxy.megabytes()
+    cpu_before = proxy.cpu()
     async with asyncio.timeout(600), asyncio.TaskGroup() as group:
-        for _ in range(STREAMS):
-            group.create_task(proxy.ask("hold", begun.release))
+        for _ in range(count):
+            group.create_task(ask("hold", begun.release))
             await begun.acquire()
         began = time.perf_counter()
         (await proxy.client.get("/health")).raise_for_status()
         health = (time.perf_counter() - began) * 1000
         held = proxy.megabytes()
         upstream.release.set()
-    print(f"{STREAMS} streams were held at once, and all ended whole.")
+    each = (proxy.cpu() - cpu_before) / count * 1000
+    print(f"{count} {what} were held at once, and all ended whole, for {each:.1f} ms of CPU each.")
     print(f"Memory went from {before:.0f} to {held:.0f} MB, and /health took {health:.0f} ms meanwhile.")
 
 
@@ -220,7 +238,11 @@ async def main() -> None:
         else:
             print(f"There is no {LITELLM}, so only espy is measured.")
         await compare(proxies, upstream)
-        await hold(proxies["espy"], upstream)
+        await hold(proxies["espy"], upstream, proxies["espy"].ask, STREAMS, "streams")
+        fresh = await stack.enter_async_context(espy(url, folder))
+        await fresh.chat("streamed")  # It loads modules.
+        for _ in range(ROUNDS):  # Memory must not grow from one round to the next.
+            await hold(fresh, upstream, fresh.chat, THREADS, "threads")
 
 
 if __name__ == "__main__":

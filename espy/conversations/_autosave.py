@@ -216,9 +216,12 @@ class Autosave(Wrapper):
 
     # Writing
 
-    async def _store_after_tool(self, run: ToolRun) -> None:
+    async def store_now(self) -> None:
         if not self._closed:
             await self._write(self._now())
+
+    async def _store_after_tool(self, run: ToolRun) -> None:
+        await self.store_now()
 
     async def _store_after_action(self, action: ActionRun) -> None:
         self._check_open()

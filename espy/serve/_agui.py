@@ -16,6 +16,7 @@ from espy import Agent, Message, Paused, Signal, Usage
 from espy._agent.agent import send_steer, unheard_steers
 from espy._concurrency import on_cancel
 from espy._engine.labels import label
+from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._agui_request import RunRequest, read_run
 from espy.serve._json import Json
@@ -83,6 +84,7 @@ class _Run:
     events: RunEvents
     _chat: Agent[Any] = attrs.field(init=False)
     _prepared_state: Json = attrs.field(init=False)
+    _autosave: Autosave = attrs.field(init=False)
     _narrator: Narrator | None = None
 
     @property
@@ -109,7 +111,7 @@ class _Run:
         await self._check(thread)  # A wrong request should not first wait for its turn.
         shown = self._threads.show(thread)
         prompt = self._asked.new_prompt(shown)
-        if prompt is not None and self._steer(prompt, shown):
+        if prompt is not None and await self._steer(prompt, shown):
             self.events.finish(self.usage, {"type": "success"}, {"steered": True})
             return
         if len(await access.runs.progress(self.id)) > MOST_WAITING:
@@ -122,7 +124,7 @@ class _Run:
             if not self._asked.decisions:  # A decision may yet be refused, and that needs its own status.
                 self.events.start()
             with _cancelled_by(stop) as scope:
-                async with access.opening(self.id, self._chat, None):
+                async with access.opening(self.id, self._chat, None) as self._autosave:
                     await access.runs.notice_stops(self.id)  # It may have its turn because of a stop.
                     await anyio.lowlevel.checkpoint()
                     await self._take_turn()
@@ -144,7 +146,7 @@ class _Run:
                 409, f"A call of {owner} is waiting in this thread, so only {owner} can go on with it."
             )
 
-    def _steer(self, prompt: Message, shown: list[Json]) -> bool:
+    async def _steer(self, prompt: Message, shown: list[Json]) -> bool:
         """Hand the prompt to the run that is under way in this process, if there is one that can take it."""
         run = self._steerable.get(self.id)
         if run is None or run.name != self.name or self._asked.decisions or prompt.images or prompt.files:
@@ -152,14 +154,16 @@ class _Run:
         shown = [*shown, *run.events.messages.values()]
         if self._asked.new_prompt(shown) is None:  # It was sent twice, and now waits for its one answer.
             return False
-        run.hear(prompt, self._asked.id_among(shown))
+        await run.hear(prompt, self._asked.id_among(shown))
         return True
 
-    def hear(self, prompt: Message, id: str) -> None:
+    async def hear(self, prompt: Message, id: str) -> None:
+        """Take a steer. It is stored before its sender is told so."""
         if len(unheard_steers(self._chat)) >= MOST_WAITING:
             raise _too_many()
         label(send_steer(self._chat, prompt.text), {"id": id})
         self._add_to_progress(prompt, id)
+        await self._autosave.store_now()
 
     def _add_to_progress(self, prompt: Message, id: str) -> None:
         self.events.messages[id] = shown_prompt(prompt, id)
@@ -176,7 +180,9 @@ class _Run:
         prompt = self._asked.new_prompt(shown)
         self.events.start()
         self.events.messages.clear()
-        if prompt is None and not (self._asked.decisions or thread.is_unfinished()):
+        if prompt is not None and any(prompt == steer for steer in unheard_steers(chat)):
+            prompt = None  # It was first sent as a steer, to a run that failed.
+        elif prompt is None and not (self._asked.decisions or thread.is_unfinished()):
             return
         if prompt is not None:
             id = self._asked.id_among(shown)

@@ -97,10 +97,14 @@ class Threads:
                 continue
             header = headers.get(id, {})
             about = header.get("state", {}).get(STATE_KEY, {})
+            said = [
+                *_messages_of(runs.get(id, [])),
+                *({"role": "user", "content": text} for text in header.get("inbox", ())),
+            ]
             listed.append(
                 {
                     "id": thread_id,
-                    "title": about.get("title") or title_of(_messages_of(runs.get(id, []))) or thread_id,
+                    "title": about.get("title") or title_of(said) or thread_id,
                     "updated": header.get("updated"),
                     "running": id in runs,
                     "waiting": bool(header.get("waiting")),

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,26 +10,16 @@ import pytest
 
 from espy import Agent, Budget, Price, RateLimitError
 from espy.evals import evaluate, exact, number, tune
+from tests.browser import browser, in_browser, playwright  # noqa: F401  `browser` is a fixture.
 from tests.evals.helpers import Model, adder, careful, labelled, plain, sums
 from tests.evals.test_tune_flow import agent_of, doubling, learning, replying
 
-playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = [
-    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH"),
-    pytest.mark.xdist_group("page"),
-]
+pytestmark = in_browser
 ATTACK = "</style></title><img src=x onerror=\"document.title='run'\"><script>alert(1)</script><!-- &amp;"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
 @pytest.fixture
-def show(browser, tmp_path):
+def show(browser, tmp_path):  # noqa: F811
     requests = []
     errors = []
     page = tmp_path / "report.html"

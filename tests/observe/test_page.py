@@ -1,7 +1,6 @@
 """The page, in headless Chromium. Every test also checks that it asks for nothing and logs no error."""
 
 import dataclasses
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -13,26 +12,21 @@ from espy import Agent, Budget, BudgetError, Image, Message, Price, ToolCall, Us
 from espy.flows import SelfConsistency, TreeOfThought, fan_out
 from espy.observe import Trace, write_page
 from espy.testing import ScriptedModel
+from tests.browser import browser, in_browser, playwright  # noqa: F401  `browser` is a fixture.
 from tests.helpers import echoing
 from tests.observe import flowing
 from tests.observe.runs import SAMPLE, crossing
 
-playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
 expect = playwright.expect
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = [
-    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH"),
-    pytest.mark.xdist_group("page"),
-]
+pytestmark = in_browser
 ATTACK = "</script><img src=x onerror=\"document.title='run'\"><!--<script> $style ${data}"
 SELECTED = ".row[aria-selected=true]"
 
 
 @pytest.fixture(scope="module")
-def tab():
+def tab(browser):  # noqa: F811
     """One tab for all the tests. A new one starts a process, which takes longer than most of them."""
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
+    return browser.new_page(offline=True)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Two workers on one port, which are killed while clients chat and approve, and the checks on what is left."""
+"""Two workers on one port, killed while clients chat and approve, and the checks on what is left."""
 
 import itertools
 import multiprocessing
@@ -80,7 +80,7 @@ def chat(url, log, number, done):
 
 
 def run(address, log, *, kills):
-    """Keep two workers up until `kills` of them have died of SIGKILL. Returns how often each thing happened."""
+    """Keep two workers up until `kills` of them have died of SIGKILL, and count what happened."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.conversations.warm", "psycopg", __name__])
     rng = random.Random(0)
@@ -120,7 +120,11 @@ def run(address, log, *, kills):
 
 async def check(address, facts):
     store = Conversations(address)
-    said = {thread: (await store.read(f"default/{thread}")).messages for thread in THREADS}
+    said = {}
+    for thread in THREADS:
+        async with store.open(f"default/{thread}", Agent(None, ScriptedModel(lambda messages: "."))) as chat:
+            await chat.ask("The steers that still wait go before this.")
+            said[thread] = chat.messages
     store.close()
     runs = Counter(fact[1] for fact in facts if fact[0] == "ran")
     assert set(runs.values()) <= {1}, "An approved call ran twice."
@@ -130,4 +134,6 @@ async def check(address, facts):
         assert texts.count(text) == 1, "A finished turn is lost, or was taken twice."
         later = "".join(each.text for each in said[thread][texts.index(text) :] if each.role == "assistant")
         assert reply in later, "A reply that a client got is lost."
+    for thread, text, _ in (fact[1:] for fact in facts if fact[0] == "steered"):
+        assert text in [message.text for message in said[thread]], "A steer that was taken is lost."
     return Counter(fact[0] for fact in facts)

@@ -59,7 +59,7 @@ def test_a_streamed_turn_a_tool_call_and_an_approval_across_a_restart(server, tm
             return Run("\n".join(f"data: {json.dumps(event)}" for event in client["events"]))
 
         with serving(server, tmp_path) as url:
-            server.reply(tool_calls=[("calculator", {"expression": "6 * 7"})], reasoning="A product.")
+            server.reply(tool_calls=[("Calculator", {"expression": "6 * 7"})], reasoning="A product.")
             server.reply("It is 42.")
             turn = run(url, text="What is 6 times 7?")
             assert [event["delta"] for event in turn.of("TEXT_MESSAGE_CONTENT")] == ["It", " is", " 42."]

@@ -113,7 +113,8 @@ def test_a_reply_has_markdown_folded_reasoning_sources_and_its_cost(visit):
         "<h2>Title</h2><p><strong>a</strong> <em>b</em> <code>c</code> 2*3*4 a_b_c</p>"
         '<ol start="3"><li><p>x</p><ul><li><p>y</p></li></ul></li><li><p>z</p></li></ol>'
         '<pre tabindex="0"><code>**raw**</code></pre>'
-        "<table><tr><th>h</th><th>i</th></tr><tr><td>1</td><td>2</td></tr></table><blockquote><p>q</p></blockquote>"
+        "<table><tr><th>h</th><th>i</th></tr><tr><td>1</td><td>2</td></tr></table>"
+        "<blockquote><p>q</p></blockquote>"
     )
     expect(tab.get_by_text("Let me think.")).to_be_hidden()
     tab.get_by_text("Reasoning").click()

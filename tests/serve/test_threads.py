@@ -228,6 +228,8 @@ async def test_only_so_many_messages_wait_and_a_stop_loses_none_that_was_taken(w
         await ann.http.post("/threads/t/stop")
     assert statuses == [200] * 20 + [429]
     assert (await ann.thread())["unheard"] == [str(number) for number in range(20)]
+    await ann.run("19")
+    assert await ann.said() == [*map(str, range(20)), "re 19"]
 
 
 async def test_any_worker_stops_a_run_and_those_that_wait(worker, shop):

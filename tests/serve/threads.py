@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from contextlib import aclosing
 
 import anyio
 from ag_ui.core import Event, Interrupt, MessagesSnapshotEvent
@@ -128,10 +129,11 @@ class Shop:
 
         class Model(ScriptedModel):
             async def stream(self, request):
-                async for piece in super().stream(request):
-                    yield piece
-                    while "slow" in request.messages[-1].text and not shop.go:
-                        await anyio.sleep(0.005)
+                async with aclosing(super().stream(request)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+                        while "slow" in request.messages[-1].text and not shop.go:
+                            await anyio.sleep(0.005)
 
         self.model = Model(self._reply)
         self.agent = Agent(None, self.model, tools=[refund], **options)

@@ -8,7 +8,7 @@ function el(spec, ...children) {
   const node = ["svg", "path"].includes(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  node.classList.add(...classes.filter(Boolean));
+  for (const name of classes) if (name) node.classList.add(name);
   if (children[0]?.constructor === Object) {
     for (const [name, value] of Object.entries(children.shift())) {
       if (name === "style") Object.assign(node.style, value);

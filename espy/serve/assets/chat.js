@@ -123,7 +123,7 @@ function drawLog() {
   });
   for (const { id, metadata } of pending) rows.push({ key: id, data: metadata, draw: () => drawPending(metadata, (payload) => decide(id, payload)) });
   if (thread.unfinished && !isWorking()) {
-    rows.push({ key: "unfinished", draw: () => el("p.continue", "The reply was not finished.", el("button", { click: goOn }, "Continue")) });
+    rows.push({ key: "unfinished", data: null, draw: () => el("p.continue", "The reply was not finished.", el("button", { click: goOn }, "Continue")) });
   }
   showRows($("log"), rows);
   $("log").ariaBusy = isWorking(); // A screen reader then reads a reply once, when it is whole.
