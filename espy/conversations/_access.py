@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+import anyio
+
 from espy import Agent
 from espy.conversations import _history
 from espy.conversations._autosave import Autosave, Contents
@@ -28,6 +30,7 @@ class Access:
         self.runs = Runs(self.leases)
 
     async def query(self, work: Callable[[Connection], T]) -> T:
+        await anyio.lowlevel.checkpoint_if_cancelled()  # Otherwise a loop of reads could never be cancelled.
         return await in_thread(functools.partial(self.database.read, work))
 
     @asynccontextmanager

@@ -9,6 +9,7 @@ import pytest
 
 from espy import (
     ActionTimeoutError,
+    Agent,
     Image,
     Message,
     Paused,
@@ -19,6 +20,7 @@ from espy import (
     Usage,
     tool,
 )
+from espy.testing import ScriptedModel
 from tests.conversations.databases import count_messages, query, size_on_disk
 from tests.helpers import echoing, scripted, texts
 
@@ -333,3 +335,42 @@ async def test_it_takes_at_most_twice_the_text_and_300_bytes_a_message(store, ad
 async def test_a_wrong_id_is_refused(store, id, error):
     with pytest.raises(error, match="An id"):
         await stored(store, id)
+
+
+async def test_read_gives_a_copy_of_what_is_stored_and_waits_for_no_holder(connect):
+    store, other = connect(), connect()
+    assert await other.read("ann") is None
+    agent = Agent(
+        None, ScriptedModel(["b", ToolCall("c", "refund", {"order": 7})]), tools=[refund], state={"n": [1]}
+    )
+    async with store.open("ann", agent) as chat:
+        await chat.ask("a")
+        first = await other.read("ann")
+        assert (first.messages, first.pending, first.state) == (chat.messages, [], {"n": [1]})
+        first.messages.clear()
+        first.state["n"].clear()
+        with pytest.raises(Paused):
+            await chat.ask("c")
+        second = await other.read("ann")
+    assert (second.messages, second.pending, second.usage) == (chat.messages, chat.pending, chat.usage)
+    assert second.state == {"n": [1]}
+
+
+async def test_read_never_sees_half_of_a_write(connect):
+    store, other = connect(), connect()
+    seen = set()
+
+    async def keep_reading():
+        while True:
+            if found := await other.read("ann"):
+                assert {message.text for message in found.messages} == {found.state["turn"]}
+                seen.add(found.state["turn"])
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(keep_reading)
+        for turn in map(str, range(60)):
+            async with store.open("ann", Agent(None, ScriptedModel([]))) as chat:
+                chat.messages = [Message("user", turn) for _ in range(5)]
+                chat.state["turn"] = turn
+        group.cancel_scope.cancel()
+    assert seen

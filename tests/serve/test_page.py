@@ -103,7 +103,8 @@ def test_a_reply_streams_and_a_reload_or_a_second_tab_loses_nothing(visit, shop)
 
 
 def test_a_reply_has_markdown_folded_reasoning_sources_and_its_cost(visit):
-    text = "# Title\n**a** *b* `c` 2*3*4 a_b_c\n\n3. x\n   - y\n4. z\n\n```\n**raw**\n```\n|h|i|\n|-|-|\n|1|2|\n> q"
+    text = "# Title\n**a** *b* `c` 2*3*4 a_b_c\n\n3. x\n   - y\n4. z\n\n"
+    text += "```\n**raw**\n```\n|h|i|\n|-|-|\n|1|2|\n> q"
     cited = [Citation("faq.md", "Returns", page=2)]
     reply = Message("assistant", text, reasoning="Let me think.", citations=cited)
     tab = visit(Agent(None, ScriptedModel([reply], price=Price(1000, 1000))))
