@@ -115,8 +115,9 @@ def _enter_in_table(call: Run, model: object, request: Request) -> SharedStart |
     extra_body = {**(model.params.get("extra_body") or {}), **(params.get("extra_body") or {})}
     if rules.mark and extra_body.get("cache_control", True) is None:  # The user has turned the marks off.
         return None
+    *_, outermost = call.lineage()  # The forks inside one action share its agent's history.
     with LOCK:
-        digests = _digests(call.core.meter, request.messages)
+        digests = _digests(outermost.core.meter, request.messages)
         path = _path(_tables.setdefault(model, _Table()), request, params, digests)
     # The leader may be waiting for a call that holds up a stream or a thread, so such a call follows none.
     may_wait = model.stagger and not call.context.held and not BLOCKED_THREADS.get()

@@ -74,14 +74,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import espy.serve  # noqa: F401  A missing extra is reported before a user's file runs.
+    import espy.serve  # noqa: F401, I001  A missing extra is reported before a user's file runs.
+    from uvicorn.loops.auto import auto_loop_factory
 
     if args.stdio and (args.store or args.approvals):
         raise ValueError("--store and --approvals are for the chat page, which --stdio does not serve.")
     if not args.stdio:
         _check_address(args)
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", level=logging.WARNING)
-    asyncio.run(_serve(args))
+    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:  # It is uvloop, except on Windows.
+        runner.run(_serve(args))
     return 0
 
 

@@ -107,12 +107,19 @@ class _Chunks:
             await self._write(": working\n\n")
 
     async def _write(self, text: str, *, last: bool = False) -> None:
-        async with self._lock:
-            if not self._started:
-                self._started = True
+        if not self._started:
+            text = await self._start() + text
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+    async def _start(self) -> str:
+        """Send the head, and return the chunk that opens the reply, unless that has been done."""
+        async with self._lock:  # The first text and the first keep-alive may come together.
+            if self._started:
+                return ""
+            with anyio.CancelScope(shield=True):
                 await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-                text = self._chunk({"role": "assistant", "content": ""}) + text
-            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+            self._started = True
+            return self._chunk({"role": "assistant", "content": ""})
 
     def _ending(self, reply: Message, usage: Usage) -> str:
         events = []

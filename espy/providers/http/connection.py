@@ -22,6 +22,7 @@ _KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")
     if hasattr(socket, name)
 ]
+_LONG_BODY = 2**16  # Bytes. To copy a longer body behind its head costs more than a second write.
 ON_SENT: ContextVar[Callable[[], None] | None] = ContextVar("espy.on_sent", default=None)
 """A function to call once the request that this task is making has been written to the network."""
 _open_streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
@@ -102,7 +103,8 @@ class _Stream(httpcore2.AsyncNetworkStream):
             return
         head = self._head
         self._head = b""
-        await self._inner.write(head + buffer, timeout)
+        for part in [head + buffer] if len(buffer) < _LONG_BODY else [head, buffer]:
+            await self._inner.write(part, timeout)
         on_sent = ON_SENT.get()
         if head and on_sent is not None:
             on_sent()

@@ -71,6 +71,8 @@ def parse(event: bytes) -> Any:
 
 
 def _parse_fields(event: bytes) -> Any:
+    if event.startswith(b"data: {") and b"\n" not in event:  # Nearly every event is like this.
+        return from_json(event[6:])
     lines = []
     is_error = False
     for line in event.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
