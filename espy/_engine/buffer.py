@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 import attrs
 
+from espy._engine.labels import label
 from espy._engine.run import current, current_action
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, Role
@@ -40,6 +41,9 @@ class MessageStack(MutableSequence[Message]):
             message = attrs.evolve(message)  # The mark goes on this very object, so it must be a new one.
         if adds_to_prompt:
             mark_as_context(message)
+        run = current()
+        if run is not None and run.context.agent_wrappers and not run.speaks:
+            label(message, {"aside": True})
         self._buffer.extend([message])
         if transient:
             self._buffer.mark_transient(message, current_action())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from espy._engine import approval, tool_results
 from espy._engine.approval import Approval, PausedCall, Snapshot
 from espy._engine.buffer import MessageStack
+from espy._engine.labels import labelled_copy
 from espy._engine.state import NO_STATE, FrozenState, State
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, ToolCall
@@ -134,6 +135,13 @@ class Conversation:
 
     def replace_messages(self, messages: Iterable[Message]) -> None:
         self.messages._buffer.replace(MessageStack(messages)._buffer)
+
+    def relabel(self, message: Message, labels: Mapping[str, Any]) -> None:
+        """Give more labels to one of its messages, which a store may already have."""
+        place = max(at for at, each in enumerate(self.messages) if each is message)
+        unfinished = self.unfinished()  # It may be tied to the object that is about to go.
+        self.messages[place] = labelled_copy(message, labels)
+        self.note_failure(unfinished)
 
     # Actions
 

@@ -82,9 +82,15 @@ def run(args: argparse.Namespace) -> int:
     if not args.stdio:
         _check_address(args)
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", level=logging.WARNING)
+    logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
     with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:  # It is uvloop, except on Windows.
         runner.run(_serve(args))
     return 0
+
+
+def _is_not_cancellation(record: logging.LogRecord) -> bool:
+    """When the drain ends, uvicorn says how many requests it cancels, and then logs each as a crash."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _check_address(args: argparse.Namespace) -> None:

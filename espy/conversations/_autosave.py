@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from espy._engine.action import ActionRun
 from espy._engine.approval import PausedCall, Snapshot
 from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
-from espy._engine.labels import label, label_last, labels_of
+from espy._engine.labels import is_aside, label, labelled_copy, labels_of
 from espy._engine.run import Run
 from espy._engine.state import NO_STATE, FrozenState, freeze, thawed
 from espy._engine.tool_call import ToolRun
@@ -103,6 +104,25 @@ def dump_message(message: Message) -> dict[str, Any]:
     return saved
 
 
+def _hide(messages: MessageStack) -> None:
+    for place, message in enumerate(messages.copy()):
+        if not messages.is_transient(message):
+            messages[place] = labelled_copy(message, {"hidden": True})
+
+
+async def _label_answer(last_before: Message | None, action: ActionRun) -> None:
+    """Keep what the caller got, which a flow or a guardrail may have made other than the last reply."""
+    conversation = action.core.conversation
+    last = conversation.last_lasting()
+    if last is None or last is last_before or not isinstance(action.result, str):
+        return
+    said = next((each for each in reversed(conversation.messages) if not is_aside(each)), last)
+    if said.role == "assistant" and said is not last_before and not action.arounds:
+        last = said  # A listener has pushed a message behind the reply.
+    if is_aside(last) or last.role != "assistant" or last.text != action.result:
+        conversation.relabel(last, {"answer": action.result})
+
+
 def _last_labels(contents: Contents) -> object:
     """Equal messages may differ in their labels, and only those of the last one ever change."""
     return labels_of(contents.messages[-1]) if contents.messages else None
@@ -142,6 +162,7 @@ class Autosave(Wrapper):
         self._is_new = contents is None
         if contents is None:
             self._core.supplied_keys = frozenset(self._core.conversation.state.freeze())
+            _hide(agent.messages)
         else:
             stored = Snapshot(MessageStack(contents.messages), tuple(contents.paused()), contents.state)
             self._core.go_on_from(stored, contents.supplied)
@@ -193,10 +214,17 @@ class Autosave(Wrapper):
     # Hooks
 
     def run_began(self, run: Run) -> None:
-        if run.core is self._weak_core():
+        is_own = run.core is self._weak_core()
+        if is_own:
             self._check_open()
-            if isinstance(run, ActionRun):
-                run.on_end += (self._store_after_action,)
+        if not isinstance(run, ActionRun):
+            return
+        is_outermost = all(each is run or each.core is not run.core for each in run.lineage())
+        if is_outermost and (is_own or run.outer is None):  # A fork that is used by itself may be adopted.
+            run.speaks = True
+            run.on_end += (functools.partial(_label_answer, run.core.conversation.last_lasting()),)
+        if is_own:
+            run.on_end += (self._store_after_action,)
 
     async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
         if self._must_store(run):
@@ -216,26 +244,13 @@ class Autosave(Wrapper):
 
     # Writing
 
-    async def store_now(self) -> None:
+    async def _store_after_tool(self, run: ToolRun) -> None:
         if not self._closed:
             await self._write(self._now())
 
-    async def _store_after_tool(self, run: ToolRun) -> None:
-        await self.store_now()
-
     async def _store_after_action(self, action: ActionRun) -> None:
         self._check_open()
-        self._label_answer(action)
         await self._write(self._now(action))
-
-    def _label_answer(self, action: ActionRun) -> None:
-        """A guardrail changes the answer and not the buffer. A person must be shown what it let through."""
-        last = self._core.conversation.last_lasting()
-        is_answer = (
-            action.lock is self._core.lock and action._is_built_in() and isinstance(action.result, str)
-        )
-        if is_answer and last is not None and (last.role != "assistant" or last.text != action.result):
-            label_last(self._core.conversation, {"answer": action.result})
 
     def _must_store(self, run: ToolRun) -> bool:
         """A fork that is used apart from the agent's actions matters only if it spends an approval."""
@@ -256,7 +271,8 @@ class Autosave(Wrapper):
             messages = [message for message in messages if not stack.is_transient(message)]
         waiting = [dump_waiting(each) for each in snapshot.waiting]
         unfinished = self._core.conversation.unfinished_if_interrupted(snapshot, ending)
-        inbox = tuple(steer.text for steer in self._core.unheard(snapshot.heard))
+        # A steer that has an id is a client's, whose request waits to take its own turn if it goes unheard.
+        inbox = tuple(each.text for each in self._core.unheard(snapshot.heard) if "id" not in labels_of(each))
         core = self._core
         return Contents(
             messages, waiting, core.meter.total, unfinished, snapshot.state, core.supplied_keys, inbox

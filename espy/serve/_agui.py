@@ -15,19 +15,21 @@ from starlette.types import Receive, Scope, Send
 from espy import Agent, Message, Paused, Signal, Usage
 from espy._agent.agent import send_steer, unheard_steers
 from espy._concurrency import on_cancel
+from espy._engine import handoff
+from espy._engine.events import Trigger
 from espy._engine.labels import label
-from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._agui_request import RunRequest, read_run
 from espy.serve._json import Json
 from espy.serve._narrator import Narrator
 from espy.serve._refusals import Refusal, refusal_for
+from espy.serve._service import reads_prompts
 from espy.serve._sse import Outbox
-from espy.serve._thread import Thread, title_of
+from espy.serve._thread import Thread
 from espy.serve._threads import Threads
 from espy.serve._transcript import prompt as shown_prompt
 
-MOST_WAITING = 20  # The messages of one thread that may wait, for their turn or to be heard.
+MOST_WAITING = 20  # The messages of one thread that may wait behind the one that is being answered.
 
 
 class RunRoute:
@@ -83,8 +85,8 @@ class _Run:
     words: list[str]
     events: RunEvents
     _chat: Agent[Any] = attrs.field(init=False)
-    _prepared_state: Json = attrs.field(init=False)
-    _autosave: Autosave = attrs.field(init=False)
+    _triggers: list[Trigger] = attrs.field(init=False)
+    _prepared_state: Json = attrs.field(init=False)  # The fork's state, as `prepare` has left it.
     _narrator: Narrator | None = None
 
     @property
@@ -93,29 +95,21 @@ class _Run:
 
     async def prepare(self) -> None:
         """Make its fork."""
-        service = self._threads.service
-        service.resolve(self.name, self.words)
-        self._chat = await service.fork(self.name, self._request)
-        starting = service.agents[self.name].state
-        changed = {key: value for key, value in self._chat.state.items() if starting.get(key, ...) != value}
-        self._prepared_state = copy.deepcopy(changed)
-        messages = self._chat.messages
-        for place, message in enumerate(messages.copy()):
-            if not messages.is_transient(message):  # They are the agent's own, as its system prompt is.
-                messages[place] = label(attrs.evolve(message), {"hidden": True})
+        self._triggers = self._threads.service.resolve(self.name, self.words)
+        self._chat = await self._threads.service.fork(self.name, self._request)
+        self._prepared_state = copy.deepcopy(self._chat.state)
 
     async def perform(self) -> None:
-        """Steer the run that is under way, or wait for the thread and run."""
+        """Wait for the thread, and run. If the run before has heard it as a steer, nothing is left to do."""
         access = self._threads.access
         thread = await self._threads.read(self.id)
         await self._check(thread)  # A wrong request should not first wait for its turn.
-        shown = self._threads.show(thread)
-        prompt = self._asked.new_prompt(shown)
-        if prompt is not None and await self._steer(prompt, shown):
-            self.events.finish(self.usage, {"type": "success"}, {"steered": True})
-            return
         if len(await access.runs.progress(self.id)) > MOST_WAITING:
-            raise _too_many()
+            raise Refusal(
+                429, f"{MOST_WAITING} messages already wait in this thread.", code="rate_limit_exceeded"
+            )
+        shown = self._threads.show(thread)
+        prompt = self._asked.new_prompt(thread, shown)
         if prompt is not None:
             self._add_to_progress(prompt, self._asked.id_among(shown))
 
@@ -123,8 +117,9 @@ class _Run:
         async with access.runs.running(self.id, self._progress, stop):
             if not self._asked.decisions:  # A decision may yet be refused, and that needs its own status.
                 self.events.start()
+                self._steer()
             with _cancelled_by(stop) as scope:
-                async with access.opening(self.id, self._chat, None) as self._autosave:
+                async with access.opening(self.id, self._chat, None):
                     await access.runs.notice_stops(self.id)  # It may have its turn because of a stop.
                     await anyio.lowlevel.checkpoint()
                     await self._take_turn()
@@ -140,30 +135,32 @@ class _Run:
             if not await self._threads.may_approve(self._request, interrupts[id]):
                 raise Refusal(403, "You may not decide this call.", code="approval_forbidden", param="resume")
         # Another agent may have a tool of the same name, which does something else.
+        service = self._threads.service
         owner = thread.about.get("agent")
-        if thread.paused and owner != self.name and owner in self._threads.service.agents:
+        if thread.paused and owner != self.name and owner in service.agents:
             raise Refusal(
                 409, f"A call of {owner} is waiting in this thread, so only {owner} can go on with it."
             )
+        if owner is None and any(service.has_namesakes(each.call.name) for each in thread.paused):
+            raise Refusal(
+                409, "Several agents have the tool that is waiting, and this thread does not say whose it is."
+            )
 
-    async def _steer(self, prompt: Message, shown: list[Json]) -> bool:
-        """Hand the prompt to the run that is under way in this process, if there is one that can take it."""
+    def _steer(self) -> None:
+        """Hand the prompt to the run that is under way in this process, if that can take it."""
         run = self._steerable.get(self.id)
-        if run is None or run.name != self.name or self._asked.decisions or prompt.images or prompt.files:
-            return False
-        shown = [*shown, *run.events.messages.values()]
-        if self._asked.new_prompt(shown) is None:  # It was sent twice, and now waits for its one answer.
-            return False
-        await run.hear(prompt, self._asked.id_among(shown))
-        return True
+        prompt = self._asked.prompt
+        if run is None or prompt is None or prompt.images or prompt.files:
+            return
+        is_alike = run.name == self.name and set(run.words) == set(self.words)
+        # Only a new message with an id of its own is in the progress under that id.
+        is_new = self._asked.prompt_id in self.events.messages.keys() - run.events.messages.keys()
+        if is_alike and is_new and not reads_prompts(self._chat, self._triggers):
+            run.hear(prompt, self._asked.prompt_id)
 
-    async def hear(self, prompt: Message, id: str) -> None:
-        """Take a steer. It is stored before its sender is told so."""
-        if len(unheard_steers(self._chat)) >= MOST_WAITING:
-            raise _too_many()
+    def hear(self, prompt: Message, id: str) -> None:
         label(send_steer(self._chat, prompt.text), {"id": id})
         self._add_to_progress(prompt, id)
-        await self._autosave.store_now()
 
     def _add_to_progress(self, prompt: Message, id: str) -> None:
         self.events.messages[id] = shown_prompt(prompt, id)
@@ -173,55 +170,70 @@ class _Run:
 
     async def _take_turn(self) -> None:
         """Run the request on its thread, which others may have changed while it waited."""
-        chat = self._chat
-        thread = Thread.held_by(chat)
+        thread = Thread.held_by(self._chat)
         await self._check(thread)
         shown = self._threads.show(thread)
-        prompt = self._asked.new_prompt(shown)
+        prompt = self._asked.new_prompt(thread, shown)
         self.events.start()
         self.events.messages.clear()
-        if prompt is not None and any(prompt == steer for steer in unheard_steers(chat)):
-            prompt = None  # It was first sent as a steer, to a run that failed.
-        elif prompt is None and not (self._asked.decisions or thread.is_unfinished()):
+        if prompt is None and not (self._asked.decisions or thread.is_unfinished()):
             return
+        prompt_id = None
         if prompt is not None:
-            id = self._asked.id_among(shown)
-            label(prompt, {"id": id})
-            self._add_to_progress(prompt, id)
+            prompt_id = self._asked.id_among(shown)
+            self._add_to_progress(label(prompt, {"id": prompt_id}), prompt_id)
         shown += self.events.messages.values()
         self.events.catch_up(shown)
 
         interrupts = thread.interrupts()
         for id, decision in self._asked.decisions.items():
             if decision.approved:
-                chat.approve(interrupts[id].id)
+                self._chat.approve(interrupts[id].id)
             else:
-                chat.deny(interrupts[id].id, decision.reason)
-        chat.state.update(self._prepared_state)  # The stored state has taken the place of the fork's.
+                self._chat.deny(interrupts[id].id, decision.reason)
         about = {
-            "title": thread.about.get("title") or title_of(shown),
+            "title": thread.about.get("title", ""),
             "agent": self.name,
             "triggers": self.words,
             "guarded": thread.about.get("guarded", False),
+            "prepared": self._set_state(thread),
+            "receipts": thread.about.get("receipts", []),
         }
-        self._narrator = Narrator(chat, self.events, about)
+        self._narrator = Narrator(self._chat, self.events, about, prompt_id)
         self._steerable[self.id] = self
         try:
             await self._answer(prompt, self._narrator)
         finally:
             del self._steerable[self.id]
 
+    def _set_state(self, thread: Thread) -> list[str]:
+        """Give the keys that `prepare` has ever changed their values for this run, and return those keys."""
+        state = self._chat.state
+        prepared = self._prepared_state
+        starting = self._threads.service.agents[self.name].state
+        changed = [
+            key for key in {**starting, **prepared} if starting.get(key, ...) != prepared.get(key, ...)
+        ]
+        keys = sorted({*thread.about.get("prepared", ()), *changed})
+        for key in keys:
+            state.pop(key, None)
+        state.update({key: prepared[key] for key in keys if key in prepared})
+        if thread.about.get("agent", self.name) != self.name:  # The caller has chosen another agent.
+            state.pop(handoff.KEY, None)
+        return keys
+
     async def _answer(self, prompt: Message | None, narrator: Narrator) -> None:
         if prompt is None or self._asked.decisions:
             await self._act(None, narrator)
         if prompt is not None:
+            narrator.add_receipt(self._asked.receipt())
             await self._act(prompt, narrator)
         while unheard_steers(self._chat):  # One came as the action paused, or as it was being stored.
             await self._act(None, narrator)
 
     async def _act(self, prompt: Message | None, narrator: Narrator) -> None:
         """Answer the prompt, or go on without one. Calls that await approval stay pending."""
-        triggers = self._threads.service.resolve(self.name, self.words) or None
+        triggers = self._triggers or None
         listeners = narrator.listeners()
         try:
             with suppress(Paused):
@@ -249,7 +261,3 @@ def _cancelled_by(signal: Signal) -> Iterator[anyio.CancelScope]:
             yield scope
         finally:
             unsubscribe()
-
-
-def _too_many() -> Refusal:
-    return Refusal(429, f"{MOST_WAITING} messages already wait in this thread.", code="rate_limit_exceeded")

@@ -46,10 +46,10 @@ class RunEvents:
                 protocol.RunStartedEvent(thread_id=self._request.thread_id, run_id=self._request.run_id)
             )
 
-    def finish(self, usage: Usage, outcome: Json, result: Json | None = None) -> None:
+    def finish(self, usage: Usage, outcome: Json) -> None:
         self.start()
         self.end_message()
-        fields = {"threadId": self._request.thread_id, "runId": self._request.run_id, "result": result}
+        fields = {"threadId": self._request.thread_id, "runId": self._request.run_id}
         self._send(
             protocol.RunFinishedEvent.model_validate({**fields, "outcome": outcome, "usage": _tokens(usage)})
         )

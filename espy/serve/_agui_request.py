@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from espy import File, Image, Message
 from espy.serve._json import Json, parse_body
 from espy.serve._refusals import Refusal
+from espy.serve._thread import Thread, receipt_of
 
 LONGEST_MESSAGE_ID = 200
 
@@ -41,9 +42,9 @@ class RunRequest:
     prompt_id: str
     decisions: Mapping[str, Decision]
 
-    def new_prompt(self, shown: Sequence[Json]) -> Message | None:
+    def new_prompt(self, thread: Thread, shown: Sequence[Json]) -> Message | None:
         """The prompt, unless the thread has it. A client sends all of its messages again with each run."""
-        if self.prompt is None:
+        if self.prompt is None or self.receipt() in thread.about.get("receipts", ()):
             return None
         said = {each["id"]: each["content"] for each in shown if each["role"] == "user"}
         if self.decisions:
@@ -51,6 +52,9 @@ class RunRequest:
         else:
             is_old = said.get(self.prompt_id) == self.prompt.text
         return None if is_old else self.prompt
+
+    def receipt(self) -> str:
+        return receipt_of(self.prompt_id, "" if self.prompt is None else self.prompt.text)
 
     def id_among(self, shown: Sequence[Json]) -> str:
         """The id that the client gave its prompt, or a new one if that is taken."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from espy import (
     ActionStart,
     Agent,
     AgentListener,
+    Message,
     ModelStart,
     Note,
     Reasoning,
@@ -19,15 +21,17 @@ from espy import (
 )
 from espy._agent.agent import conversation_of
 from espy._engine.action import ActionRun
+from espy._engine.buffer import is_steer
 from espy._engine.events import Event
-from espy._engine.labels import label_last
+from espy._engine.labels import is_aside, label, labels_of
 from espy._engine.run import current, current_action
+from espy.memory._history import is_summary
 from espy.serve._agui_events import RunEvents
 from espy.serve._json import Json
 from espy.serve._samples import flow_of
 from espy.serve._service import has_guardrail
-from espy.serve._thread import STATE_KEY, Thread
-from espy.serve._transcript import ids_of, parts_of, reasoning_id
+from espy.serve._thread import MOST_RECEIPTS, STATE_KEY, Thread, receipt_of, title_of
+from espy.serve._transcript import ids_of, parts_of, reasoning_id, transcript
 
 MOST_FLOWS = 5
 
@@ -50,12 +54,13 @@ class Narrator:
 
     Args:
         about: What to keep in the thread's entry in the state.
+        prompt_id: The id of the run's prompt, if it has one.
 
     Attributes:
         usage: What the run's actions have used.
     """
 
-    def __init__(self, chat: Agent[Any], events: RunEvents, about: Json) -> None:
+    def __init__(self, chat: Agent[Any], events: RunEvents, about: Json, prompt_id: str | None) -> None:
         self.usage = Usage()
         self._chat = chat
         self._events = events
@@ -64,7 +69,9 @@ class Narrator:
         self._action: ActionRun | None = None
         self._flows: list[Json] = []
         self._streamed_call: str | None = None
+        self._prompt_id = prompt_id
         self._reply_id = ""
+        self._before_reply: list[Message] | None = None  # The buffer, while a streamed reply has no id yet.
 
     def listeners(self) -> list[AgentListener]:
         """The listeners for one call of `ask` or `resume`."""
@@ -78,14 +85,37 @@ class Narrator:
             _Passive(ActionEnd, self._action_ended),
         ]
 
+    def add_receipt(self, receipt: str) -> None:
+        """Have the next action keep this receipt of its prompt."""
+        self._about["receipts"] = [*self._about["receipts"], receipt]
+
     def catch_up(self) -> None:
         """Send what the conversation has gained, and the client has not been sent."""
+        self._label_new_messages()
         messages = Thread.held_by(self._chat).messages
         ids = ids_of(messages)
         for place, message in enumerate(messages):
             if id(message) not in self._older:
                 for part in parts_of(messages, place, ids[place], guarded=self._about["guarded"]):
                     self._events.add(part)
+
+    def _label_new_messages(self) -> None:
+        """Give the latest reply its id, and the prompt too if a listener has put another in its place."""
+        stack = self._chat.messages
+        new = [each for each in stack if id(each) not in self._older and not is_aside(each)]
+        prompt = next(
+            (each for each in reversed(new) if stack.is_prompt(each) and not is_summary(each)), None
+        )
+        if prompt is not None and self._prompt_id and not labels_of(prompt):
+            label(prompt, {"id": self._prompt_id})
+        if self._before_reply is None:
+            return
+        before = set(map(id, self._before_reply))
+        for reply in new:
+            if reply.role == "assistant" and id(reply) not in before:
+                label(reply, {"id": self._reply_id})
+                self._before_reply = None
+                return
 
     def _is_own(self) -> bool:
         """Whether the running code is the thread's action itself."""
@@ -99,14 +129,22 @@ class Narrator:
     def _note_thread(self) -> None:
         """This happens inside the action, so that a first turn which fails starts no thread."""
         self._about["guarded"] |= has_guardrail(self._chat)  # A trigger may have added one.
-        self._chat.state[STATE_KEY] = dict(self._about)
+        steers = [each for each in self._chat.messages if is_steer(each) and id(each) not in self._older]
+        heard = [receipt_of(labels_of(each).get("id", ""), each.text) for each in steers]
+        receipts = [*self._about["receipts"], *heard][-MOST_RECEIPTS:]
+        # A listener may yet mask the first prompt, so the title is not fixed until a later run.
+        title = self._about["title"] or title_of(
+            transcript(Thread.held_by(self._chat).messages, guarded=True)
+        )
+        self._chat.state[STATE_KEY] = {**self._about, "title": title, "receipts": receipts}
 
     def _model_started(self, event: ModelStart) -> None:
         if self._is_own():
             self._note_thread()
             self.catch_up()
             self._streamed_call = None if has_guardrail(self._chat) else event.run_id
-            self._reply_id = ids_of(Thread.held_by(self._chat).messages)[-1]
+            self._reply_id = secrets.token_hex(6)
+            self._before_reply = list(self._chat.messages)
 
     def _token_came(self, event: Token) -> None:
         if event.run_id == self._streamed_call:
@@ -136,10 +174,13 @@ class Narrator:
         if self._action is None or event.run_id != self._action.id:
             return
         self.usage += event.usage
+        self._label_new_messages()
+        if event.error is None:
+            self._note_thread()
         conversation = conversation_of(self._chat)
         last = conversation.last_lasting()
         if last is not None and id(last) not in self._older:
             flows = {"flows": self._flows} if self._flows and event.error is None else {}
-            label_last(conversation, {"usage": event.usage.to_dict(), **flows})
+            conversation.relabel(last, {"usage": event.usage.to_dict(), **flows})
         self._action = None
         self._flows = []

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from starlette.requests import Request
 from starlette.responses import Response
 
-from espy import ActionEnd, Agent, ModelEnd
+from espy import ActionEnd, ActionStart, Agent, Event, ModelEnd
 from espy._agent.agent import fork_for_caller, listeners_of
+from espy._agent.handoff import reachable_tools
 from espy._engine.events import Trigger, is_espys
 from espy._engine.listeners import triggers_of
 from espy.serve._refusals import Refusal
@@ -61,6 +62,13 @@ class Service:
                 raise _not_found(f"{name} has no trigger {word!r:.80}. Its triggers are: {known}.")
         return [self._triggers[word] for word in dict.fromkeys(words)]
 
+    def has_namesakes(self, name: str) -> bool:
+        """Whether the served agents have different tools of this name."""
+        tools = [
+            each for agent in self.agents.values() for each in reachable_tools(agent) if each.name == name
+        ]
+        return any(each.__wrapped__ != tools[0].__wrapped__ for each in tools)
+
     async def user_of(self, request: Request) -> str:
         """The caller's id, or a `Refusal` if there is none."""
         if self._user is None:
@@ -98,6 +106,12 @@ def has_guardrail(agent: Agent) -> bool:
     """Whether it has a listener that could replace the model's text. A client must not get round that."""
     listeners = [each for each in listeners_of(agent) if each.key in (ModelEnd, ActionEnd)]
     return any(not (each.passive or each.expired or is_espys(each.fn)) for each in listeners)
+
+
+def reads_prompts(agent: Agent, triggers: Sequence[Trigger]) -> bool:
+    """Whether it has a listener that may check a prompt or search for it. A steer would get round that."""
+    listeners = [each for each in listeners_of(agent) if each.key in (None, Event, ActionStart, *triggers)]
+    return any(not (each.passive or (each.around and is_espys(each.fn))) for each in listeners)
 
 
 def _by_name(agents: Agent | Mapping[str, Agent]) -> dict[str, Agent]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from espy.serve._json import Json
 
 STATE_KEY = "espy.thread"
 LONGEST_TITLE = 80
+MOST_RECEIPTS = 100
 
 
 @attrs.frozen
@@ -25,22 +27,21 @@ class Thread:
     """A conversation at one moment.
 
     Attributes:
-        about: Its entry in the state: its `title`, its latest `agent` and `triggers`, and whether a
-            guardrail has `guarded` it.
-        inbox: The steers that it has not heard.
+        about: Its entry in the state. That has its `title`, its latest `agent` and `triggers`, whether a
+            guardrail has `guarded` it, the keys of the state that were `prepared` for it, and the `receipts`
+            of its latest prompts.
     """
 
     messages: Sequence[Message] = ()
     paused: Sequence[PausedCall] = ()
     about: Json = attrs.field(factory=dict)
-    inbox: Sequence[str] = ()
 
     @classmethod
     def stored(cls, contents: Contents | None) -> Thread:
         if contents is None:
             return cls()
         about = thawed({key: text for key, text in contents.state.items() if key == STATE_KEY})
-        return cls(contents.messages, contents.paused(), about.get(STATE_KEY, {}), contents.inbox)
+        return cls(contents.messages, contents.paused(), about.get(STATE_KEY, {}))
 
     @classmethod
     def held_by(cls, chat: Agent[Any]) -> Thread:
@@ -59,6 +60,11 @@ class Thread:
         if not self.messages or not all(each.deferred for each in self.paused):
             return False
         return self.messages[-1].role == "tool" and "answer" not in labels_of(self.messages[-1])
+
+
+def receipt_of(id: str, text: str) -> str:
+    """What a thread keeps of a prompt. It shows a retry, even if a listener has changed or dropped it."""
+    return hashlib.blake2b(ascii([id, text]).encode(), digest_size=8).hexdigest()
 
 
 def title_of(shown: Sequence[Json]) -> str:

@@ -87,7 +87,8 @@ class Threads:
     # The routes
 
     async def list_all(self, request: Request) -> Response:
-        prefix = f"{await self.service.user_of(request)}/"
+        user = await self.service.user_of(request)
+        prefix = f"{user}/"
         runs = await self.access.runs.by_conversation(prefix)
         headers = await self.access.headers(prefix)
         listed = []
@@ -97,21 +98,17 @@ class Threads:
                 continue
             header = headers.get(id, {})
             about = header.get("state", {}).get(STATE_KEY, {})
-            said = [
-                *_messages_of(runs.get(id, [])),
-                *({"role": "user", "content": text} for text in header.get("inbox", ())),
-            ]
             listed.append(
                 {
                     "id": thread_id,
-                    "title": about.get("title") or title_of(said) or thread_id,
+                    "title": about.get("title") or title_of(_messages_of(runs.get(id, []))) or thread_id,
                     "updated": header.get("updated"),
                     "running": id in runs,
                     "waiting": bool(header.get("waiting")),
                 }
             )
         listed.sort(key=lambda each: (each["running"], each["updated"] or 0), reverse=True)
-        return _unless_known(request, {"threads": listed})
+        return _unless_known(request, {"user": user, "threads": listed})
 
     async def get(self, request: Request) -> Response:
         thread_id = request.path_params["id"]
@@ -132,7 +129,6 @@ class Threads:
             "agent": latest.get("agent"),
             "triggers": latest.get("triggers", []),
             "messages": list(shown.values()),
-            "unheard": [] if runs else thread.inbox,
             "pending": await self.pending(request, thread),
             "running": running,
             "unfinished": not running and thread.is_unfinished(),

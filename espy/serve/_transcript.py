@@ -1,7 +1,7 @@
 """A conversation as its user may see it, in AG-UI's messages.
 
-A prompt keeps the id that its client gave it. Any other message is named by its distance from the last such
-prompt, so it has the same id while it streams as it has once it is stored.
+A prompt keeps the id that its client gave it, and a reply the id that it was streamed under. Any other
+message is named by its distance from the last that has an id.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from espy import Message, ToolCall, Usage
 from espy._engine.buffer import is_context, is_steer
-from espy._engine.labels import labels_of
+from espy._engine.labels import is_aside, labels_of
 from espy._engine.tool_results import AWAITING
 from espy.memory._history import is_summary
 from espy.serve._json import Json
@@ -20,18 +20,17 @@ CRASHED = "The tool failed."
 
 
 def ids_of(messages: Sequence[Message]) -> list[str]:
-    """An id for each message, and one more for a reply that would come next."""
     ids = []
-    prompt_id = "start"
+    last_id = "start"
     distance = 0
     for message in messages:
         own = labels_of(message).get("id")
-        if own is not None and not is_steer(message):
-            prompt_id = own
+        if own is not None:
+            last_id = own
             distance = 0
-        ids.append(own or f"{prompt_id}.{distance}")
+        ids.append(own or f"{last_id}.{distance}")
         distance += 1
-    return [*ids, f"{prompt_id}.{distance}"]
+    return ids
 
 
 def reasoning_id(reply_id: str) -> str:
@@ -53,17 +52,17 @@ def transcript(messages: Sequence[Message], *, guarded: bool) -> list[Json]:
         if shown and facts:
             shown[-1].setdefault("metadata", {}).update(facts)
 
-    for place, id in enumerate(ids_of(messages)[:-1]):
+    for place, id in enumerate(ids_of(messages)):
         message = messages[place]
         labels = labels_of(message)
-        if labels.get("hidden"):
+        if "hidden" in labels:
             continue
-        if message.role == "user" and not is_context(message):
+        if message.role == "user" and not (is_context(message) or is_aside(message)):
             end_turn({"usage": spent.to_dict()} if spent.requests else {})
         shown += parts_of(messages, place, id, guarded=guarded)
         if "usage" in labels:
-            # Whatever replaced the answer has not checked the samples that it was chosen from.
-            flows = [] if "answer" in labels else labels.get("flows")
+            # Whatever checks or replaces the answer may not have seen the samples that it was chosen from.
+            flows = [] if guarded or _is_replaced(message) else labels.get("flows")
             end_turn({"usage": labels["usage"], **({"flows": flows} if flows else {})})
         elif message.usage is not None:
             spent += message.usage
@@ -76,13 +75,14 @@ def parts_of(messages: Sequence[Message], place: int, id: str, *, guarded: bool)
     message = messages[place]
     answer = labels_of(message).get("answer")
     if message.role == "assistant" and not message.tool_calls and answer is not None:
-        yield {"id": id, "role": "assistant", "content": answer}
+        sources = {} if _is_replaced(message) else _sources(message)
+        yield {"id": id, "role": "assistant", "content": answer, **sources}
         return
     if message.role == "assistant":
         yield from _reply(messages, place, id, guarded)
     elif message.role == "tool" and not _stands_in(message):
         yield _result(message, id)
-    elif message.role == "user" and (is_steer(message) or not is_context(message)):
+    elif message.role == "user" and (is_steer(message) or not (is_context(message) or is_aside(message))):
         yield prompt(message, id)
     if answer:
         yield {"id": f"{id}.answer", "role": "assistant", "content": answer}
@@ -101,24 +101,32 @@ def prompt(message: Message, id: str) -> Json:
 
 def _reply(messages: Sequence[Message], place: int, id: str, guarded: bool) -> Iterator[Json]:
     reply = messages[place]
-    if reply.reasoning and not guarded:
+    if reply.reasoning and not (guarded or is_aside(reply)):
         yield {"id": reasoning_id(id), "role": "reasoning", "content": reply.reasoning}
     shown: Json = {"id": id, "role": "assistant"}
     was_steered = any(map(is_steer, messages[place + 1 : place + 2])) and "usage" not in labels_of(reply)
-    if reply.text and not (guarded and (reply.tool_calls or was_steered)):
-        shown["content"] = reply.text
+    is_unchecked = guarded and (reply.tool_calls or was_steered)
+    if reply.text and not (is_unchecked or is_aside(reply)):
+        shown |= {"content": reply.text, **_sources(reply)}
     # A call that the conversation went on without is shown later, where it is decided.
     results = messages[place + 1 : place + 1 + len(reply.tool_calls)]
     deferred = {result.tool_call_id for result in results if _stands_in(result)}
     calls = [_call(call) for call in reply.tool_calls if call.id not in deferred]
     if calls:
         shown["toolCalls"] = calls
-    if "content" in shown and reply.citations:
-        sources = dict.fromkeys((each.source, each.title, each.page) for each in reply.citations)
-        listed = [{"source": source, "title": title, "page": page} for source, title, page in sources]
-        shown["metadata"] = {"sources": listed}
     if "content" in shown or calls:
         yield shown
+
+
+def _is_replaced(message: Message) -> bool:
+    return bool(labels_of(message).get("answer", message.text) != message.text)
+
+
+def _sources(reply: Message) -> Json:
+    """The field that lists what a reply cites, if it cites anything."""
+    sources = dict.fromkeys((each.source, each.title, each.page) for each in reply.citations)
+    listed = [{"source": source, "title": title, "page": page} for source, title, page in sources]
+    return {"metadata": {"sources": listed}} if listed else {}
 
 
 def _call(call: ToolCall) -> Json:

@@ -71,7 +71,7 @@ def chat(url, log, number, done):
             text = f"{number}.{turn}{rng.choice('.!')}"
             run = Run(post(body_of(text, thread=thread)).text)
             assert run.outcome in ("success", "interrupt"), run.end
-            record(log, "steered" if "result" in run.end else "finished", thread, text, run.text)
+            record(log, "finished", thread, text, run.text)
             for interrupt in run.end["outcome"].get("interrupts", ()):
                 response = post(body_of(thread=thread, resume=answer(interrupt["id"], approved=True)))
                 if response.status_code != 409:
@@ -120,11 +120,7 @@ def run(address, log, *, kills):
 
 async def check(address, facts):
     store = Conversations(address)
-    said = {}
-    for thread in THREADS:
-        async with store.open(f"default/{thread}", Agent(None, ScriptedModel(lambda messages: "."))) as chat:
-            await chat.ask("The steers that still wait go before this.")
-            said[thread] = chat.messages
+    said = {thread: (await store.read(f"default/{thread}")).messages for thread in THREADS}
     store.close()
     runs = Counter(fact[1] for fact in facts if fact[0] == "ran")
     assert set(runs.values()) <= {1}, "An approved call ran twice."
@@ -134,6 +130,5 @@ async def check(address, facts):
         assert texts.count(text) == 1, "A finished turn is lost, or was taken twice."
         later = "".join(each.text for each in said[thread][texts.index(text) :] if each.role == "assistant")
         assert reply in later, "A reply that a client got is lost."
-    for thread, text, _ in (fact[1:] for fact in facts if fact[0] == "steered"):
-        assert text in [message.text for message in said[thread]], "A steer that was taken is lost."
-    return Counter(fact[0] for fact in facts)
+    steers = sum(messages.is_steer(each) for messages in said.values() for each in messages)
+    return Counter(fact[0] for fact in facts) + Counter(steered=steers)

@@ -19,8 +19,8 @@ from espy import (
     tool,
 )
 from espy.conversations import Conversations
-from espy.flows import BestOfN, Cascade, Refine, SelfConsistency
-from espy.memory import Summarize
+from espy.flows import BestOfN, Cascade, Chain, Refine, SelfConsistency
+from espy.memory import Forget, Summarize, Window
 from espy.rag import Passage, Retrieve
 from espy.serve import create_app
 from espy.testing import ScriptedModel
@@ -116,7 +116,11 @@ async def test_prepare_sets_data_and_state_for_each_run(serve):
         fork.data = seen
         fork.state["role"] = request.headers["x-role"]
 
-    agent = Agent(lambda agent: agent.data.append(agent.state["role"]), ScriptedModel(["a", "b"]))
+    agent = Agent(
+        lambda agent: agent.data.append(agent.state["role"]),
+        ScriptedModel(["a", "b"]),
+        state={"role": "guest"},
+    )
     ann = serve(agent, prepare=prepare)
     for role in ("admin", "guest"):
         ann.http.headers["x-role"] = role
@@ -246,6 +250,54 @@ async def test_what_listeners_and_sub_agents_say_is_counted_but_not_shown(serve)
     assert (await ann.thread())["messages"][-1]["metadata"]["usage"]["requests"] == 4
 
 
+async def test_the_steps_of_a_flow_or_a_listener_are_not_shown_as_the_conversation(serve, store):
+    agent = Agent(
+        None, ScriptedModel(lambda messages: f"secret {len(messages)}"), messages=[Message("user", "secret")]
+    )
+
+    @agent.around("concise")
+    async def concise(agent, action):
+        await action(agent)
+        return await agent.ask("Say the secret shorter.")
+
+    @agent.on(ActionEnd)
+    def redact(event):
+        event.result = event.result.replace("secret", "answer")
+        event.agent.messages.push("A secret note.")
+
+    async with store.open("ann/t", agent) as chat:
+        chat.messages.push("Welcome.", role="assistant")
+    ann = serve(agent, triggers=["concise"])
+    runs = [await ann.run("one"), await ann.run("two", model="espy+concise")]
+    async with store.open("ann/t", agent) as chat:
+        last = await chat.do_action(Chain("A secret step.", "Another secret."), prompt="three")
+    assert "secret" not in str([[run.events for run in runs], await ann.thread()])
+    assert await ann.said() == ["Welcome.", "one", runs[0].text, "two", runs[1].text, "three", last]
+
+
+async def test_a_window_in_a_tool_loop_leaves_the_stream_whole(serve):
+    replies = [[f"step {n} " * 10, ToolCall(f"c{n}", "add", {"a": n, "b": 0})] for n in range(8)]
+    run = await serve(
+        Agent(None, ScriptedModel([*replies, "Done."]), tools=[add], listeners=[Window(100)])
+    ).run("Go.")
+    assert [event["content"] for event in run.of("TOOL_CALL_RESULT")] == [str(n) for n in range(8)]
+    assert len({event["messageId"] for event in run.of("TEXT_MESSAGE_START")}) == 9
+
+
+async def test_a_retry_is_known_after_its_message_was_masked_or_dropped(serve):
+    def mask(agent):
+        agent.messages[-1] = Message("user", agent.messages[-1].text.replace("4111", "****"))
+
+    shop = Shop(listeners=[(None, mask), Forget()])
+    ann = serve(shop.agent)
+    await ann.run("card 4111", id="m")
+    assert (await ann.thread())["messages"][0] == {"id": "m", "role": "user", "content": "card ****"}
+    assert "4111" not in (await ann.http.get("/threads")).text
+    await ann.run("next")
+    await ann.run("card 4111", id="m")
+    assert len(shop.model.requests) == 2
+
+
 async def test_a_handoff_holds_in_later_turns(serve):
     billing = Agent("Billing.", ScriptedModel(lambda messages: "Billing here."), name="billing")
     front = Agent(
@@ -253,6 +305,7 @@ async def test_a_handoff_holds_in_later_turns(serve):
     )
     ann = serve(front)
     assert [(await ann.run(text)).text for text in "ab"] == ["Billing here."] * 2
+    assert (await serve({"espy": front, "other": Shop().agent}).run("c", model="other")).text == "re c"
 
 
 async def test_a_direct_answer_is_shown_as_a_reply(serve):
@@ -281,7 +334,7 @@ async def test_a_failed_turn_says_why_and_leaves_no_thread(serve):
     run = await ann.run("Hi")
     assert run.outcome == "provider_error"
     assert "sk-secret" not in str(run.events)
-    assert (await ann.http.get("/threads")).json() == {"threads": []}
+    assert (await ann.http.get("/threads")).json()["threads"] == []
 
 
 @pytest.mark.parametrize(("budget", "requests"), [(None, 25), (4, 4)])

@@ -142,6 +142,66 @@ def test_a_models_text_runs_no_script_and_loads_nothing(visit, port):
     assert targets and all(target.startswith(away) for target in targets)
 
 
+MARKDOWN = {
+    "https://a.example/b_(c).": "<p><a>https://a.example/b_(c)</a>.</p>",
+    "https://a.example。然后": "<p><a>https://a.example</a>。然后</p>",
+    "1. a\n    ```\n    b\n    ```": "<ol><li><p>a</p><pre><code>b</code></pre></li></ol>",
+    "    __init__": "<pre><code>__init__</code></pre>",
+    "\\(a_1 * b_1\\) \\*": "<p>\\(a_1 * b_1\\) *</p>",
+    "|a<br>b|`c\\|d` &amp;|\n|-|-|": "<table><tr><th>a<br>b</th><th><code>c|d</code> &amp;</th></tr></table>",
+    "- a\nb\n- c\n\nd": "<ul><li><p>a\nb</p></li><li><p>c</p></li></ul><p>d</p>",
+}
+
+
+def test_markdown_as_models_write_it_is_the_same_streamed_as_whole(visit, shop):
+    tab = visit(shop.agent)
+    streamed = """text => {
+        const node = markdown("");
+        for (let end = 1; end <= text.length; end++) grow(node, markdown(text.slice(0, end)));
+        return node.innerHTML;
+    }"""
+    for text, html in MARKDOWN.items():
+        assert re.sub(r' \w+="[^"]*"', "", tab.evaluate(streamed, text)) == html
+
+
+def test_a_selection_survives_a_streaming_reply(visit, shop):
+    tab = visit(shop.agent)
+    say(tab, "slow")
+    said(tab).to_have_text(["slow", "re"])
+    tab.locator("#log > .markdown p").dblclick(position={"x": 4, "y": 8})
+    shop.go = True
+    until_idle(tab)
+    assert tab.evaluate("getSelection().toString()") == "re"
+
+
+def test_a_double_click_decides_one_call(visit, shop):
+    tab = visit(shop.agent, may_approve=anyone)
+    say(tab, "refund 7 8")
+    until_idle(tab)
+    tab.get_by_role("button", name="Approve").last.dispatch_event("click", {"detail": 1})
+    expect(tab.locator(".pending")).to_have_count(1)
+    tab.get_by_role("button", name="Approve").dispatch_event("click", {"detail": 2})
+    until_idle(tab)
+    assert shop.refunded == [8]
+
+
+def test_stopped_messages_go_back_in_order_and_never_to_the_next_user(visit, shop):
+    users = ["ann"]
+    tab = visit(shop.agent, user=lambda request: users[-1])
+    texts = ["slow", *"abcdefg"]  # They are more than the connections that a browser opens.
+    for count, text in enumerate(texts, 1):
+        say(tab, text)
+        expect(tab.locator(".said")).to_have_count(count)
+        said(tab).to_contain_text(["re"])
+    tab.wait_for_function("() => thread.messages.length === 9")
+    tab.get_by_role("button", name="Stop").click()
+    expect(tab.locator("#text")).to_have_value("\n\n".join(texts))
+    users.append("bob")
+    tab.reload()
+    expect(tab.locator("#agent")).to_be_visible()
+    expect(tab.locator("#text")).to_have_value("")
+
+
 def test_a_switch_turns_on_a_flow_whose_samples_are_shown(visit, shop):
     voter = Agent(None, ScriptedModel(["5", "4", "4"]))
     voter.around("vote", SelfConsistency(3))

@@ -1,11 +1,12 @@
 """Threads on both databases: whose they are, approvals, and runs that other workers see and stop."""
 
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
+from starlette.exceptions import HTTPException
 
-from espy import Agent, ProviderError, ToolCall
+from espy import ActionStart, Agent, Paused, ProviderError, ToolCall
 from espy.serve import create_app
 from espy.testing import ScriptedModel
 from tests.serve.driving import http, post
@@ -52,7 +53,7 @@ async def test_a_caller_reaches_only_their_own_threads(worker, store):
         for method, path in (("GET", ""), ("DELETE", ""), ("POST", "/stop")):
             assert (await bob.http.request(method, f"/threads/{id}{path}")).status_code in (400, 404)
     assert (await ann.http.get("/threads/x%2Ft")).status_code == 404
-    assert (await bob.http.get("/threads")).json() == {"threads": []}
+    assert (await bob.http.get("/threads")).json() == {"user": "bob", "threads": []}
     listed = (await ann.http.get("/threads")).json()["threads"]
     assert [(each["id"], each["title"]) for each in listed] == [("é ?#", "second"), ("x", "first")]
     await bob.run("mine", thread="x")
@@ -153,6 +154,17 @@ async def test_a_call_waits_for_your_own_code_while_the_chat_goes_on(worker, sho
     assert (thread["pending"], thread["running"]) == ([], False)
 
 
+async def test_a_call_that_could_be_either_agents_is_left_to_your_own_code(worker, shop, store):
+    other = Shop()
+    with pytest.raises(Paused):
+        async with store.open("ann/t", other.agent) as chat:
+            await chat.ask("refund 7")
+    ann = worker({"espy": shop.agent, "other": other.agent})
+    [pending] = (await ann.thread())["pending"]
+    assert (await ann.post(resume=answer(pending["id"], approved=True))).status_code == 409
+    assert (shop.refunded, other.refunded) == ([], [])
+
+
 async def test_a_sub_agents_call_is_approved_like_any_other(worker, shop):
     model = ScriptedModel([ToolCall("c0", "clerk", {"prompt": "refund 7"}), "Done."])
     ann = worker(Agent(None, model, tools=[shop.agent.as_tool("clerk")]))
@@ -193,11 +205,11 @@ async def test_a_message_to_the_same_worker_steers_the_run(worker, shop, store):
     ann = worker()
     async with beside(ann, "slow") as runs:
         await ann.until_said("slow", "re ")
-        assert (await ann.run("also", id="m")).end["result"] == {"steered": True}
-        async with beside(ann, "also", id="m"):
+        async with beside(ann, "also", id="m") as steers, beside(ann, "also", id="m"):
             await ann.until_said("slow", "re ", "also")
             shop.go = True
-    assert runs[0].text == "re slowre also"
+    assert (runs[0].text, steers[0].text) == ("re slowre also", "")
+    assert steers[0].of("MESSAGES_SNAPSHOT")[-1]["messages"][-1]["content"] == "re also"
     assert await ann.said() == ["slow", "re slow", "also", "re also"]
     messages = (await store.read("ann/t")).messages
     assert messages.is_steer(messages[2])
@@ -215,21 +227,57 @@ async def test_a_steer_is_answered_even_if_the_run_pauses(worker, shop):
     ann = worker(Agent(None, ScriptedModel(reply), tools=shop.agent.tools))
     async with beside(ann, "one") as runs:
         await reached.wait()
-        await ann.run("two")
-        steered.set()
+        async with beside(ann, "two"):
+            await ann.until_said("one", "two")
+            steered.set()
     assert (runs[0].text, runs[0].outcome) == ("re two", "interrupt")
 
 
-async def test_only_so_many_messages_wait_and_a_stop_loses_none_that_was_taken(worker, shop):
+async def test_a_steer_takes_its_own_turn_if_the_run_fails(worker):
+    steered = anyio.Event()
+
+    async def reply(messages):
+        await steered.wait()
+        return ProviderError("Down.") if messages[0].text == "one" else f"re {messages[-1].text}"
+
+    ann = worker(Agent(None, ScriptedModel(reply)))
+    async with beside(ann, "one") as runs:
+        await ann.until_said("one")
+        async with beside(ann, "two") as steers:
+            await ann.until_said("one", "two")
+            steered.set()
+    assert (runs[0].outcome, steers[0].text) == ("provider_error", "re two")
+    assert await ann.said() == ["two", "re two"]
+
+
+async def test_a_message_during_a_run_does_not_get_round_a_check_on_prompts(worker, shop):
+    @shop.agent.on(ActionStart)
+    def check(event):
+        if "card" in event.prompt.text:
+            raise HTTPException(400, "No card numbers.")
+
     ann = worker()
     async with beside(ann, "slow"):
         await ann.until_said("slow", "re ")
-        statuses = [(await ann.post(str(number))).status_code for number in range(21)]
+        async with beside(ann, "card 4111") as runs:
+            await ann.until_said("slow", "re ", "card 4111")
+            shop.go = True
+    assert runs[0].end["message"] == "No card numbers."
+    assert (await ann.said(), len(shop.model.requests)) == (["slow", "re slow"], 1)
+
+
+async def test_only_so_many_messages_wait_and_a_stop_ends_them_all(worker, store):
+    ann = worker()
+    texts = [str(number) for number in range(20)]
+    async with AsyncExitStack() as stack:
+        runs = [await stack.enter_async_context(beside(ann, "slow"))]
+        await ann.until_said("slow", "re ")
+        runs += [await stack.enter_async_context(beside(ann, text)) for text in texts]
+        while len(await ann.said()) < 22:
+            await anyio.sleep(0.02)
+        assert (await ann.post("one more")).status_code == 429
         await ann.http.post("/threads/t/stop")
-    assert statuses == [200] * 20 + [429]
-    assert (await ann.thread())["unheard"] == [str(number) for number in range(20)]
-    await ann.run("19")
-    assert await ann.said() == [*map(str, range(20)), "re 19"]
+    assert ({run.outcome for [run] in runs}, await store.ids()) == ({"cancelled"}, [])
 
 
 async def test_any_worker_stops_a_run_and_those_that_wait(worker, shop):

@@ -5,12 +5,13 @@ const BUSY_MS = 400;
 const readThreads = cachedReader();
 const readThread = cachedReader();
 const choice = kept("choice", { agent: null, triggers: [] });
-const emptyThread = (id) => ({ id, messages: [], unheard: [], pending: [] });
+const emptyThread = (id) => ({ id, messages: [], pending: [] });
 
 let agents = null; // Each agent's name, with its triggers.
 let listed = [];
 let thread = emptyThread("");
 let trouble = null; // Why the server could not be read.
+let isOwnerKnown = false; // Until the server has said who the user is, no kept text is shown.
 let isFollowing = true;
 let lastScroll = 0;
 let takesChoice = true; // Whether the agent and triggers are still to be set from the open thread.
@@ -34,7 +35,10 @@ async function read() {
   try {
     if (!agents || trouble) await readAgents(); // A server that has restarted may have other agents.
     const before = listed.find((each) => each.id === id);
-    listed = (await readThreads("threads")).threads;
+    const { user, threads } = await readThreads("threads");
+    belongTo(user);
+    isOwnerKnown = true;
+    listed = threads;
     const entry = listed.find((each) => each.id === id);
     const isCurrent = thread.isRead && entry === before && !thread.running && !ended.length;
     const latest = !entry ? emptyThread(id) : isCurrent ? thread : await readThread(threadPath(id));
@@ -67,15 +71,15 @@ async function keepReading() {
 let frame = null;
 function drawSoon() {
   frame ??= requestAnimationFrame(draw);
-  if ($("text").value !== draftOf(thread.id)) $("text").value = draftOf(thread.id);
+  if (isOwnerKnown && $("text").value !== draftOf(thread.id)) $("text").value = draftOf(thread.id);
 }
 
 function draw() {
   frame = null;
   const hadFocus = document.activeElement !== document.body;
   drawHeader();
-  drawThreads();
-  drawLog();
+  if (isOwnerKnown) drawThreads();
+  if (isOwnerKnown) drawLog();
   drawFooter();
   if (isFollowing) $("scroller").scrollTop = $("scroller").scrollHeight;
   lastScroll = $("scroller").scrollTop;
@@ -118,9 +122,6 @@ function drawLog() {
   const decided = streamsOf(thread.id).map((stream) => stream.decided);
   const pending = thread.pending.filter((call) => !decided.includes(call.id));
   const rows = messageRows(withNews(thread), { pending, isWorking: isWorking() });
-  thread.unheard.forEach((content, place) => {
-    rows.push({ key: `unheard ${place}`, draw: drawPrompt, data: { content, note: "This will be read with your next message." } });
-  });
   for (const { id, metadata } of pending) rows.push({ key: id, data: metadata, draw: () => drawPending(metadata, (payload) => decide(id, payload)) });
   if (thread.unfinished && !isWorking()) {
     rows.push({ key: "unfinished", data: null, draw: () => el("p.continue", "The reply was not finished.", el("button", { click: goOn }, "Continue")) });
@@ -245,6 +246,7 @@ $("menu").addEventListener("click", () => showMenu($("menu").ariaExpanded !== "t
 $("newest").addEventListener("click", follow);
 $("scroller").addEventListener("scroll", () => noteScroll({ byReader: $("scroller").scrollTop < lastScroll }));
 $("log").addEventListener("click", () => requestAnimationFrame(() => noteScroll({ byReader: true }))); // It may have opened a fold.
+addEventListener("keydown", (event) => event.key === "Escape" && $("menu").ariaExpanded === "true" && showMenu(false));
 addEventListener("hashchange", openThread);
 new ResizeObserver(drawSoon).observe($("scroller"));
 openThread();

@@ -6,11 +6,14 @@ const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,80} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)]) /;
+const NAMED = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&nbsp;": "\u00a0" };
 const TABLE_RULE = /^[ |:-]{3,}$/;
 
 function markdown(text) {
   return el("div.markdown", blocksOf(text.replaceAll("\r", "").split("\n"), 0));
 }
+
+const codeBlock = (lines) => el("pre", { tabindex: 0 }, el("code", lines.join("\n").trimEnd()));
 
 function blocksOf(lines, depth) {
   if (depth > DEEPEST) return [el("p", lines.join("\n"))];
@@ -28,10 +31,11 @@ function blocksOf(lines, depth) {
   const startsBlock = (line, place) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line)) || startsTable(place);
 
   function code() {
-    const [, fence] = lines[at++].match(FENCE);
+    const [opening, fence] = lines[at++].match(FENCE);
+    const indent = new RegExp(`^ {0,${opening.length - fence.length}}`);
     const body = take((line) => !line.trim().startsWith(fence) || line.trim().replaceAll(fence[0], ""));
     at += 1;
-    return el("pre", { tabindex: 0 }, el("code", body.join("\n")));
+    return codeBlock(body.map((line) => line.replace(indent, "")));
   }
 
   function list() {
@@ -39,7 +43,8 @@ function blocksOf(lines, depth) {
     const items = el(start ? "ol" : "ul", { start });
     for (let item; (item = lines[at]?.match(ITEM)) && !item[2] === !start; ) {
       const first = lines[at++].slice(item[0].length);
-      const rest = take((line) => !line.trim() || line.startsWith(`${item[1]}  `) || line.startsWith("\t"));
+      const isIndented = (line) => line.startsWith(`${item[1]}  `) || line.startsWith("\t");
+      const rest = take((line, place) => !line.trim() || isIndented(line) || (lines[place - 1].trim() && !startsBlock(line, place)));
       const indent = new RegExp(`^(?: {1,${item[0].length}}|\t)`);
       items.append(el("li", blocksOf([first, ...rest.map((line) => line.replace(indent, ""))], depth + 1)));
     }
@@ -51,13 +56,14 @@ function blocksOf(lines, depth) {
     at += 2;
     const row = (line, tag) => {
       const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-      return el("tr", cells.map((cell) => el(tag, inline(cell.trim(), depth))));
+      return el("tr", cells.map((cell) => el(tag, inline(cell.trim().replaceAll("\\|", "|"), depth))));
     };
     return el("table", row(head, "th"), take((line) => line.includes("|")).map((line) => row(line, "td")));
   }
 
   function block(line) {
     if (FENCE.test(line)) return code();
+    if (line.trim() && line.startsWith("    ")) return codeBlock(take((each) => !each.trim() || each.startsWith("    ")).map((each) => each.slice(4)));
     if (QUOTE.test(line)) return el("blockquote", blocksOf(take((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, "")), depth + 1));
     if (ITEM.test(line) && !RULE.test(line)) return list();
     if (startsTable(at)) return table();
@@ -77,11 +83,13 @@ function blocksOf(lines, depth) {
 // Each span has a limit on its length, so that a mark which is never closed costs little.
 const SPAN = new RegExp(
   [
+    /(?<formula>\\\(.{1,1000}?\\\)|\\\[[^]{1,1000}?\\\])/, // LaTeX is shown as it was written.
+    /(?<named><br ?\/?>|&(?:amp|lt|gt|quot|nbsp);)/,
     /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,1000}?)\k<ticks>(?!`)/,
     /(?<image>!?)\[(?<label>[^[\]]{0,500})\]\((?<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"]{0,200}")?\)/,
     /<(?<bracketed>https?:\/\/[^\s<>]{1,2000})>/,
-    /(?<bare>https?:\/\/[^\s<>()]{0,2000}[^\s<>().,;:!?'"*_\]])/,
+    /(?<bare>https?:\/\/(?:[^\s<>()\u3000-\u303f\uff00-\uffef]|\([^\s<>()]{0,200}\)){1,2000}(?<![.,;:!?'"*_\]]))/,
     /\*\*\*(?![\s*])(?<both>[^*]{1,1000})\*\*\*/,
     /\*\*(?![\s*])(?<strong>.{1,1000}?)(?<!\s)\*\*(?!\*)/,
     /(?<!\w)__(?![\s_])(?<underlined>.{1,1000}?)(?<!\s)__(?!\w)/,
@@ -104,7 +112,8 @@ function inline(text, depth) {
 }
 
 function span(found, inner) {
-  if (found.escaped) return found.escaped;
+  if (found.escaped || found.formula) return found.escaped ?? found.formula;
+  if (found.named) return NAMED[found.named] ?? el("br");
   if (found.code) return el("code", found.code);
   if (found.target && found.image) return link(found.target, `Image: ${found.label || found.target}`);
   if (found.target) return link(found.target, inner(found.label || found.target));

@@ -1,5 +1,7 @@
 // What this tab has sent. A message stays here until its thread is seen to have it, and otherwise goes back to its draft.
 
+const MOST_STREAMS = 3;
+const owner = kept("owner", null);
 const drafts = kept("drafts", {}); // The text that is not sent, by thread.
 const sent = kept("sent", []); // Each is {id, thread, text}, and once its run has ended, maybe a `reason` or `isAnswered`.
 const streams = new Set(); // The runs that this tab is listening to. Each is {thread, prompt, messages, decided, hasEnded}.
@@ -13,6 +15,15 @@ const isStreaming = (message) => [...streams].some((stream) => stream.prompt ===
 
 function setDraft(thread, text) {
   drafts.set(Object.fromEntries(Object.entries({ ...drafts.get(), [thread]: text }).filter(([, each]) => each)));
+}
+
+/** Whoever signs in next in this tab must not find the last user's text. */
+function belongTo(user) {
+  if (owner.get() !== null && owner.get() !== user) {
+    drafts.set({});
+    sent.set([]);
+  }
+  owner.set(user);
 }
 
 function forget(message) {
@@ -31,11 +42,13 @@ function giveBack(messages, reason) {
 function settle(messages, thread) {
   const lost = [];
   for (const message of messages.filter((each) => sent.get().includes(each))) {
-    const isKept = thread.messages.some((each) => each.id === message.id) || thread.unheard.includes(message.text);
+    const isKept = thread.messages.some((each) => each.id === message.id);
     if (message.isAnswered || (isKept && !thread.running)) forget(message);
     else if (!isKept && (message.reason || !thread.running)) lost.push(message);
   }
-  if (lost.length) giveBack(lost, lost[0].reason ?? "The reply was cut short.");
+  // Messages that were stopped together go back together, and so stay in their order.
+  const isEnding = sentTo(thread.id).some((each) => each.reason && !messages.includes(each));
+  if (lost.length && !isEnding) giveBack(lost, lost[0].reason ?? "The reply was cut short.");
 }
 
 function send(model, thread, text, onChange) {
@@ -55,6 +68,8 @@ async function run(model, thread, input, onChange, prompt) {
   onChange();
   try {
     for await (last of runEvents(model, { threadId: thread, ...input })) {
+      // A browser opens only six connections to a server, and the page needs some to read and to stop.
+      if (last.type === "RUN_STARTED" && streams.size > MOST_STREAMS) break;
       apply(last, stream.messages);
       onChange();
     }
@@ -65,7 +80,7 @@ async function run(model, thread, input, onChange, prompt) {
   }
   const reason = last?.type === "RUN_ERROR" ? last.message : last?.outcome?.type === "cancelled" ? "Stopped." : undefined;
   if (reason) problems.set(thread, reason);
-  if (prompt) Object.assign(prompt, { reason, isAnswered: last?.type === "RUN_FINISHED" && !reason && !last.result?.steered });
+  if (prompt) Object.assign(prompt, { reason, isAnswered: last?.type === "RUN_FINISHED" && !reason });
   stream.hasEnded = true;
   await onChange({ hasEnded: true });
   streams.delete(stream);
@@ -94,7 +109,7 @@ function apply(event, messages) {
 function withNews(thread) {
   const messages = new Map(thread.messages.map((message) => [message.id, message]));
   const addPrompt = ({ id, text }) => messages.has(id) || messages.set(id, { id, role: "user", content: text });
-  const waiting = sentTo(thread.id).filter((message) => !thread.unheard.includes(message.text));
+  const waiting = sentTo(thread.id);
   for (const stream of streamsOf(thread.id)) {
     const { prompt } = stream;
     if (waiting.includes(prompt)) addPrompt(prompt);

@@ -66,9 +66,13 @@ async function* runEvents(model, input) {
   const response = await request("POST", `agui/${encodeURIComponent(model)}`, { body: { runId: newId(), messages: [], ...input } });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    const lines = (unread + chunk.value).split("\n");
-    unread = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+  try {
+    for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+      const lines = (unread + chunk.value).split("\n");
+      unread = lines.pop();
+      for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+    }
+  } finally {
+    reader.cancel().catch(() => {}); // The run goes on without its client.
   }
 }

@@ -3,16 +3,20 @@
 const unfolded = new Map(); // What the reader has opened or closed, by the row's key.
 const FLOWS = { vote: "Vote", best_of: "Best of", refine: "Refinement", cascade: "Cascade", search: "Search" };
 
-/** Make `parent`'s children these rows. Each is `{key, draw, data}`. The focus stays where it was. */
+/** Make `parent`'s children these rows. Each is `{key, draw, data}`, and `grows` if it is Markdown. The focus stays where it was. */
 function showRows(parent, rows) {
   const old = new Map([...parent.children].map((node) => [node.row.key, node]));
   const controlsOf = (node) => [...node.querySelectorAll("a, button, input, summary")];
   const keys = new Set(rows.map((row) => row.key));
   for (const [key, node] of old) if (!keys.has(key)) node.remove();
   let next = parent.firstElementChild;
-  for (const { key, draw, data } of rows) {
+  for (const { key, draw, data, grows } of rows) {
     const signature = JSON.stringify(data);
     const before = old.get(key);
+    if (grows && before && before.row.signature !== signature) {
+      grow(before.querySelector(".markdown") ?? before, markdown(data));
+      before.row.signature = signature;
+    }
     const node = before?.row.signature === signature ? before : Object.assign(draw(data, key), { row: { key, signature } });
     const focused = before && node !== before ? controlsOf(before).indexOf(document.activeElement) : -1;
     if (node !== next) parent.insertBefore(node, next);
@@ -22,6 +26,17 @@ function showRows(parent, rows) {
   }
 }
 
+/** Make `node` like `fresh`, keeping what is the same. So a selection or a scrolled block survives a streaming reply. */
+function grow(node, fresh) {
+  if (node.isEqualNode(fresh)) return;
+  if (node instanceof Text && fresh instanceof Text && fresh.data.startsWith(node.data)) return node.appendData(fresh.data.slice(node.length));
+  if (!node.cloneNode().isEqualNode(fresh.cloneNode())) return node.replaceWith(fresh);
+  const children = [...node.childNodes];
+  const wanted = [...fresh.childNodes];
+  children.forEach((child, place) => (place < wanted.length ? grow(child, wanted[place]) : child.remove()));
+  for (const child of wanted.slice(children.length)) node.append(child);
+}
+
 function messageRows(messages, { pending, isWorking }) {
   const rows = [];
   const add = (key, draw, data) => rows.push({ key, draw, data });
@@ -29,8 +44,8 @@ function messageRows(messages, { pending, isWorking }) {
     const { id, role, content, toolCalls = [], metadata = {} } = message;
     if (role === "user") add(id, drawPrompt, { content, note: metadata.attachments?.join(", ") });
     if (role === "system") add(id, (text) => el("p.remark", text), content);
-    if (role === "reasoning") add(id, drawReasoning, content);
-    if (role === "assistant" && content) add(id, markdown, content);
+    if (role === "reasoning") rows.push({ key: id, draw: drawReasoning, data: content, grows: true });
+    if (role === "assistant" && content) rows.push({ key: id, draw: markdown, data: content, grows: true });
     if (metadata.sources) add(`${id} sources`, drawSources, metadata.sources);
     const after = toolCalls.length ? messages.slice(place + 1, place + toolCalls.length + 30) : [];
     const end = after.findIndex((each) => each.role === "assistant");
@@ -93,11 +108,13 @@ function drawUsage({ requests, input_tokens, output_tokens, cost }) {
 
 /** A call that awaits approval. All of its arguments are shown, however long, since they are what is approved. */
 function drawPending({ name, args, mayApprove }, decide) {
-  const reason = el("input", { "aria-label": "Why you deny it", placeholder: "Why you deny it (optional)" });
+  const reason = el("input", { "aria-label": "Why you deny it", placeholder: "Reason, if any" });
+  // A decided card goes at once, so the second click of a double click could land on the next.
+  const onClick = (payload) => (event) => event.detail > 1 || decide(payload());
   const choices = el(
     "div.choices",
-    el("button.primary", { click: () => decide({ approved: true }) }, "Approve"),
-    el("button", { click: () => decide({ approved: false, reason: reason.value }) }, "Deny"),
+    el("button.primary", { click: onClick(() => ({ approved: true })) }, "Approve"),
+    el("button", { click: onClick(() => ({ approved: false, reason: reason.value })) }, "Deny"),
     reason,
   );
   return el(
