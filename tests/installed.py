@@ -155,6 +155,9 @@ def check_serve(espy):
         url = re.search(r"http://\S+", serving)[0]
         chat = {"model": "espy", "messages": [{"role": "user", "content": "Hi"}]}
         assert ANSWER in client.post(f"{url}/v1/chat/completions", json=chat).text
+        assert "Write a message" in client.get(url).text
+        run = {"threadId": "t", "runId": "r", "messages": [{"id": "m", **chat["messages"][0]}]}
+        assert ANSWER in client.post(f"{url}/agui/espy", json=run).text
         listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
         accept = {"accept": "application/json, text/event-stream"}
         assert '"espy"' in client.post(f"{url}/mcp", json=listing, headers=accept).text

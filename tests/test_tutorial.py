@@ -13,6 +13,8 @@ import httpx
 import pytest
 
 from tests.cli.driving import detached, espy, home  # noqa: F401  They are fixtures.
+from tests.forked import run_python
+from tests.loopback import KEY
 
 ROOT = Path(__file__).resolve().parents[1]
 FILES = ROOT / "examples/tutorial"
@@ -45,12 +47,13 @@ def shop(home, server):  # noqa: F811
 
 
 def test_the_manual_shows_the_tutorials_own_files_and_commands():
-    [code] = re.findall(r"(?s)```python\n(.*?)```", PAGE)
-    assert (FILES / "shop.py").read_text().endswith(f'"""\n\n{code}')
+    for file, code in zip(
+        ("shop.py", "fix.py"), re.findall(r"(?ms)^```python\n(.*?)^```", PAGE), strict=True
+    ):
+        assert (FILES / file).read_text().endswith(f'"""\n\n{code}')
     assert "\n".join((FILES / "orders.csv").read_text().splitlines()[:3]) in PAGE
-    for page in ("README.md", "docs/evals.md"):
-        lines = re.findall(r"(?m)^espy \w+ shop\.py.*", (ROOT / page).read_text())
-        assert lines and set(lines) <= set(PAGE.splitlines())
+    lines = re.findall(r"(?m)^espy \w+ shop\.py.*", (ROOT / "docs/evals.md").read_text())
+    assert lines and set(lines) <= set(PAGE.splitlines())
 
 
 def test_the_flow_is_compared_and_then_run_on_a_data_set(shop, espy):  # noqa: F811
@@ -78,7 +81,44 @@ def test_the_flow_is_served_and_gives_way_when_there_is_no_arithmetic(shop, serv
                 return reply.json()["choices"][0]["message"]["content"]
 
             assert answer() == "7 * 1 = 7"
+            page = re.search(r"http\S+", process.stderr.readline())[0]
+            message = {"id": "m", "role": "user", "content": "17 chairs?"}
+            client.post(f"{page}agui/shop+calc", json={"threadId": "t", "runId": "r", "messages": [message]})
+            messages = client.get(f"{page}threads/t").json()["messages"]
+            assert [each["content"] for each in messages] == ["17 chairs?", "7 * 1 = 7"]
             server.reply("We sell chairs.")
             assert answer() == "It is 0."
         finally:
             process.terminate()
+
+
+def run_example(path, server, folder):
+    variables = {"ESPY_MODEL": "openai-chat:test", "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": KEY}
+    done = run_python(path, input="", cwd=folder, env=os.environ | variables)
+    if "Commands run only in a sandbox" in done.stderr:
+        pytest.skip("needs bubblewrap")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_only_the_attempt_that_passes_reaches_the_folder(server, tmp_path):
+    shutil.copytree(FILES, tmp_path, dirs_exist_ok=True)
+    fixed = (FILES / "till/prices.py").read_text().replace(") - postage", ") + postage")
+    server.reply("No idea.")
+    server.respond = lambda request: f"```python\n{fixed}```"
+    assert "+    return sum(prices) + postage" in run_example("fix.py", server, tmp_path)
+    assert (tmp_path / "till/prices.py").read_text() == fixed
+
+
+def test_the_readmes_command_scores_an_unchanged_function_as_wrong(server, tmp_path):
+    [script] = re.findall(r"(?m)^python (examples/\S+)", (ROOT / "README.md").read_text())
+    shutil.copytree((ROOT / script).parent, tmp_path, dirs_exist_ok=True)
+    bugs = tmp_path / "bugs.jsonl"
+    bugs.write_text("".join(bugs.read_text().splitlines(keepends=True)[:2]))
+    mended = "```python\ndef mean(xs):\n    return sum(xs) / len(xs)\n```"
+    server.respond = lambda request: mended if "def mean" in request.text else request.text
+    table = run_example("compare.py", server, tmp_path)
+    assert re.findall(r"(?m)^(\w+) +([\d.]+)% .*% +0 +(\d+) ", table) == [
+        ("one_attempt", "50.0", "2"),
+        ("best_of_four", "50.0", "5"),
+    ]
