@@ -18,6 +18,7 @@ from tests.cli.driving import detached, espy, home  # noqa: F401  They are fixtu
 from tests.loopback import Reply
 from tests.serve.driving import HI, http, post, text_of
 from tests.serve.test_port import wait_until
+from tests.serve.threads import Caller
 
 AGENTS = """
 from contextlib import asynccontextmanager
@@ -173,3 +174,25 @@ async def test_stdio_speaks_mcp_even_if_the_agent_prints(anyio_backend, caplog):
     ) as client:
         assert (await client.call_tool("plain", {"prompt": "Hi"})).content[0].text == "Plain."
     assert caplog.records == []
+
+
+@pytest.mark.parametrize("options", [[], ["--store", "chat.db"]])
+def test_threads_outlast_the_server_only_in_a_store(serve, home, monkeypatch, options):  # noqa: F811
+    (home / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(home / "temporary"))
+    lengths = []
+
+    async def use(app):
+        caller = Caller(app, model="plain")
+        await caller.run("Hi")
+        lengths.append(len(await caller.said()))
+
+    for _ in range(2):
+        assert "to chat, open http://127.0.0.1:" in serve("agents.py:plain", *options, use=use).err
+    assert lengths == [2, 4 if options else 2]
+    assert list((home / "temporary").iterdir()) == []
+
+
+def test_a_store_that_cannot_be_used_is_reported_at_the_start(serve):
+    done = serve("agents.py:plain", "--store", "agents.py")
+    assert (done.status, "cannot be used" in done.err) == (1, True)

@@ -1,6 +1,8 @@
 """Threads on both databases: whose they are, approvals, and runs that other workers see and stop."""
 
+import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import anyio
 import pytest
@@ -183,6 +185,17 @@ async def test_with_the_model_down_an_approval_shows_its_result_and_can_be_finis
     shop.error = None
     assert (await ann.run("refund 7", id="m")).text == "re refunded 7"
     assert shop.refunded == [7]
+
+
+@pytest.mark.parametrize("address", ["sqlite"], indirect=True)
+async def test_a_stored_thread_of_version_2_opens_whole(address, worker, shop):
+    shutil.copy(Path(__file__).parents[1] / "samples/threads-v2.db", address)
+    ann = worker()
+    [vote] = (await ann.thread())["messages"][1]["metadata"]["flows"]
+    assert [each["text"] for each in vote["samples"]] == ["re one"] * 2
+    assert (await ann.run("refund 7", id="m2")).interrupts == ["c0.6a8e80aa9fc8"]
+    await ann.run(resume=answer("c0.6a8e80aa9fc8", approved=True))
+    assert await ann.said() == ["one", "re one", "refund 7", "refunded 7", "re refunded 7"]
 
 
 # While a run is going on
