@@ -9,6 +9,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, Self
 
 from espy.errors import StorageError
@@ -236,3 +237,8 @@ class RecordLog:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def cache_folder() -> Path:
+    """Where espy keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espy"

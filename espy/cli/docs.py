@@ -15,6 +15,7 @@ from pathlib import Path
 from espy.cli.terminal import say
 from espy.rag import Index, Retrieve
 from espy.rag.folder import ALL_SUFFIXES
+from espy.storage import cache_folder
 
 _LOCAL_EXTRA = ("huggingface_hub", "numpy", "onnxruntime", "tokenizers")
 
@@ -51,7 +52,7 @@ def _embedder_of(option: str | None) -> str | None:
 
 def _index_file(folder: Path, embedder: str | None) -> Path:
     """The index is kept in the user's cache, as the folder may be read-only or shared with others."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espy" / "indexes"
+    cache = cache_folder() / "indexes"
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the documents' text.
     identity = os.fsencode(f"{folder}\n{embedder}")
     return cache / f"{hashlib.sha256(identity).hexdigest()[:16]}.db"

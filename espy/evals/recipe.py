@@ -270,9 +270,10 @@ class Recipe:
             words = " ".join(self.instructions.split())
             parts.append(f'"{words}"' if len(words) <= 36 else f'"{words[:16]}...{words[-17:]}"')
         if self.examples and self.nearest:
-            nearest = f"{self.nearest} nearest examples by {'meaning' if self.embedder else 'words'}"
+            which = "nearest example" if self.nearest == 1 else f"{self.nearest} nearest examples"
+            nearest = f"{which} by {'meaning' if self.embedder else 'words'}"
             if self.shortcut == "always":
-                return f"the answer of the {nearest.replace('1 nearest examples', 'nearest example')}"
+                return f"the answer of the {nearest}"
             parts.append(f"{nearest}, whose answer it takes where they agree" if self.shortcut else nearest)
         elif self.examples:
             parts.append(f"{len(self.examples)} fixed examples")

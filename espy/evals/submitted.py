@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
@@ -26,6 +25,7 @@ from espy.evals.items import CheckedItems, Item
 from espy.evals.replay import Record
 from espy.evals.replies import Replies
 from espy.evals.running import FlowRun, Turn
+from espy.storage import cache_folder
 
 Submit = Callable[..., Awaitable[object]]
 _RUN = "espy-run"  # The one key of a result that is a whole run's record.
@@ -111,6 +111,6 @@ async def run_submitted(
 
 
 def _own_cache(folder_id: str) -> str:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espy" / "evaluations"
+    folder = cache_folder() / "evaluations"
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return str(folder / f"{keys.digest(folder_id)}.db")

@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from espy.providers.local.source import Folder, Repo, locate
+from espy.storage import cache_folder
 
 _CONVERSION = 1  # Part of each converted file's name: raise it when the converter's output changes.
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -72,7 +73,7 @@ def _converted_path(source: Folder | Repo) -> Path:
         stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats if file.endswith(read)]
         label = source.path.name
         identity = repr((source.path.resolve(), stamps))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espy" / "models"
+    cache = cache_folder() / "models"
     return cache / f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}-v{_CONVERSION}.gguf"
 
 
