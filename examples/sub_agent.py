@@ -7,7 +7,7 @@ poet = Agent("You write two-line poems, and nothing else.", model, name="poet")
 host = Agent(
     "You are a helpful assistant. Use the poet for any poem.",
     model,
-    tools=[poet.as_tool(description="Have a poet write a short poem.")],
+    tools=[poet.as_tool(description="Have a poet write a short poem.", return_direct=True)],
     budget=Budget(requests=8),
     verbose=True,
 )

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 import attrs
 
-from espy._engine.labels import label
 from espy._engine.run import current, current_action
 from espy._values.memo import memo_of
 from espy._values.messages import Content, Message, Role
@@ -42,8 +41,8 @@ class MessageStack(MutableSequence[Message]):
         if adds_to_prompt:
             mark_as_context(message)
         run = current()
-        if run is not None and run.context.agent_wrappers and not run.speaks:
-            label(message, {"aside": True})
+        if run is not None and run.before_push is not None and run.agent.messages is self:
+            run.before_push(message)
         self._buffer.extend([message])
         if transient:
             self._buffer.mark_transient(message, current_action())

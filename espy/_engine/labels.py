@@ -4,7 +4,7 @@ No model sees them. These are the keys:
 
 - `id`: what a client calls the message.
 - `hidden`: the conversation started with it, so it is the agent's own, as the system prompt is.
-- `aside`: a flow, a listener or a tool pushed it, so it was not said by the user or to the user.
+- `aside`: a flow, a listener or a tool added it, so it was not said by the user or to the user.
 - `crashed`: this tool result quotes an exception.
 - `answer`: what the action that ended here gave its caller, unless that is this plain reply's own text.
 - `usage` and `flows`: what the turn that ended here used, and the samples that its flows chose from.

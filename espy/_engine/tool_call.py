@@ -331,6 +331,7 @@ class ToolRun(Run):
             self._message = tool_results.result_of(
                 self.call, content, is_error=failed, citations=() if failed else self.citations
             )
-            if not isinstance(self.error, ToolError | None):
+            # A record does not say whether a failure was a crash.
+            if self.error is not None and (self.replayed or not isinstance(self.error, ToolError)):
                 label(self._message, {"crashed": True})
         return self._message

@@ -11,7 +11,7 @@ import anyio
 
 from espy import Agent
 from espy.conversations import _history
-from espy.conversations._autosave import Contents
+from espy.conversations._autosave import Autosave, Contents
 from espy.conversations._database import Connection, Database, as_text, in_thread, key_of, range_of, unpack
 from espy.conversations._holder import Holder, Recent, reporting_damage
 from espy.conversations._leases import Leases, lock_name
@@ -48,12 +48,12 @@ class Access:
                 holder.stop_renewing()
 
     @asynccontextmanager
-    async def opening(self, id: str, chat: Agent[Any], timeout: float | None) -> AsyncIterator[None]:
+    async def opening(self, id: str, chat: Agent[Any], timeout: float | None) -> AsyncIterator[Autosave]:
         """Wait for the conversation, put it into `chat`, and keep it stored until the block ends."""
         async with self.holding(id, timeout) as holder:
             autosave = await in_thread(functools.partial(holder.load, chat))
             async with autosave:
-                yield
+                yield autosave
 
     async def read(self, id: str) -> Contents | None:
         """The conversation as it was last stored, whoever holds it."""

@@ -24,6 +24,7 @@ from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
 from espy._engine.approval import PausedCall, Snapshot
+from espy._engine.audience import Audience, count_same
 from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
 from espy._engine.labels import is_aside, label, labelled_copy, labels_of
@@ -40,9 +41,11 @@ __all__ = [
     "DAMAGE",
     "Autosave",
     "Contents",
+    "count_same",
     "describe_damage",
     "dump_message",
     "fork_for_caller",
+    "labelled_copy",
     "restore_message",
     "thawed",
 ]
@@ -110,19 +113,6 @@ def _hide(messages: MessageStack) -> None:
             messages[place] = labelled_copy(message, {"hidden": True})
 
 
-async def _label_answer(last_before: Message | None, action: ActionRun) -> None:
-    """Keep what the caller got, which a flow or a guardrail may have made other than the last reply."""
-    conversation = action.core.conversation
-    last = conversation.last_lasting()
-    if last is None or last is last_before or not isinstance(action.result, str):
-        return
-    said = next((each for each in reversed(conversation.messages) if not is_aside(each)), last)
-    if said.role == "assistant" and said is not last_before and not action.arounds:
-        last = said  # A listener has pushed a message behind the reply.
-    if is_aside(last) or last.role != "assistant" or last.text != action.result:
-        conversation.relabel(last, {"answer": action.result})
-
-
 def _last_labels(contents: Contents) -> object:
     """Equal messages may differ in their labels, and only those of the last one ever change."""
     return labels_of(contents.messages[-1]) if contents.messages else None
@@ -170,6 +160,7 @@ class Autosave(Wrapper):
                 agent.steer(text)
             self._core.conversation.note_failure(contents.unfinished)
             self._core.meter.total = contents.usage
+        self._audience = Audience(agent.messages)
         self._written: Contents | None = self._now()  # It is `None` while a write is unfinished.
         self._latest = self._written
         self._core.wrappers += (self,)
@@ -214,17 +205,16 @@ class Autosave(Wrapper):
     # Hooks
 
     def run_began(self, run: Run) -> None:
-        is_own = run.core is self._weak_core()
-        if is_own:
-            self._check_open()
+        if run.core is not self._weak_core():
+            return
+        self._check_open()
+        self.label_asides()
         if not isinstance(run, ActionRun):
             return
-        is_outermost = all(each is run or each.core is not run.core for each in run.lineage())
-        if is_outermost and (is_own or run.outer is None):  # A fork that is used by itself may be adopted.
-            run.speaks = True
-            run.on_end += (functools.partial(_label_answer, run.core.conversation.last_lasting()),)
-        if is_own:
-            run.on_end += (self._store_after_action,)
+        if all(each is run or each.core is not run.core for each in run.lineage()):
+            run.before_push = self._note_said
+            run.on_end += (functools.partial(self._label_answer, self._core.conversation.last_lasting()),)
+        run.on_end += (self._store_after_action,)
 
     async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
         if self._must_store(run):
@@ -241,6 +231,31 @@ class Autosave(Wrapper):
 
     def is_fatal(self, error: BaseException) -> bool:
         return error is self._failure
+
+    # What its user sees
+
+    def label_asides(self) -> None:
+        """Label what is new in the buffer."""
+        messages = self._core.conversation.messages._buffer.items
+        self._audience.look_through(messages, in_action=self._core.lock.holder is not None)
+
+    def _note_said(self, message: Message) -> None:
+        self.label_asides()
+        self._audience.note_said(message)
+
+    async def _label_answer(self, last_before: Message | None, action: ActionRun) -> None:
+        """Keep what the caller got, which a flow or a guardrail may have made other than the last reply."""
+        self.label_asides()
+        self._audience.forget_dropped()
+        conversation = self._core.conversation
+        last = conversation.last_lasting()
+        if last is None or last is last_before or not isinstance(action.result, str):
+            return
+        said = next((each for each in reversed(conversation.messages) if not is_aside(each)), last)
+        if said.role == "assistant" and said is not last_before and not action.arounds:
+            last = said  # A listener may have pushed a message behind the reply.
+        if is_aside(last) or last.role != "assistant" or last.text != action.result:
+            conversation.relabel(last, {"answer": action.result})
 
     # Writing
 
@@ -267,6 +282,8 @@ class Autosave(Wrapper):
         snapshot = self._core.conversation.if_interrupted(ending)
         stack = snapshot.messages
         messages = stack._buffer.items
+        self.label_asides()
+        self._audience.label_new(messages, in_action=True)
         if stack._buffer.transient:
             messages = [message for message in messages if not stack.is_transient(message)]
         waiting = [dump_waiting(each) for each in snapshot.waiting]

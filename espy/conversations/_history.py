@@ -6,16 +6,14 @@ is a run of messages in some log. A message is deleted when no conversation has 
 
 from __future__ import annotations
 
-import itertools
-import operator
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import attrs
 
 from espy import Message, Usage
-from espy.conversations._autosave import Contents, dump_message, restore_message
+from espy.conversations._autosave import Contents, count_same, dump_message, restore_message
 from espy.conversations._database import Connection, new_number, pack, unpack
 
 
@@ -95,7 +93,7 @@ def write(sql: Connection, key: bytes, contents: Contents, known: Stored | None)
         _drop_spans(sql, log)
         known = Stored(0, [], Contents([], [], Usage()), {}, 0)
 
-    same = _count_same(known.contents.messages, contents.messages)
+    same = count_same(known.contents.messages, contents.messages)
     head, old_tail = _split(known.spans, same)
     places = dict(zip(map(id, known.contents.messages[same:]), old_tail, strict=True))
     reused = [places.pop(id(message), None) for message in contents.messages[same:]]
@@ -184,12 +182,6 @@ def _collect(sql: Connection, reader: int, dropped: list[Span]) -> None:
             AND s.start <= espy_messages.place AND espy_messages.place < s.stop)""",
         [(*span, reader) for span in dropped],
     )
-
-
-def _count_same(old: Sequence[Message], new: Sequence[Message]) -> int:
-    """How many messages at the start of both lists are the very same objects."""
-    differences = itertools.compress(itertools.count(), map(operator.is_not, old, new))
-    return next(differences, min(len(old), len(new)))
 
 
 def _split(spans: list[Span], count: int) -> tuple[list[Span], list[Span]]:

@@ -17,7 +17,7 @@ import attrs
 from espy import Agent, Budget, MessageStack, ToolCall, Usage
 from espy.conversations import _history
 from espy.conversations._access import Access
-from espy.conversations._autosave import fork_for_caller, thawed
+from espy.conversations._autosave import fork_for_caller, labelled_copy, thawed
 from espy.conversations._database import Connection, Database, as_text, in_thread, key_of, unpack
 from espy.conversations._holder import Holder
 from espy.conversations._leases import lock_name
@@ -83,7 +83,7 @@ class Conversations:
         contents = await self._access.read(id)
         if contents is None:
             return None
-        messages = MessageStack(contents.messages)
+        messages = MessageStack(labelled_copy(each, {}) for each in contents.messages)  # Others share these.
         return StoredConversation(messages, contents.pending(), thawed(contents.state), contents.usage)
 
     async def branch(self, id: str, new_id: str, *, timeout: float | None = 60.0) -> None:

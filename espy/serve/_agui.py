@@ -18,6 +18,7 @@ from espy._concurrency import on_cancel
 from espy._engine import handoff
 from espy._engine.events import Trigger
 from espy._engine.labels import label
+from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._agui_request import RunRequest, read_run
 from espy.serve._json import Json
@@ -119,10 +120,10 @@ class _Run:
                 self.events.start()
                 self._steer()
             with _cancelled_by(stop) as scope:
-                async with access.opening(self.id, self._chat, None):
+                async with access.opening(self.id, self._chat, None) as autosave:
                     await access.runs.notice_stops(self.id)  # It may have its turn because of a stop.
                     await anyio.lowlevel.checkpoint()
-                    await self._take_turn()
+                    await self._take_turn(autosave)
         await self._finish(was_stopped=scope.cancelled_caught)
 
     async def _check(self, thread: Thread) -> None:
@@ -168,7 +169,7 @@ class _Run:
     def _progress(self) -> Json:
         return {"agent": self.name, "triggers": self.words, "messages": self.events.progress()}
 
-    async def _take_turn(self) -> None:
+    async def _take_turn(self, autosave: Autosave) -> None:
         """Run the request on its thread, which others may have changed while it waited."""
         thread = Thread.held_by(self._chat)
         await self._check(thread)
@@ -178,7 +179,6 @@ class _Run:
         self.events.messages.clear()
         if prompt is None and not (self._asked.decisions or thread.is_unfinished()):
             return
-        prompt_id = None
         if prompt is not None:
             prompt_id = self._asked.id_among(shown)
             self._add_to_progress(label(prompt, {"id": prompt_id}), prompt_id)
@@ -199,7 +199,7 @@ class _Run:
             "prepared": self._set_state(thread),
             "receipts": thread.about.get("receipts", []),
         }
-        self._narrator = Narrator(self._chat, self.events, about, prompt_id)
+        self._narrator = Narrator(self._chat, autosave, self.events, about)
         self._steerable[self.id] = self
         try:
             await self._answer(prompt, self._narrator)

@@ -23,9 +23,9 @@ from espy._agent.agent import conversation_of
 from espy._engine.action import ActionRun
 from espy._engine.buffer import is_steer
 from espy._engine.events import Event
-from espy._engine.labels import is_aside, label, labels_of
+from espy._engine.labels import label, labels_of
 from espy._engine.run import current, current_action
-from espy.memory._history import is_summary
+from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._json import Json
 from espy.serve._samples import flow_of
@@ -54,13 +54,12 @@ class Narrator:
 
     Args:
         about: What to keep in the thread's entry in the state.
-        prompt_id: The id of the run's prompt, if it has one.
 
     Attributes:
         usage: What the run's actions have used.
     """
 
-    def __init__(self, chat: Agent[Any], events: RunEvents, about: Json, prompt_id: str | None) -> None:
+    def __init__(self, chat: Agent[Any], autosave: Autosave, events: RunEvents, about: Json) -> None:
         self.usage = Usage()
         self._chat = chat
         self._events = events
@@ -69,7 +68,7 @@ class Narrator:
         self._action: ActionRun | None = None
         self._flows: list[Json] = []
         self._streamed_call: str | None = None
-        self._prompt_id = prompt_id
+        self._autosave = autosave
         self._reply_id = ""
         self._before_reply: list[Message] | None = None  # The buffer, while a streamed reply has no id yet.
 
@@ -100,19 +99,13 @@ class Narrator:
                     self._events.add(part)
 
     def _label_new_messages(self) -> None:
-        """Give the latest reply its id, and the prompt too if a listener has put another in its place."""
-        stack = self._chat.messages
-        new = [each for each in stack if id(each) not in self._older and not is_aside(each)]
-        prompt = next(
-            (each for each in reversed(new) if stack.is_prompt(each) and not is_summary(each)), None
-        )
-        if prompt is not None and self._prompt_id and not labels_of(prompt):
-            label(prompt, {"id": self._prompt_id})
+        """Label the asides, and give the latest reply the id that it was streamed under."""
+        self._autosave.label_asides()
         if self._before_reply is None:
             return
         before = set(map(id, self._before_reply))
-        for reply in new:
-            if reply.role == "assistant" and id(reply) not in before:
+        for reply in self._chat.messages:
+            if reply.role == "assistant" and id(reply) not in before and not labels_of(reply):
                 label(reply, {"id": self._reply_id})
                 self._before_reply = None
                 return
@@ -128,6 +121,7 @@ class Narrator:
 
     def _note_thread(self) -> None:
         """This happens inside the action, so that a first turn which fails starts no thread."""
+        self._autosave.label_asides()
         self._about["guarded"] |= has_guardrail(self._chat)  # A trigger may have added one.
         steers = [each for each in self._chat.messages if is_steer(each) and id(each) not in self._older]
         heard = [receipt_of(labels_of(each).get("id", ""), each.text) for each in steers]

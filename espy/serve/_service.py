@@ -111,7 +111,11 @@ def has_guardrail(agent: Agent) -> bool:
 def reads_prompts(agent: Agent, triggers: Sequence[Trigger]) -> bool:
     """Whether it has a listener that may check a prompt or search for it. A steer would get round that."""
     listeners = [each for each in listeners_of(agent) if each.key in (None, Event, ActionStart, *triggers)]
-    return any(not (each.passive or (each.around and is_espys(each.fn))) for each in listeners)
+    return any(not (each.passive or _is_built_in_flow(each.fn)) for each in listeners)
+
+
+def _is_built_in_flow(listener: object) -> bool:
+    return getattr(listener, "__module__", "").startswith("espy.flows.")
 
 
 def _by_name(agents: Agent | Mapping[str, Agent]) -> dict[str, Agent]:

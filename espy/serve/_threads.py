@@ -16,7 +16,7 @@ from espy.serve._json import Json, json_response
 from espy.serve._refusals import Refusal, refusal_for
 from espy.serve._service import Service, has_guardrail, outcome_of
 from espy.serve._thread import STATE_KEY, Thread, title_of
-from espy.serve._transcript import transcript
+from espy.serve._transcript import transcript, without_stand_ins
 
 LONGEST_ID = 200
 STOP_SECONDS = 5.0  # How long a request to stop waits for the run to end.
@@ -120,7 +120,8 @@ class Threads:
         if contents is None and not running:
             raise _no_thread(thread_id)
         thread = Thread.stored(contents)
-        shown = {message["id"]: message for message in self.show(thread)}
+        stored = without_stand_ins(self.show(thread)) if running else self.show(thread)
+        shown = {message["id"]: message for message in stored}
         for message in _messages_of(runs):
             shown.setdefault(message["id"], message)
         latest = runs[-1] if runs else thread.about

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from espy import Message, ToolCall, Usage
 from espy._engine.buffer import is_context, is_steer
 from espy._engine.labels import is_aside, labels_of
-from espy._engine.tool_results import AWAITING
+from espy._engine.tool_results import AWAITING, INTERRUPTED, NOT_STARTED
 from espy.memory._history import is_summary
 from espy.serve._json import Json
 
@@ -82,10 +82,21 @@ def parts_of(messages: Sequence[Message], place: int, id: str, *, guarded: bool)
         yield from _reply(messages, place, id, guarded)
     elif message.role == "tool" and not _stands_in(message):
         yield _result(message, id)
-    elif message.role == "user" and (is_steer(message) or not (is_context(message) or is_aside(message))):
+    elif is_summary(message):  # It may quote the system prompt, or a reply as it was before a guardrail.
+        yield {"id": id, "role": "system", "content": "Earlier messages were replaced by a summary."}
+    elif message.role == "user" and _is_the_users(message):
         yield prompt(message, id)
     if answer:
         yield {"id": f"{id}.answer", "role": "assistant", "content": answer}
+
+
+def without_stand_ins(shown: list[Json]) -> list[Json]:
+    """The messages of a running thread, without the results that are stored only in case of a crash."""
+    last_step = len(shown)
+    while last_step and shown[last_step - 1]["role"] == "tool":
+        last_step -= 1
+    results = [each for each in shown[last_step:] if each.get("error") not in (INTERRUPTED, NOT_STARTED)]
+    return shown[:last_step] + results
 
 
 def prompt(message: Message, id: str) -> Json:
@@ -93,10 +104,11 @@ def prompt(message: Message, id: str) -> Json:
     attachments = [*("image" for _ in message.images), *(file.name for file in message.files)]
     if attachments:
         shown["metadata"] = {"attachments": attachments}
-    elif is_summary(message) and "id" not in labels_of(message):
-        # A summary may quote the system prompt, or a reply as it was before a guardrail.
-        shown |= {"role": "system", "content": "Earlier messages were replaced by a summary."}
     return shown
+
+
+def _is_the_users(message: Message) -> bool:
+    return "id" in labels_of(message) or not (is_context(message) or is_aside(message))
 
 
 def _reply(messages: Sequence[Message], place: int, id: str, guarded: bool) -> Iterator[Json]:

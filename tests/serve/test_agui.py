@@ -5,6 +5,7 @@ import itertools
 import json
 
 import anyio
+import attrs
 import pytest
 
 from espy import (
@@ -16,6 +17,7 @@ from espy import (
     Price,
     ProviderError,
     ToolCall,
+    journal,
     tool,
 )
 from espy.conversations import Conversations
@@ -273,6 +275,66 @@ async def test_the_steps_of_a_flow_or_a_listener_are_not_shown_as_the_conversati
         last = await chat.do_action(Chain("A secret step.", "Another secret."), prompt="three")
     assert "secret" not in str([[run.events for run in runs], await ann.thread()])
     assert await ann.said() == ["Welcome.", "one", runs[0].text, "two", runs[1].text, "three", last]
+
+
+def masked(message):
+    return attrs.evolve(message, content=message.text.replace("4111", "****"))
+
+
+def mask_all(agent):
+    agent.messages = list(map(masked, agent.messages))
+
+
+EDITS = {
+    "append": lambda agent: agent.messages.append(Message("user", "secret")),
+    "insert": lambda agent: agent.messages.insert(0, Message("user", "secret")),
+    "pop and push": lambda agent: agent.messages.push(masked(agent.messages.pop())),
+    "rewrite all": mask_all,
+    "steer": lambda agent: agent.steer("secret"),
+    "share": lambda agent: Agent(None, agent.model).messages.push(agent.messages[-1]),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("trigger", ["", "+flow"])
+async def test_however_a_listener_edits_the_buffer_the_user_sees_just_their_conversation(
+    serve, edit, trigger
+):
+    @tool(repeatable=True)
+    def crash() -> str:
+        raise RuntimeError("secret")
+
+    model = ScriptedModel(
+        lambda messages: "secret" if messages[-1].role == "tool" else ToolCall("c", "crash")
+    )
+    agent = Agent(
+        None, model, tools=[crash], messages=[Message("user", "secret")], listeners=[(None, EDITS[edit])]
+    )
+    agent.on(ActionEnd, lambda event: setattr(event, "result", "No."))
+    agent.around("flow", SelfConsistency(2))
+    ann = serve(agent, triggers=["flow"])
+    runs = [await ann.run(text, model=f"espy{trigger}") for text in ("one", "two")]
+    assert await ann.said() == ["one", "The tool failed.", "No.", "two", "The tool failed.", "No."]
+    assert "secret" not in str([[run.events for run in runs], (await ann.http.get("/threads")).json()])
+
+
+async def test_a_replayed_crash_is_not_quoted_either(serve, tmp_path):
+    def crash() -> str:
+        raise RuntimeError("secret")
+
+    for thread in "ab":
+        with journal(tmp_path / "run.journal"):
+            ann = serve(Agent(None, ScriptedModel([ToolCall("c", "crash"), "Sorry."]), tools=[crash]))
+            await ann.run("?", thread=thread)
+        assert await ann.said(thread) == ["?", "The tool failed.", "Sorry."]
+
+
+async def test_a_tool_that_is_running_has_no_result_yet(serve):
+    async def pay() -> str:
+        return str(await ann.said())
+
+    ann = serve(Agent(None, ScriptedModel([ToolCall("c", "pay"), "Paid."]), tools=[pay]))
+    assert (await ann.run("Pay.")).of("TOOL_CALL_RESULT")[0]["content"] == "['Pay.']"
 
 
 async def test_a_window_in_a_tool_loop_leaves_the_stream_whole(serve):

@@ -9,6 +9,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from espy import ActionStart, Agent, Paused, ProviderError, ToolCall
+from espy.evals import Recipe
 from espy.serve import create_app
 from espy.testing import ScriptedModel
 from tests.serve.driving import http, post
@@ -277,6 +278,18 @@ async def test_a_message_during_a_run_does_not_get_round_a_check_on_prompts(work
             shop.go = True
     assert runs[0].end["message"] == "No card numbers."
     assert (await ann.said(), len(shop.model.requests)) == (["slow", "re slow"], 1)
+
+
+async def test_a_message_during_a_run_waits_for_a_recipe_which_may_search_for_it(store, shop):
+    shop.agent.around("recipe", Recipe(instructions="Be brief."))
+    app = create_app(shop.agent, conversations=store, user=from_header, triggers=["recipe"])
+    ann = Caller(app, model="espy+recipe")
+    async with beside(ann, "slow"):
+        await ann.until_said("slow")
+        async with beside(ann, "next") as runs:
+            await ann.until_said("slow", "next")
+            shop.go = True
+    assert runs[0].text == "re next"
 
 
 async def test_only_so_many_messages_wait_and_a_stop_ends_them_all(worker, store):
