@@ -20,11 +20,10 @@ class Audience:
 
     def __init__(self, messages: Iterable[Message]) -> None:
         self._previous = list(messages)
-        self.forget_dropped()
+        self._elsewhere: dict[int, Message] = {}  # Those that have left the buffer, or were seen in a fork's.
 
     def note_said(self, message: Message) -> None:
         """The outermost action is about to push this, and the buffer has just been looked through."""
-        self._known[id(message)] = message
         self._previous.append(message)
 
     def look_through(self, messages: Sequence[Message], *, in_action: bool) -> None:
@@ -34,7 +33,7 @@ class Audience:
 
     def forget_dropped(self) -> None:
         """Call this when no rollback can bring a message back."""
-        self._known = {id(message): message for message in self._previous}
+        self._elsewhere.clear()
 
     def label_new(self, messages: Sequence[Message], *, in_action: bool) -> None:
         """Label the new ones among messages that stand for the buffer, as a fork's may."""
@@ -43,14 +42,17 @@ class Audience:
         tail = messages[same:]
         gone = _by_neighbour(old, set(map(id, tail)))
         for neighbour, added in _by_neighbour(tail, set(map(id, old))).items():
-            new = [message for message in added if id(message) not in self._known]
+            new = [message for message in added if id(message) not in self._elsewhere]
+            if new:  # A listener may repeat an earlier message, which must keep its labels.
+                earlier = set(map(id, self._previous))
+                new = [message for message in new if id(message) not in earlier]
             originals = _originals(gone.get(neighbour, []), new)
             for place, message in enumerate(new):
                 if place in originals:
                     _inherit(message, originals[place])
                 elif in_action and message.role != "tool":
                     label(message, {"aside": True})
-                self._known[id(message)] = message
+        self._elsewhere.update((id(message), message) for message in (*old, *tail))
 
 
 def count_same(old: Sequence[Message], new: Sequence[Message]) -> int:
