@@ -17,7 +17,7 @@ from espy._agent.agent import send_steer, unheard_steers
 from espy._concurrency import on_cancel
 from espy._engine import handoff
 from espy._engine.events import Trigger
-from espy._engine.labels import label
+from espy._engine.labels import label, labels_of
 from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._agui_request import RunRequest, read_run
@@ -228,7 +228,8 @@ class _Run:
         if prompt is not None:
             narrator.add_receipt(self._asked.receipt())
             await self._act(prompt, narrator)
-        while unheard_steers(self._chat):  # One came as the action paused, or as it was being stored.
+        # A client's steer may have come as the action paused, or as it was being stored.
+        while any("id" in labels_of(steer) for steer in unheard_steers(self._chat)):
             await self._act(None, narrator)
 
     async def _act(self, prompt: Message | None, narrator: Narrator) -> None:

@@ -318,6 +318,13 @@ async def test_however_a_listener_edits_the_buffer_the_user_sees_just_their_conv
     assert "secret" not in str([[run.events for run in runs], (await ann.http.get("/threads")).json()])
 
 
+async def test_a_listener_that_steers_after_each_answer_cannot_keep_a_run_going(serve):
+    shop = Shop(budget=Budget(requests=5))
+    shop.agent.on(ActionEnd, lambda event: event.agent.steer("Again."))
+    assert (await serve(shop.agent).run("Hi")).outcome == "success"
+    assert len(shop.model.requests) == 1
+
+
 async def test_a_replayed_crash_is_not_quoted_either(serve, tmp_path):
     def crash() -> str:
         raise RuntimeError("secret")
