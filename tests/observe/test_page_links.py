@@ -9,6 +9,7 @@ from espy import Agent, ProviderError, function_completion
 from espy.flows import BestOfN, Cascade, Refine, SelfConsistency, TreeOfThought
 from espy.testing import ScriptedModel
 from espy.workspace import Workspace
+from tests.browser import browser  # noqa: F401  `tab` needs this fixture.
 from tests.observe import flowing
 from tests.observe.test_page import ATTACK, SELECTED, choose, expect, pytestmark, show, tab  # noqa: F401
 from tests.state.helpers import call
