@@ -1,4 +1,29 @@
-"""An agent as versioned JSON."""
+"""An agent as versioned JSON.
+
+Version 2 has no state or steers. Version 1 also has no files, citations, logprobs or deferred calls.
+
+Fields:
+    format, version: `"espy-agent"`, and `VERSION`.
+    name, system, usage: The agent's.
+    model: Its `name` and `params`, and `standard`: whether the name alone leads to the same server.
+    messages: Each as `Message.to_dict()` gives it. An image is `{"image": URL}`, and a file is
+        `{"file": URL, "media_type", "name"}`. Bytes are a `data:` URL.
+    flow, triggers: The action and the `around` listeners that a failure has cut short, if any.
+    context, steers: The indexes of any messages that add to a prompt, and of the steers among them.
+    state, supplied: Any state, and the keys that starting states have given it.
+    inbox: The text of each steer that waits.
+    pending: The calls that wait for approval.
+
+A pending call has its `call`, and these where they apply:
+    approved: The approval's `args`, and whether it has been `used`.
+    denied: The reason for a denial.
+    sub_agent: A paused sub-agent's `messages`, `pending` and `state`.
+    agent: Whose tool it is, after a handoff.
+    deferred: Whether it was kept pending across a prompt.
+    flow, triggers: The action and the `around` listeners that the pause ended.
+    nonce: Random text that tells this pause from any other.
+    alias: The id that `agent.pending` shows, where two calls share one.
+"""
 
 from __future__ import annotations
 

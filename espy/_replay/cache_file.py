@@ -1,4 +1,8 @@
-"""The SQLite file behind a cache: one table of keys and JSON values, which any process may share."""
+"""The SQLite file behind a cache: one table of keys and JSON values, which any process may share.
+
+A value is a message as `Message.to_dict()` gives it, or the `value` and `usage` of an embedding request.
+The file's `user_version` is the format's version.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,44 @@
-"""What a journal's records hold."""
+"""What a journal's records hold.
+
+After the header, each line has a `kind`, a `key` that is a digest of the call and its place, and the format's
+version as `v`. Version 1 has no `v`. In a journal that began as version 1, a typed answer after tools always
+takes a request of its own. A copy of a batch item's record also has a `section`. From version 3, any record
+may list as `unsteered` the keys of the points that the run has passed with no steer.
+
+Every kind but `start` has `usage`, and `charged` where budgets were charged something else. In a batch item's
+own journal, those two are inside `prepaid`.
+
+A `reply` has:
+    message: The reply.
+    pieces: The lengths of its streamed pieces.
+    after: The keys of failed tries.
+
+A `failure` has:
+    error: The name of the error's class, or null if the call was stopped.
+    text, status, code, retryable: The error's.
+    reply: A reply that was cut off.
+    said: The text that had streamed.
+    seconds, budgets: As in `Entry`.
+
+A tool's `start` has:
+    tool: Its name.
+    call, intent: Digests of the call, and of its tool, arguments and prompt.
+    at: The seconds into the run.
+    within: The key of the step around it.
+    state: For a sub-agent beside other calls, its caller's state.
+    approved: A digest of an approval's own arguments.
+    despite: The keys of the failures that it follows from.
+
+A tool's `result` has:
+    content, citations: What it gave. `json` says that the content is JSON, and `error` that it failed.
+    state: The `changed` values, the `removed` keys and, if a key is new, the keys' `order`.
+    changed: Whether it changed its agent in another way.
+    shown: What listeners rewrote it to. The record is written again with this field.
+
+A `value` has:
+    value: Embedding vectors, what `recorded` made, or the steers that were heard.
+    within: The key of the step around it.
+"""
 
 from __future__ import annotations
 

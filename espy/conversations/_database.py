@@ -1,6 +1,16 @@
 """What SQLite and PostgreSQL have in common: the schema, a pool of connections, and transactions.
 
 All of it blocks, and runs in threads, because psycopg's async side works on neither trio nor Windows.
+
+Ids are UTF-8 bytes, and values are JSON under zlib. A row of each table holds:
+    espy_conversations: An id, the number of its log, its usage, its state, its paused calls, the steers that
+        wait, any flow that was cut short, and when it was written.
+    espy_messages: One message, as `Message.to_dict()` gives it, at a place in a log. Its `labels` are what a
+        chat page shows with it.
+    espy_spans: A run of one log's messages. A conversation's spans, in order, are its buffer.
+    espy_leases: A place in a conversation's queue, a running call's share of a budget, or a served run with
+        its reply so far.
+    espy_spending: What a budget has spent in one period.
 """
 
 from __future__ import annotations

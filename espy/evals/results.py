@@ -1,4 +1,12 @@
-"""`results.jsonl`: a header, and then a line for each item, with all of its runs and their scores."""
+"""`results.jsonl`: a header, and then a line for each item, with all of its runs and their scores.
+
+A line has the item's `index`, `where` it is in the user's file, the `item` and its `runs`. A run has:
+    flow, repeat: Which run it is.
+    result, error, outage: One of these, for how it ended.
+    scores, reasons: By scorer.
+    usage, seconds: What it took.
+    steps, conversation: These name its `messages` by number.
+"""
 
 from __future__ import annotations
 

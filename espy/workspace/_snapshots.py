@@ -2,7 +2,17 @@
 
 A reading of the folder is a commit with no parent. A snapshot is a child of one, and its tree has the changes
 that a patch shows. Its message lists all its changes as JSON, since a git tree can hold no empty folder, mode
-or age, and should hold no ignored file. A reading's message has its empty folders, modes and ages likewise.
+or age, and should hold no ignored file. The store's `espy.json` names the format and its version.
+
+A reading's message has:
+    folders: Its folders.
+    modes: Any modes that git cannot hold.
+    ages: The files' ages, in the order of their paths.
+
+A snapshot's message has:
+    base: The reading's id.
+    changes: For each path, a mode, a blob, a size and a place in the order of writing; or null.
+    hidden: The paths that the patch leaves out.
 """
 
 from __future__ import annotations
