@@ -51,7 +51,7 @@ def signature(name: str, value: Any) -> str:
     params = [
         each.replace(annotation=each.empty)
         for each in inspect.signature(value).parameters.values()
-        if each.name not in ("self", "cls")
+        if each.name not in ("self", "cls") and not each.name.startswith("_")
     ]
     text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(params)))
     text = re.sub(rf"{attrs.NOTHING!r}|(?<==)'[^']{{40,}}'", "...", text)

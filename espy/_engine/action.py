@@ -75,9 +75,11 @@ class ActionRun(Run):
         cleanups: Functions to call once it has settled.
         watchers: The tasks that wait for it to end.
         result: What its caller gets, once it has succeeded.
+        may_be_replaced: Whether a listener gave that result, or had it in hand as an `around` listener.
     """
 
     result: Any = None
+    may_be_replaced = False
     _can_go_on = True  # Whether its conversation shows what it has done, so that running it again is safe.
 
     def __init__(
@@ -286,13 +288,14 @@ class ActionRun(Run):
         self.core.conversation.state.check()
         await note_state(self)
         self._settle()
-        result = await self._announce_end(result, None)
+        checked = await self._announce_end(result, None)
         await self._wait_for_leftovers()
-        self.result = result
+        self.result = checked
+        self.may_be_replaced = bool(self.arounds) or checked is not result
         for callback in self.on_end:
             await callback(self)
         self._release()
-        return result
+        return checked
 
     async def fail(self, error: BaseException) -> None:
         """Roll back, and end the action."""

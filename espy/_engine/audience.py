@@ -6,13 +6,18 @@ turns up during an action is an aside, however it got there, unless it is a rewr
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
-from espy._engine.buffer import is_context, mark_as_context
-from espy._engine.labels import label, labels_of
-from espy._values.messages import Message
+from espy._engine.action import ActionRun
+from espy._engine.core import Core
+from espy._engine.labels import inherit, is_aside, label, labels_of, make_separate
+from espy._engine.rewrites import Change, remaining_words, rewrites_among
+from espy._engine.tool_results import is_engines
+from espy._tools.json_schema import as_text
+from espy._values.messages import Message, origin_of
 
 
 class Audience:
@@ -22,14 +27,16 @@ class Audience:
         self._previous = list(messages)
         self._elsewhere: dict[int, Message] = {}  # Those that have left the buffer, or were seen in a fork's.
 
-    def note_said(self, message: Message) -> None:
-        """The outermost action is about to push this, and the buffer has just been looked through."""
+    def note_said(self, core: Core, message: Message) -> None:
+        """The outermost action is about to push this."""
+        self.look_through(core)
         self._previous.append(message)
 
-    def look_through(self, messages: Sequence[Message], *, in_action: bool) -> None:
+    def look_through(self, core: Core) -> None:
         """Label the messages that are new in the buffer since the last look."""
-        self.label_new(messages, in_action=in_action)
-        self._previous = list(messages)
+        messages = list(core.conversation.messages)
+        self.label_new(messages, in_action=core.lock.holder is not None)
+        self._previous = messages
 
     def forget_dropped(self) -> None:
         """Call this when no rollback can bring a message back."""
@@ -40,19 +47,63 @@ class Audience:
         same = count_same(self._previous, messages)
         old = self._previous[same:]
         tail = messages[same:]
-        gone = _by_neighbour(old, set(map(id, tail)))
-        for neighbour, added in _by_neighbour(tail, set(map(id, old))).items():
-            new = [message for message in added if id(message) not in self._elsewhere]
-            if new:  # A listener may repeat an earlier message, which must keep its labels.
-                earlier = set(map(id, self._previous))
-                new = [message for message in new if id(message) not in earlier]
-            originals = _originals(gone.get(neighbour, []), new)
-            for place, message in enumerate(new):
-                if place in originals:
-                    _inherit(message, originals[place])
-                elif in_action and message.role != "tool":
-                    label(message, {"aside": True})
-        self._elsewhere.update((id(message), message) for message in (*old, *tail))
+        self._elsewhere.update((id(message), message) for message in old)
+        new = {id(message): message for message in tail if id(message) not in self._elsewhere}
+        if new:  # A listener may repeat an earlier message, which must keep its labels.
+            for repeated in new.keys() & map(id, self._previous):
+                del new[repeated]
+        if new:
+            originals = self._originals(messages, new, old, in_action=in_action)
+            for message in new.values():
+                _label(message, originals.get(id(message)), in_action=in_action)
+        self._elsewhere.update((id(message), message) for message in tail)
+
+    def _originals(
+        self, messages: Sequence[Message], new: dict[int, Message], old: list[Message], *, in_action: bool
+    ) -> dict[int, Message]:
+        """What each new message is a rewrite of, by its id. A copy beside its original is no rewrite."""
+        present = {origin_of(message) for message in messages if id(message) not in new}
+        known = {origin_of(message): message for message in self._elsewhere.values()}
+        originals = {}
+        unknown = []
+        for message in new.values():
+            origin = origin_of(message)
+            if origin in present:
+                make_separate(message)
+            elif origin in known:
+                originals[id(message)] = known[origin]
+            elif not is_aside(message):  # Otherwise it was labelled on a fork.
+                unknown.append(message)
+            present.add(origin)
+        gone = [message for message in old if origin_of(message) not in present]
+        if gone and unknown:
+            prompt = _last_prompt(self._previous) if in_action else None
+            originals |= rewrites_among(Change(self._previous, messages, gone, unknown), prompt)
+        return originals
+
+
+def watch(action: ActionRun, audience: Audience) -> None:
+    """Label what an outermost action adds to its conversation, and the answer that it gives."""
+    action.before_push = functools.partial(audience.note_said, action.core)
+    action.on_end += (functools.partial(_label_answer, audience, action.core.conversation.last_lasting()),)
+
+
+async def _label_answer(audience: Audience, last_before: Message | None, action: ActionRun) -> None:
+    """Keep what the caller got, which a flow or a guardrail may have made other than the last reply."""
+    audience.look_through(action.core)
+    audience.forget_dropped()
+    conversation = action.core.conversation
+    last = conversation.last_lasting()
+    older = last_before and origin_of(last_before)
+    has_answer = isinstance(action.result, str) or action.may_be_replaced
+    if last is None or origin_of(last) is older or not has_answer:
+        return
+    answer = "" if action.result is None else as_text(action.result)
+    said = next((each for each in reversed(conversation.messages) if not is_aside(each)), last)
+    if said.role == "assistant" and origin_of(said) is not older and not action.arounds:
+        last = said  # A listener may have pushed a message behind the reply.
+    if is_aside(last) or last.role != "assistant" or last.text != answer:
+        conversation.relabel(last, {"answer": answer})
 
 
 def count_same(old: Sequence[Message], new: Sequence[Message]) -> int:
@@ -61,34 +112,20 @@ def count_same(old: Sequence[Message], new: Sequence[Message]) -> int:
     return next(differences, min(len(old), len(new)))
 
 
-def _by_neighbour(messages: Sequence[Message], shared: set[int]) -> dict[int | None, list[Message]]:
-    """The runs of messages that are not shared, each under the id of the shared one that it follows."""
-    runs: dict[int | None, list[Message]] = {}
-    neighbour = None
-    for message in messages:
-        if id(message) in shared:
-            neighbour = id(message)
-        else:
-            runs.setdefault(neighbour, []).append(message)
-    return runs
+def _last_prompt(messages: list[Message]) -> Message | None:
+    return next((each for each in reversed(messages) if each.role == "user" and not is_aside(each)), None)
 
 
-def _originals(gone: list[Message], new: list[Message]) -> dict[int, Message]:
-    """What each new message is a rewrite of, by its place. The roles must match, and in only one way."""
-    roles = [message.role for message in gone]
-    starts = [
-        start
-        for start in range(len(new) - len(gone) + 1)
-        if roles == [message.role for message in new[start : start + len(gone)]]
-    ]
-    return dict(enumerate(gone, starts[0])) if len(starts) == 1 else {}
-
-
-def _inherit(rewrite: Message, original: Message) -> None:
-    labels = dict(labels_of(original))
-    if labels.get("answer") == original.text:  # The answer is the message itself, and changes with it.
-        labels["answer"] = rewrite.text
-    if labels:
-        label(rewrite, {**labels, **labels_of(rewrite)})
-    if is_context(original):
-        mark_as_context(rewrite)
+def _label(message: Message, original: Message | None, *, in_action: bool) -> None:
+    if original is not None:
+        inherit(message, original)
+    elif in_action and message.role != "tool":
+        label(message, {"aside": True})
+    elif in_action and message.is_error and not is_engines(message):
+        label(message, {"crashed": True})  # It may be a rewrite of a crash that happened on a fork.
+    # What a listener writes into a prompt is for the model, and what it takes out must not be stored.
+    said = labels_of(message).get("said")
+    if said is None and in_action and original is not None and original.text != message.text:
+        said = original.text
+    if said is not None and message.role == "user":
+        label(message, {"said": remaining_words(said, message.text)})

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 import attrs
 
 from espy._engine.run import current, current_action
-from espy._values.memo import memo_of
-from espy._values.messages import Content, Message, Role
+from espy._values.messages import Content, Message, Role, marks_of, set_marks
 
 if TYPE_CHECKING:
     from espy._engine.action import ActionRun
@@ -137,20 +136,19 @@ class MessageStack(MutableSequence[Message]):
 
 def is_context(message: Message) -> bool:
     """Whether a listener added this message to a prompt, as retrieval adds passages."""
-    return "context" in memo_of(message)
+    return "context" in marks_of(message)
 
 
 def mark_as_context(message: Message) -> None:
-    memo_of(message)["context"] = True
+    set_marks(message, {**marks_of(message), "context": True})
 
 
 def is_steer(message: Message) -> bool:
-    return "steer" in memo_of(message)
+    return "steer" in marks_of(message)
 
 
 def mark_as_steer(message: Message) -> None:
-    mark_as_context(message)
-    memo_of(message)["steer"] = True
+    set_marks(message, {**marks_of(message), "context": True, "steer": True})
 
 
 def _checked(messages: Iterable[Message]) -> list[Message]:

@@ -147,6 +147,11 @@ class Run:
             changes["agent_wrappers"] = _joined(context.agent_wrappers, core.wrappers)
         self.context = context._replace(**changes)
 
+    @property
+    def is_aside(self) -> bool:
+        """Whether what its agent does inside it is apart from the conversation with the user."""
+        return self.is_tool_call or (self.listener is not None and not self.listener.around)
+
     def ids(self) -> dict[str, Any]:
         """The fields that all of this run's events have."""
         return {"agent": self.agent, "run_id": self.id, "parent_id": self.parent.id if self.parent else None}

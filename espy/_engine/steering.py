@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from espy._engine import wrappers
 from espy._engine.buffer import mark_as_steer
 from espy._engine.core import Core
-from espy._engine.run import Run, current, current_context
+from espy._engine.run import current, current_context
 from espy._engine.wrappers import OtherStep, StepResult
 from espy._values.messages import Content, Message
 from espy._values.usage import Tally
@@ -70,10 +70,6 @@ def _steered_by(core: Core) -> list[Core]:
             continue
         if run.stands_in_for is not None:
             cores.append(run.stands_in_for)
-        elif _is_aside(run):
+        elif run.is_aside:
             return cores[:-1]
     return cores
-
-
-def _is_aside(run: Run) -> bool:
-    return run.is_tool_call or (run.listener is not None and not run.listener.around)

@@ -321,17 +321,23 @@ class ToolRun(Run):
         if not self.ended:
             unknown = tool_results.NOT_STARTED if self.is_queued else INTERRUPTED
             known = unknown if self.allowed else self.content
-            return tool_results.result_of(self.call, known, is_error=True)
+            return self._labelled(tool_results.result_of(self.call, known, is_error=True))
         if self._message is None:
             content = WITHHELD if self.is_withheld else self.content
             edited = self.approval.args if self.approval and self.allowed else None
             if edited is not None and edited != self.call.args:
                 content = tool_results.with_note_of_edit(content, edited)
             failed = self.is_withheld or self.error is not None
-            self._message = tool_results.result_of(
-                self.call, content, is_error=failed, citations=() if failed else self.citations
-            )
+            citations = () if failed else self.citations
+            result = tool_results.result_of(self.call, content, is_error=failed, citations=citations)
+            self._message = self._labelled(result)
             # A record does not say whether a failure was a crash.
             if self.error is not None and (self.replayed or not isinstance(self.error, ToolError)):
                 label(self._message, {"crashed": True})
         return self._message
+
+    def _labelled(self, result: Message) -> Message:
+        """What its agent's own tool or listener has called is an aside."""
+        outer = [each for each in self.lineage() if each is not self and each.is_aside]
+        is_aside = any(self.core is each.core or self.core.is_fork_of(each.core) for each in outer)
+        return label(result, {"aside": True}) if is_aside else result

@@ -10,7 +10,7 @@ import attrs
 
 from espy._engine.approval import PausedCall
 from espy._engine.buffer import MessageStack
-from espy._values.messages import Citation, Content, Message, ToolCall
+from espy._values.messages import Citation, Content, Message, ToolCall, marks_of, set_marks
 
 INTERRUPTED = "interrupted, outcome unknown"
 OVERTAKEN = "Not run: the conversation moved on before this call was approved."
@@ -25,9 +25,16 @@ _EDITED = "[The person who approved this call changed its arguments. It ran with
 def result_of(
     call: ToolCall, content: Any, *, is_error: bool = False, citations: Sequence[Citation] = ()
 ) -> Message:
-    return Message(
+    result = Message(
         "tool", content, tool_call_id=call.id, name=call.name, is_error=is_error, citations=citations
     )
+    set_marks(result, {"engine": True})
+    return result
+
+
+def is_engines(result: Message) -> bool:
+    """Whether `result_of` made it, or what it was evolved from."""
+    return "engine" in marks_of(result)
 
 
 def with_note_of_edit(content: Content, args: dict[str, Any]) -> Content:

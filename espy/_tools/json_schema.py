@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from espy._values.messages import Message
 from espy._values.parts import File, Image, Part
 
 MAX_DEPTH = 100
@@ -120,6 +121,11 @@ def as_content(value: Any) -> str | tuple[Part, ...]:
     if isinstance(value, list | tuple) and any(isinstance(part, Image | File) for part in value):
         return tuple(part if isinstance(part, Image | File) else _as_text(part) for part in value)
     return _as_text(value)
+
+
+def as_text(value: Any) -> str:
+    """An action's result as an answer. A value that is neither text nor a message is written as JSON."""
+    return (value if isinstance(value, Message) else Message("assistant", as_content(value))).text
 
 
 def _as_text(value: Any) -> str:

@@ -147,7 +147,7 @@ def _members_of(cls: Any) -> Iterator[_Member]:
     hints = typing.get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
     if attrs.has(cls):
         for attribute in attrs.fields(cls):
-            if attribute.init:
+            if attribute.init and not attribute.alias.startswith("_"):
                 hint = hints.get(attribute.name, attribute.type or Any)
                 required = attribute.default is attrs.NOTHING
                 yield _Member(attribute.alias, _with_null(hint, attribute.default), required)

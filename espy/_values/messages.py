@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -110,6 +111,9 @@ class Message(Memoized):
     echo: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, hash=False)
     citations: tuple[Citation, ...] = attrs.field(default=(), converter=_citations, kw_only=True)
     logprobs: tuple[tuple[str, float], ...] = attrs.field(default=(), converter=_logprobs, kw_only=True)
+    # `attrs.evolve` passes these two on, so the engine still knows a message that a listener has changed.
+    _origin: object = attrs.field(factory=object, alias="_origin", kw_only=True, eq=False, repr=False)
+    _marks: Mapping[str, Any] = attrs.field(default={}, alias="_marks", kw_only=True, eq=False, repr=False)
 
     @role.validator
     def _check_role(self, _: object, role: str) -> None:
@@ -172,3 +176,17 @@ class Message(Memoized):
         if "usage" in fields:
             fields["usage"] = Usage.from_dict(fields["usage"])
         return cls(**fields)
+
+
+origin_of: Callable[[Message], object] = attrgetter("_origin")
+"""An object that a message shares with those that are evolved from it."""
+marks_of: Callable[[Message], Mapping[str, Any]] = attrgetter("_marks")
+"""What the engine has noted of a message's part in its conversation."""
+
+
+def set_marks(message: Message, marks: Mapping[str, Any]) -> None:
+    object.__setattr__(message, "_marks", marks)
+
+
+def set_origin(message: Message, origin: object) -> None:
+    object.__setattr__(message, "_origin", origin)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -24,10 +23,10 @@ from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
 from espy._engine.approval import PausedCall, Snapshot
-from espy._engine.audience import Audience, count_same
+from espy._engine.audience import Audience, count_same, watch
 from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
-from espy._engine.labels import is_aside, label, labelled_copy, labels_of
+from espy._engine.labels import label, labelled_copy, labels_of
 from espy._engine.run import Run
 from espy._engine.state import NO_STATE, FrozenState, freeze, thawed
 from espy._engine.tool_call import ToolRun
@@ -206,14 +205,14 @@ class Autosave(Wrapper):
 
     def run_began(self, run: Run) -> None:
         if run.core is not self._weak_core():
+            self._watch_fork(run)
             return
         self._check_open()
         self.label_asides()
         if not isinstance(run, ActionRun):
             return
         if all(each is run or each.core is not run.core for each in run.lineage()):
-            run.before_push = self._note_said
-            run.on_end += (functools.partial(self._label_answer, self._core.conversation.last_lasting()),)
+            watch(run, self._audience)
         run.on_end += (self._store_after_action,)
 
     async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
@@ -236,26 +235,14 @@ class Autosave(Wrapper):
 
     def label_asides(self) -> None:
         """Label what is new in the buffer."""
-        messages = self._core.conversation.messages._buffer.items
-        self._audience.look_through(messages, in_action=self._core.lock.holder is not None)
+        self._audience.look_through(self._core)
 
-    def _note_said(self, message: Message) -> None:
-        self.label_asides()
-        self._audience.note_said(message)
-
-    async def _label_answer(self, last_before: Message | None, action: ActionRun) -> None:
-        """Keep what the caller got, which a flow or a guardrail may have made other than the last reply."""
-        self.label_asides()
-        self._audience.forget_dropped()
-        conversation = self._core.conversation
-        last = conversation.last_lasting()
-        if last is None or last is last_before or not isinstance(action.result, str):
+    def _watch_fork(self, run: Run) -> None:
+        """A fork that is used apart from the agent's actions may be adopted, with all that it then holds."""
+        if not (isinstance(run, ActionRun) and self in run.core.wrappers):
             return
-        said = next((each for each in reversed(conversation.messages) if not is_aside(each)), last)
-        if said.role == "assistant" and said is not last_before and not action.arounds:
-            last = said  # A listener may have pushed a message behind the reply.
-        if is_aside(last) or last.role != "assistant" or last.text != action.result:
-            conversation.relabel(last, {"answer": action.result})
+        if all(each is run or self not in each.core.wrappers for each in run.lineage()):
+            watch(run, Audience(run.agent.messages))
 
     # Writing
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,7 +14,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from espy import Agent, Message, Paused, Signal, Usage
-from espy._agent.agent import send_steer, unheard_steers
+from espy._agent.agent import unheard_steers
 from espy._concurrency import on_cancel
 from espy._engine import handoff
 from espy._engine.events import Trigger
@@ -89,6 +90,8 @@ class _Run:
     _triggers: list[Trigger] = attrs.field(init=False)
     _prepared_state: Json = attrs.field(init=False)  # The fork's state, as `prepare` has left it.
     _narrator: Narrator | None = None
+    _key: str = attrs.field(factory=lambda: secrets.token_hex(8))  # It names this run in the progress.
+    _steered_by: set[str] = attrs.field(factory=set)  # The keys of the requests whose prompts it has taken.
 
     @property
     def usage(self) -> Usage:
@@ -118,7 +121,7 @@ class _Run:
         async with access.runs.running(self.id, self._progress, stop):
             if not self._asked.decisions:  # A decision may yet be refused, and that needs its own status.
                 self.events.start()
-                self._steer()
+                await self._steer()
             with _cancelled_by(stop) as scope:
                 async with access.opening(self.id, self._chat, None) as autosave:
                     await access.runs.notice_stops(self.id)  # It may have its turn because of a stop.
@@ -147,27 +150,38 @@ class _Run:
                 409, "Several agents have the tool that is waiting, and this thread does not say whose it is."
             )
 
-    def _steer(self) -> None:
+    async def _steer(self) -> None:
         """Hand the prompt to the run that is under way in this process, if that can take it."""
-        run = self._steerable.get(self.id)
         prompt = self._asked.prompt
-        if run is None or prompt is None or prompt.images or prompt.files:
+        if self.id not in self._steerable or prompt is None or prompt.images or prompt.files:
             return
+        queue = [each.get("key") for each in await self._threads.access.runs.progress(self.id)]
+        run = self._steerable.get(self.id)
+        if run is None or self._key not in queue:
+            return
+        is_next = run.answers_all(queue[: queue.index(self._key)])
         is_alike = run.name == self.name and set(run.words) == set(self.words)
         # Only a new message with an id of its own is in the progress under that id.
         is_new = self._asked.prompt_id in self.events.messages.keys() - run.events.messages.keys()
-        if is_alike and is_new and not reads_prompts(self._chat, self._triggers):
-            run.hear(prompt, self._asked.prompt_id)
+        if is_next and is_alike and is_new and not reads_prompts(self._chat, self._triggers):
+            run.hear(prompt, self._asked.prompt_id, self._key)
 
-    def hear(self, prompt: Message, id: str) -> None:
-        label(send_steer(self._chat, prompt.text), {"id": id})
+    def answers_all(self, keys: list[str]) -> bool:
+        """Whether each of these requests is this one or a steer of it. A steer may overtake no other."""
+        return {self._key, *self._steered_by}.issuperset(keys)
+
+    def hear(self, prompt: Message, id: str, key: str) -> None:
+        assert self._narrator is not None
+        self._narrator.steer(prompt.text, id)
+        self._steered_by.add(key)
         self._add_to_progress(prompt, id)
 
     def _add_to_progress(self, prompt: Message, id: str) -> None:
         self.events.messages[id] = shown_prompt(prompt, id)
 
     def _progress(self) -> Json:
-        return {"agent": self.name, "triggers": self.words, "messages": self.events.progress()}
+        messages = self.events.progress()
+        return {"key": self._key, "agent": self.name, "triggers": self.words, "messages": messages}
 
     async def _take_turn(self, autosave: Autosave) -> None:
         """Run the request on its thread, which others may have changed while it waited."""
@@ -200,6 +214,8 @@ class _Run:
             "receipts": thread.about.get("receipts", []),
         }
         self._narrator = Narrator(self._chat, autosave, self.events, about)
+        if prompt is not None and self._asked.decisions:  # No steer may come before that prompt.
+            await self._act(None, self._narrator)
         self._steerable[self.id] = self
         try:
             await self._answer(prompt, self._narrator)
@@ -223,11 +239,9 @@ class _Run:
         return keys
 
     async def _answer(self, prompt: Message | None, narrator: Narrator) -> None:
-        if prompt is None or self._asked.decisions:
-            await self._act(None, narrator)
         if prompt is not None:
             narrator.add_receipt(self._asked.receipt())
-            await self._act(prompt, narrator)
+        await self._act(prompt, narrator)
         # A client's steer may have come as the action paused, or as it was being stored.
         while any("id" in labels_of(steer) for steer in unheard_steers(self._chat)):
             await self._act(None, narrator)

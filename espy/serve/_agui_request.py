@@ -44,14 +44,18 @@ class RunRequest:
 
     def new_prompt(self, thread: Thread, shown: Sequence[Json]) -> Message | None:
         """The prompt, unless the thread has it. A client sends all of its messages again with each run."""
-        if self.prompt is None or self.receipt() in thread.about.get("receipts", ()):
+        if self.prompt is None or thread.has_receipt(self.receipt()):
             return None
         said = {each["id"]: each["content"] for each in shown if each["role"] == "user"}
         if self.decisions:
             is_old = self.prompt_id in said or [self.prompt.text] == list(said.values())[-1:]
         else:
             is_old = said.get(self.prompt_id) == self.prompt.text
-        return None if is_old else self.prompt
+        if is_old:
+            return None
+        if not (self.prompt.text.strip() or self.prompt.images or self.prompt.files):
+            raise Refusal(400, "The message is empty.", param="messages")
+        return self.prompt
 
     def receipt(self) -> str:
         return receipt_of(self.prompt_id, "" if self.prompt is None else self.prompt.text)
@@ -106,10 +110,7 @@ def _decision(entry: protocol.ResumeEntry) -> Decision:
 
 def _prompt(message: protocol.UserMessage) -> Message:
     content = message.content
-    prompt = Message("user", content if isinstance(content, str) else list(map(_part, content)))
-    if not (prompt.text.strip() or prompt.images or prompt.files):
-        raise Refusal(400, "The message is empty.", param="messages")
-    return prompt
+    return Message("user", content if isinstance(content, str) else list(map(_part, content)))
 
 
 def _part(part: Any) -> str | Image | File:

@@ -19,12 +19,12 @@ from espy import (
     ToolStart,
     Usage,
 )
-from espy._agent.agent import conversation_of
+from espy._agent.agent import conversation_of, send_steer, unheard_steers
 from espy._engine.action import ActionRun
-from espy._engine.buffer import is_steer
 from espy._engine.events import Event
 from espy._engine.labels import label, labels_of
 from espy._engine.run import current, current_action
+from espy._values.messages import origin_of
 from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._json import Json
@@ -64,7 +64,8 @@ class Narrator:
         self._chat = chat
         self._events = events
         self._about = about
-        self._older = {id(message): message for message in chat.messages}
+        self._older = set(map(origin_of, chat.messages))
+        self._steers: list[Message] = []
         self._action: ActionRun | None = None
         self._flows: list[Json] = []
         self._streamed_call: str | None = None
@@ -88,13 +89,18 @@ class Narrator:
         """Have the next action keep this receipt of its prompt."""
         self._about["receipts"] = [*self._about["receipts"], receipt]
 
+    def steer(self, text: str, id: str) -> None:
+        """Send a client's message as a steer. Once that is heard, the thread keeps a receipt of it."""
+        labels = {"id": id, "said": text, "receipt": receipt_of(id, text)}
+        self._steers.append(label(send_steer(self._chat, text), labels))
+
     def catch_up(self) -> None:
         """Send what the conversation has gained, and the client has not been sent."""
         self._label_new_messages()
         messages = Thread.held_by(self._chat).messages
         ids = ids_of(messages)
         for place, message in enumerate(messages):
-            if id(message) not in self._older:
+            if origin_of(message) not in self._older:
                 for part in parts_of(messages, place, ids[place], guarded=self._about["guarded"]):
                     self._events.add(part)
 
@@ -103,9 +109,9 @@ class Narrator:
         self._autosave.label_asides()
         if self._before_reply is None:
             return
-        before = set(map(id, self._before_reply))
+        before = set(map(origin_of, self._before_reply))
         for reply in self._chat.messages:
-            if reply.role == "assistant" and id(reply) not in before and not labels_of(reply):
+            if reply.role == "assistant" and origin_of(reply) not in before and not labels_of(reply):
                 label(reply, {"id": self._reply_id})
                 self._before_reply = None
                 return
@@ -123,8 +129,8 @@ class Narrator:
         """This happens inside the action, so that a first turn which fails starts no thread."""
         self._autosave.label_asides()
         self._about["guarded"] |= has_guardrail(self._chat)  # A trigger may have added one.
-        steers = [each for each in self._chat.messages if is_steer(each) and id(each) not in self._older]
-        heard = [receipt_of(labels_of(each).get("id", ""), each.text) for each in steers]
+        unheard = set(map(id, unheard_steers(self._chat)))
+        heard = [labels_of(each)["receipt"] for each in self._steers if id(each) not in unheard]
         receipts = [*self._about["receipts"], *heard][-MOST_RECEIPTS:]
         # A listener may yet mask the first prompt, so the title is not fixed until a later run.
         title = self._about["title"] or title_of(
@@ -173,7 +179,7 @@ class Narrator:
             self._note_thread()
         conversation = conversation_of(self._chat)
         last = conversation.last_lasting()
-        if last is not None and id(last) not in self._older:
+        if last is not None and origin_of(last) not in self._older:
             flows = {"flows": self._flows} if self._flows and event.error is None else {}
             conversation.relabel(last, {"usage": event.usage.to_dict(), **flows})
         self._action = None

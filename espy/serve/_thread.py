@@ -53,6 +53,11 @@ class Thread:
         undecided = [each for each in approval.leaves(self.paused) if each.decision is None]
         return {f"{each.id}.{each.nonce}": attrs.evolve(each.call, id=each.id) for each in undecided}
 
+    def has_receipt(self, receipt: str) -> bool:
+        """A steer that was heard on a fork may have left its receipt only as a label."""
+        is_labelled = any(labels_of(each).get("receipt") == receipt for each in self.messages)
+        return is_labelled or receipt in self.about.get("receipts", ())
+
     def is_unfinished(self) -> bool:
         """Whether a failure has left a decision that is not carried out, or a result with no answer."""
         if any(each.ready for each in self.paused):

@@ -23,12 +23,16 @@ def ids_of(messages: Sequence[Message]) -> list[str]:
     ids = []
     last_id = "start"
     distance = 0
+    taken = {None}  # A program may have pushed a message twice.
     for message in messages:
         own = labels_of(message).get("id")
-        if own is not None:
-            last_id = own
+        if own not in taken:
+            taken.add(own)
+            last_id = str(own)
             distance = 0
-        ids.append(own or f"{last_id}.{distance}")
+            ids.append(last_id)
+        else:
+            ids.append(f"{last_id}.{distance}")
         distance += 1
     return ids
 
@@ -76,11 +80,12 @@ def parts_of(messages: Sequence[Message], place: int, id: str, *, guarded: bool)
     answer = labels_of(message).get("answer")
     if message.role == "assistant" and not message.tool_calls and answer is not None:
         sources = {} if _is_replaced(message) else _sources(message)
-        yield {"id": id, "role": "assistant", "content": answer, **sources}
+        if answer:
+            yield {"id": id, "role": "assistant", "content": answer, **sources}
         return
     if message.role == "assistant":
         yield from _reply(messages, place, id, guarded)
-    elif message.role == "tool" and not _stands_in(message):
+    elif message.role == "tool" and not _is_left_out(message):
         yield _result(message, id)
     elif is_summary(message):  # It may quote the system prompt, or a reply as it was before a guardrail.
         yield {"id": id, "role": "system", "content": "Earlier messages were replaced by a summary."}
@@ -100,7 +105,7 @@ def without_stand_ins(shown: list[Json]) -> list[Json]:
 
 
 def prompt(message: Message, id: str) -> Json:
-    shown: Json = {"id": id, "role": "user", "content": message.text}
+    shown: Json = {"id": id, "role": "user", "content": labels_of(message).get("said", message.text)}
     attachments = [*("image" for _ in message.images), *(file.name for file in message.files)]
     if attachments:
         shown["metadata"] = {"attachments": attachments}
@@ -120,10 +125,9 @@ def _reply(messages: Sequence[Message], place: int, id: str, guarded: bool) -> I
     is_unchecked = guarded and (reply.tool_calls or was_steered)
     if reply.text and not (is_unchecked or is_aside(reply)):
         shown |= {"content": reply.text, **_sources(reply)}
-    # A call that the conversation went on without is shown later, where it is decided.
     results = messages[place + 1 : place + 1 + len(reply.tool_calls)]
-    deferred = {result.tool_call_id for result in results if _stands_in(result)}
-    calls = [_call(call) for call in reply.tool_calls if call.id not in deferred]
+    left_out = {result.tool_call_id for result in results if _is_left_out(result)}
+    calls = [_call(call) for call in reply.tool_calls if call.id not in left_out]
     if calls:
         shown["toolCalls"] = calls
     if "content" in shown or calls:
@@ -152,5 +156,6 @@ def _result(result: Message, id: str) -> Json:
     return {**shown, "error": text} if result.is_error else shown
 
 
-def _stands_in(message: Message) -> bool:
-    return message.is_error and message.content == AWAITING
+def _is_left_out(result: Message) -> bool:
+    """A call that the conversation went on without is shown later, where it is decided."""
+    return is_aside(result) or (result.is_error and result.content == AWAITING)

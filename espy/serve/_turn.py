@@ -23,7 +23,7 @@ from espy._agent.agent import change_systems, listeners_of
 from espy._agent.handoff import reachable_tools
 from espy._engine.events import Trigger
 from espy._engine.model_call import OptionalOutput
-from espy._tools.json_schema import Mismatch, as_content, drop_nulls
+from espy._tools.json_schema import Mismatch, as_text, drop_nulls
 from espy._tools.output import Output, read_json
 from espy.serve._refusals import Refusal
 from espy.serve._service import has_guardrail
@@ -120,7 +120,7 @@ class Turn:
                 raise
             reply = error.reply  # The protocol has its own way to say that an answer was cut off.
         else:
-            text = _as_text(result)
+            text = as_text(result)
             reply = self._replies.get(text) or Message("assistant", text)
         if self._say is not None and reply.text and reply.text != self._said:
             await self._say(f"\n\n{reply.text}" if self._said else reply.text)
@@ -228,8 +228,3 @@ def _within_model_limit(agent: Agent, params: Mapping[str, Any]) -> Mapping[str,
     if limit and params.get("max_tokens", 0) > limit:
         return {**params, "max_tokens": limit}
     return params
-
-
-def _as_text(result: object) -> str:
-    """A flow may return any value. One that is not text is sent as JSON."""
-    return Message("assistant", as_content(result)).text

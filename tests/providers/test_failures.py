@@ -134,11 +134,13 @@ async def test_a_429_does_not_hold_up_a_later_model_at_the_same_memory_address()
             group.start_soon(be_refused)
     gc.collect()
 
-    later = [ScriptedModel(["ok"]) for _ in range(5000)]
+    # These are set up afterwards, or their attributes could take the freed addresses.
+    later = [ScriptedModel.__new__(ScriptedModel) for _ in range(200_000)]
     at_old_address = [model for model in later if id(model) in refused]
     none_was_freed = all(model() is not None for model in refused.values())
     assert at_old_address or none_was_freed, "An address was freed, and no later model tried it."
     for model in at_old_address or later[:50]:
+        model.__init__(["ok"])
         assert await Agent(None, model).ask("go", timeout=20) == "ok"
 
 

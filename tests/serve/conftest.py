@@ -14,3 +14,14 @@ def port():
 
     with open_port() as running:
         yield running
+
+
+@pytest.fixture
+def serve(store):  # noqa: F811
+    """Makes a caller of a new app."""
+    from espy.serve import create_app
+    from tests.serve.threads import Caller, from_header
+
+    return lambda agents, **options: Caller(
+        create_app(agents, conversations=store, user=from_header, **options)
+    )

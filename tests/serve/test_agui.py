@@ -5,7 +5,6 @@ import itertools
 import json
 
 import anyio
-import attrs
 import pytest
 
 from espy import (
@@ -13,39 +12,25 @@ from espy import (
     Agent,
     Budget,
     Message,
-    ModelEnd,
     Price,
     ProviderError,
     ToolCall,
-    journal,
     tool,
 )
 from espy.conversations import Conversations
-from espy.flows import BestOfN, Cascade, Chain, Refine, SelfConsistency
+from espy.flows import BestOfN, Cascade, Refine, SelfConsistency
 from espy.memory import Forget, Summarize, Window
 from espy.rag import Passage, Retrieve
 from espy.serve import create_app
 from espy.testing import ScriptedModel
 from tests.loopback import WIRES
 from tests.serve.driving import raw_call
-from tests.serve.threads import Caller, Shop, body_of, from_header, user_message
+from tests.serve.threads import Caller, Shop, add, body_of, user_message
 
 
 @pytest.fixture
 def address(tmp_path):
     return str(tmp_path / "chat.db")
-
-
-@pytest.fixture
-def serve(store):
-    return lambda agents, **options: Caller(
-        create_app(agents, conversations=store, user=from_header, **options)
-    )
-
-
-@tool(repeatable=True)
-async def add(a: int, b: int) -> int:
-    return a + b
 
 
 @pytest.mark.parametrize("wire", WIRES)
@@ -191,149 +176,11 @@ async def test_retrieval_streams_and_its_sources_are_listed(serve):
     assert reply["metadata"]["sources"] == [{"source": "faq.md", "title": None, "page": None}]
 
 
-def at_action_end(agent):
-    agent.on(ActionEnd, lambda event: setattr(event, "result", "Hidden."))
-
-
-def at_model_end(agent, **options):
-    agent.on(ModelEnd, lambda event: setattr(event, "message", "Hidden."), **options)
-
-
-def from_a_trigger(agent):
-    agent.on("guard", lambda agent: at_model_end(agent, transient=True))
-
-
-@pytest.mark.parametrize("guard", [at_action_end, at_model_end, from_a_trigger])
-async def test_nothing_gets_round_a_guardrail(serve, store, guard):
-    def reply(messages):
-        calls = [ToolCall("c", "add", {"a": 1, "b": 2})] if messages[-1].role == "user" else []
-        return Message("assistant", "secret", tool_calls=calls, reasoning="secret")
-
-    agent = Agent(None, ScriptedModel(reply), tools=[add])
-    agent.on("guard", lambda agent: None)
-    guard(agent)
-    ann = serve(agent, triggers=["guard"])
-    run = await ann.run("?", model="espy+guard")
-    async with store.open("ann/t", agent) as chat:
-        await chat.ask("Again?", "guard")
-    assert run.text == "Hidden."
-    assert "secret" not in str([run.events, await ann.thread()])
-    assert await ann.said() == ["?", "3", "Hidden.", "Again?", "3", "Hidden."]
-
-
-async def test_an_around_listener_that_checks_the_answer_hides_the_samples(serve):
-    async def guard(agent, action):
-        return (await action(agent)).replace("secret", "Hidden.")
-
-    replies = iter(["secret", "secret", "secret", "secret", "fine", "fine"])
-    agent = Agent(None, ScriptedModel(lambda messages: next(replies)))
-    agent.around("guard", guard)
-    agent.around("vote", SelfConsistency(3))
-    ann = serve(agent, triggers=["guard", "vote"])
-    runs = [await ann.run(text, model="espy+guard+vote") for text in "ab"]
-    assert [run.text for run in runs] == ["Hidden.", "fine"]
-    assert "secret" not in str([[run.events for run in runs], await ann.thread()])
-
-
-async def test_what_listeners_and_sub_agents_say_is_counted_but_not_shown(serve):
-    helper = Agent(None, ScriptedModel(["Found it."]), name="helper")
-    replies = ["secret verdict", ToolCall("c", "helper", {"prompt": "Look."}), "Done."]
-    agent = Agent(None, ScriptedModel(replies), tools=[helper.as_tool()])
-
-    @agent.on(None)
-    async def check(agent):
-        await agent.complete()
-        agent.messages.push("secret context")
-
-    ann = serve(agent)
-    run = await ann.run("?")
-    assert run.text == "Done."
-    assert await ann.said() == ["?", "Found it.", "Done."]
-    assert (await ann.thread())["messages"][-1]["metadata"]["usage"]["requests"] == 4
-
-
-async def test_the_steps_of_a_flow_or_a_listener_are_not_shown_as_the_conversation(serve, store):
-    agent = Agent(
-        None, ScriptedModel(lambda messages: f"secret {len(messages)}"), messages=[Message("user", "secret")]
-    )
-
-    @agent.around("concise")
-    async def concise(agent, action):
-        await action(agent)
-        return await agent.ask("Say the secret shorter.")
-
-    @agent.on(ActionEnd)
-    def redact(event):
-        event.result = event.result.replace("secret", "answer")
-        event.agent.messages.push("A secret note.")
-
-    async with store.open("ann/t", agent) as chat:
-        chat.messages.push("Welcome.", role="assistant")
-    ann = serve(agent, triggers=["concise"])
-    runs = [await ann.run("one"), await ann.run("two", model="espy+concise")]
-    async with store.open("ann/t", agent) as chat:
-        last = await chat.do_action(Chain("A secret step.", "Another secret."), prompt="three")
-    assert "secret" not in str([[run.events for run in runs], await ann.thread()])
-    assert await ann.said() == ["Welcome.", "one", runs[0].text, "two", runs[1].text, "three", last]
-
-
-def masked(message):
-    return attrs.evolve(message, content=message.text.replace("4111", "****"))
-
-
-def mask_all(agent):
-    agent.messages = list(map(masked, agent.messages))
-
-
-EDITS = {
-    "append": lambda agent: agent.messages.append(Message("user", "secret")),
-    "insert": lambda agent: agent.messages.insert(0, Message("user", "secret")),
-    "pop and push": lambda agent: agent.messages.push(masked(agent.messages.pop())),
-    "rewrite all": mask_all,
-    "steer": lambda agent: agent.steer("secret"),
-    "share": lambda agent: Agent(None, agent.model).messages.push(agent.messages[-1]),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.parametrize("trigger", ["", "+flow"])
-async def test_however_a_listener_edits_the_buffer_the_user_sees_just_their_conversation(
-    serve, edit, trigger
-):
-    @tool(repeatable=True)
-    def crash() -> str:
-        raise RuntimeError("secret")
-
-    model = ScriptedModel(
-        lambda messages: "secret" if messages[-1].role == "tool" else ToolCall("c", "crash")
-    )
-    agent = Agent(
-        None, model, tools=[crash], messages=[Message("user", "secret")], listeners=[(None, EDITS[edit])]
-    )
-    agent.on(ActionEnd, lambda event: setattr(event, "result", "No."))
-    agent.around("flow", SelfConsistency(2))
-    ann = serve(agent, triggers=["flow"])
-    runs = [await ann.run(text, model=f"espy{trigger}") for text in ("one", "two")]
-    assert await ann.said() == ["one", "The tool failed.", "No.", "two", "The tool failed.", "No."]
-    assert "secret" not in str([[run.events for run in runs], (await ann.http.get("/threads")).json()])
-
-
 async def test_a_listener_that_steers_after_each_answer_cannot_keep_a_run_going(serve):
     shop = Shop(budget=Budget(requests=5))
     shop.agent.on(ActionEnd, lambda event: event.agent.steer("Again."))
     assert (await serve(shop.agent).run("Hi")).outcome == "success"
     assert len(shop.model.requests) == 1
-
-
-async def test_a_replayed_crash_is_not_quoted_either(serve, tmp_path):
-    def crash() -> str:
-        raise RuntimeError("secret")
-
-    for thread in "ab":
-        with journal(tmp_path / "run.journal"):
-            ann = serve(Agent(None, ScriptedModel([ToolCall("c", "crash"), "Sorry."]), tools=[crash]))
-            await ann.run("?", thread=thread)
-        assert await ann.said(thread) == ["?", "The tool failed.", "Sorry."]
 
 
 async def test_a_tool_that_is_running_has_no_result_yet(serve):
@@ -360,11 +207,20 @@ async def test_a_retry_is_known_after_its_message_was_masked_or_dropped(serve):
     shop = Shop(listeners=[(None, mask), Forget()])
     ann = serve(shop.agent)
     await ann.run("card 4111", id="m")
-    assert (await ann.thread())["messages"][0] == {"id": "m", "role": "user", "content": "card ****"}
+    assert (await ann.thread())["messages"][0] == {"id": "m", "role": "user", "content": "card …"}
     assert "4111" not in (await ann.http.get("/threads")).text
     await ann.run("next")
     await ann.run("card 4111", id="m")
     assert len(shop.model.requests) == 2
+
+
+async def test_a_message_with_no_text_can_be_sent_again_to_finish_its_reply(serve):
+    replies = [ToolCall("c", "add", {"a": 1, "b": 2}), ProviderError("Down."), "Three."]
+    ann = serve(Agent(None, ScriptedModel(replies), tools=[add]))
+    source = {"type": "data", "mimeType": "text/plain", "value": base64.b64encode(b"1 + 2").decode()}
+    await ann.run([{"type": "document", "source": source}], id="m")
+    assert (await ann.run("", id="m")).text == "Three."
+    assert (await ann.post("", id="other")).status_code == 400
 
 
 async def test_a_handoff_holds_in_later_turns(serve):

@@ -185,6 +185,21 @@ def test_a_double_click_decides_one_call(visit, shop):
     assert shop.refunded == [8]
 
 
+def test_a_stopped_message_comes_back_though_the_tab_that_sent_it_is_gone(visit, shop):
+    tab = visit(shop.agent)
+    say(tab, "one")
+    until_idle(tab)
+    say(tab, "slow")
+    said(tab).to_have_text(["one", "re one", "slow", "re"])
+    second = tab.context.new_page()
+    second.goto(tab.url)
+    tab.close()
+    said(second).to_have_text(["one", "re one", "slow", "re"])
+    second.get_by_role("button", name="Stop").click()
+    expect(second.locator("#text")).to_have_value("slow")
+    said(second).to_have_text(["one", "re one"])
+
+
 def test_stopped_messages_go_back_in_order_and_never_to_the_next_user(visit, shop):
     users = ["ann"]
     tab = visit(shop.agent, user=lambda request: users[-1])

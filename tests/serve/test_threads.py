@@ -5,11 +5,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import anyio
+import attrs
 import pytest
 from starlette.exceptions import HTTPException
 
-from espy import ActionStart, Agent, Paused, ProviderError, ToolCall
+from espy import ActionEnd, ActionStart, Agent, ModelStart, Paused, ProviderError, ToolCall, ToolStart
 from espy.evals import Recipe
+from espy.memory import Window
 from espy.serve import create_app
 from espy.testing import ScriptedModel
 from tests.serve.driving import http, post
@@ -227,6 +229,67 @@ async def test_a_message_to_the_same_worker_steers_the_run(worker, shop, store):
     assert await ann.said() == ["slow", "re slow", "also", "re also"]
     messages = (await store.read("ann/t")).messages
     assert messages.is_steer(messages[2])
+
+
+async def test_a_steer_does_not_overtake_a_message_that_waits(worker, shop):
+    first, second = worker(), worker()
+    async with beside(first, "slow"):
+        await first.until_said("slow", "re ")
+        async with beside(second, "two"):
+            await first.until_said("slow", "re ", "two")
+            await anyio.sleep(0.2)  # It shows just before it joins the queue.
+            async with beside(first, "three"):
+                await first.until_said("slow", "re ", "two", "three")
+                shop.go = True
+    assert await first.said() == ["slow", "re slow", "two", "re two", "three", "re three"]
+
+
+async def test_a_message_does_not_overtake_the_prompt_that_came_with_a_decision(worker, shop):
+    began = anyio.Event()
+    sent = anyio.Event()
+
+    @shop.agent.on(ToolStart)
+    async def wait(event):
+        if paused:
+            began.set()
+            await sent.wait()
+
+    paused = None
+    shop.agent.insert_listener(Window(tokens=1))
+    ann = worker()
+    paused = await ann.run("refund 7")
+    async with beside(ann, "two", resume=answer(paused.interrupts[0], approved=True)):
+        await began.wait()
+        async with beside(ann, "three"):
+            while "three" not in await ann.said():
+                await anyio.sleep(0.02)
+            await anyio.sleep(0.1)
+            sent.set()
+    assert [request.messages[-1].text for request in shop.model.requests[1:]] == [
+        "refunded 7",
+        "two",
+        "three",
+    ]
+
+
+@pytest.mark.parametrize("kind", [ModelStart, ActionEnd])
+async def test_a_steer_that_a_listener_has_masked_is_answered_once(worker, shop, kind):
+    @shop.agent.on(kind)
+    def mask(event):
+        messages = event.agent.messages
+        messages[:] = [attrs.evolve(each, content=each.text.replace("4111", "****")) for each in messages]
+
+    ann = worker()
+    async with beside(ann, "slow"):
+        while not shop.model.requests:
+            await anyio.sleep(0.02)
+        async with beside(ann, "card 4111") as steers:
+            while "card 4111" not in await ann.said():
+                await anyio.sleep(0.02)
+            await anyio.sleep(0.1)
+            shop.go = True
+    assert (steers[0].outcome, len(shop.model.requests)) == ("success", 2)
+    assert (await ann.said())[-2] == "card …"
 
 
 async def test_a_steer_is_answered_even_if_the_run_pauses(worker, shop):

@@ -110,6 +110,11 @@ class Caller:
                 await anyio.sleep(0.02)
 
 
+@tool(repeatable=True)
+async def add(a: int, b: int) -> int:
+    return a + b
+
+
 class Shop:
     """An agent that echoes, or for "refund N" calls a tool that needs approval.
 

@@ -199,6 +199,7 @@ async function change(method, path) {
 }
 
 function stop() {
+  claim(thread);
   for (const message of sentTo(thread.id)) message.reason = "Stopped.";
   change("POST", `${threadPath(thread.id)}/stop`);
 }

@@ -30,6 +30,13 @@ function forget(message) {
   sent.set(sent.get().filter((each) => each !== message));
 }
 
+/** Look after the messages of a turn that another tab began, since that tab may be gone. */
+function claim(thread) {
+  const turn = thread.messages.slice(thread.messages.findLastIndex((message) => message.metadata?.usage) + 1);
+  const others = turn.filter(({ id, role, content }) => role === "user" && content && !sentTo(thread.id).some((each) => each.id === id));
+  sent.set([...others.map(({ id, content }) => ({ id, thread: thread.id, text: content })), ...sent.get()]);
+}
+
 function giveBack(messages, reason) {
   const { thread } = messages[0];
   messages.forEach(forget);

@@ -1,0 +1,99 @@
+"""Compares messages by their words, for a listener that rewrites one by making a new `Message`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from espy._values.messages import Message, origin_of
+
+BLANK = "…"
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese go by characters.
+_ALIKE = 0.5  # The least likeness of a rewrite.
+
+
+class Change(NamedTuple):
+    """A buffer before and after a change, with the messages that went and those that came."""
+
+    before: Sequence[Message]
+    after: Sequence[Message]
+    gone: Sequence[Message]
+    new: Sequence[Message]
+
+
+def rewrites_among(change: Change, prompt: Message | None) -> dict[int, Message]:
+    """Which of the messages that have gone each new one stands for, by the new one's id.
+
+    Args:
+        prompt: The current turn's. Nothing moves past it, so a new reply is never taken for an old one.
+    """
+    if prompt is None:
+        return _pairs(change.new, change.gone, is_current=False)
+    originals = _pairs(change.new, [each for each in change.gone if each is prompt], is_current=True)
+    places = [
+        place
+        for place, each in enumerate(change.after)
+        if id(each) in originals or origin_of(each) is origin_of(prompt)
+    ]
+    start = max(place for place, each in enumerate(change.before) if each is prompt)
+    turn = set(map(id, [*change.before[start:], *change.after[min(places, default=0) :]]))
+    for is_current in (False, True):
+        new = [each for each in change.new if (id(each) in turn) == is_current and id(each) not in originals]
+        gone = [each for each in change.gone if (id(each) in turn) == is_current and each is not prompt]
+        originals |= _pairs(new, gone, is_current=is_current)
+    return originals
+
+
+def _pairs(new: Sequence[Message], gone: Sequence[Message], *, is_current: bool) -> dict[int, Message]:
+    """In the current turn, any user message stands for one that has gone, however little is left of that."""
+    originals = {}
+    unchanged = defaultdict(list)
+    for message in gone:
+        unchanged[_kind(message), message.text].append(message)
+    changed = []
+    for message in reversed(new):
+        equals = unchanged[_kind(message), message.text]
+        if equals:
+            originals[id(message)] = equals.pop()
+        else:
+            changed.append(message)
+
+    matched = set(map(id, originals.values()))
+    for original in reversed(gone):
+        rivals = [each for each in changed if id(each) not in originals and _kind(each) == _kind(original)]
+        if rivals and id(original) not in matched:
+            scores = [_likeness(original.text, each.text) for each in rivals]
+            is_certain = original.role == "tool" or (original.role == "user" and is_current)
+            if is_certain or max(scores) >= _ALIKE:
+                originals[id(rivals[scores.index(max(scores))])] = original
+    return originals
+
+
+def remaining_words(said: str, rewritten: str) -> str:
+    """`said`, with a blank for each word that `rewritten` no longer has."""
+    if said in rewritten:
+        return said
+    left = _words(rewritten)
+
+    def keep_or_blank(word: re.Match[str]) -> str:
+        left[word[0].casefold()] -= 1
+        return word[0] if left[word[0].casefold()] >= 0 else BLANK
+
+    return _WORD.sub(keep_or_blank, said)
+
+
+def _kind(message: Message) -> tuple[object, ...]:
+    return message.role, message.tool_call_id, *(call.id for call in message.tool_calls)
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(map(str.casefold, _WORD.findall(text)))
+
+
+def _likeness(one: str, other: str) -> float:
+    """The share of the longer text's words that the other has too."""
+    first = _words(one)
+    second = _words(other)
+    return (first & second).total() / max(first.total(), second.total(), 1)
