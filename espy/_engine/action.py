@@ -74,10 +74,12 @@ class ActionRun(Run):
         settled: Whether it has succeeded or failed, so that its transient messages are due to go.
         cleanups: Functions to call once it has settled.
         watchers: The tasks that wait for it to end.
-        result: What its caller gets, once it has succeeded.
-        may_be_replaced: Whether a listener gave that result, or had it in hand as an `around` listener.
+        succeeded: Whether it has ended with a result.
+        result: What its caller then gets.
+        may_be_replaced: Whether a listener gave that result, or had it in hand and could change it.
     """
 
+    succeeded = False
     result: Any = None
     may_be_replaced = False
     _can_go_on = True  # Whether its conversation shows what it has done, so that running it again is safe.
@@ -290,8 +292,10 @@ class ActionRun(Run):
         self._settle()
         checked = await self._announce_end(result, None)
         await self._wait_for_leftovers()
+        self.succeeded = True
         self.result = checked
-        self.may_be_replaced = bool(self.arounds) or checked is not result
+        if self.arounds or checked is not result:
+            self.may_be_replaced = True
         for callback in self.on_end:
             await callback(self)
         self._release()
@@ -299,6 +303,7 @@ class ActionRun(Run):
 
     async def fail(self, error: BaseException) -> None:
         """Roll back, and end the action."""
+        self.succeeded = False
         try:
             try:
                 if self.streams or self.nested_lock.holder:
@@ -375,6 +380,7 @@ class ActionRun(Run):
                 duration=time.perf_counter() - began,
                 usage=self.meter.total,
             )
+            self.may_be_replaced = result is not None and not all(each.passive for each in heard)
             await emit(self, heard, event)
             return event.result
         return result

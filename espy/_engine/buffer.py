@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, overload
 
 import attrs
 
+from espy._engine.origins import owned_by
 from espy._engine.run import current, current_action
-from espy._values.messages import Content, Message, Role, marks_of, set_marks
+from espy._values.memo import memo_of
+from espy._values.messages import Content, Message, Role, marks_of, set_mark
 
 if TYPE_CHECKING:
     from espy._engine.action import ActionRun
@@ -41,8 +43,8 @@ class MessageStack(MutableSequence[Message]):
             mark_as_context(message)
         run = current()
         if run is not None and run.before_push is not None and run.agent.messages is self:
-            run.before_push(message)
-        self._buffer.extend([message])
+            message = run.before_push(message)
+        [message] = self._buffer.extend([message])
         if transient:
             self._buffer.mark_transient(message, current_action())
         return message
@@ -88,8 +90,9 @@ class MessageStack(MutableSequence[Message]):
         return self._buffer.items[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        checked = _checked(value) if isinstance(index, slice) else _checked([value])[0]
-        self._buffer.writable()[index] = checked
+        is_slice = isinstance(index, slice)
+        admitted = self._buffer.admit(_checked(value if is_slice else [value]))
+        self._buffer.writable()[index] = admitted if is_slice else admitted[0]
 
     def __delitem__(self, index: int | slice) -> None:
         del self._buffer.writable()[index]
@@ -136,11 +139,11 @@ class MessageStack(MutableSequence[Message]):
 
 def is_context(message: Message) -> bool:
     """Whether a listener added this message to a prompt, as retrieval adds passages."""
-    return "context" in marks_of(message)
+    return "context" in memo_of(message) or is_steer(message)
 
 
 def mark_as_context(message: Message) -> None:
-    set_marks(message, {**marks_of(message), "context": True})
+    memo_of(message)["context"] = True
 
 
 def is_steer(message: Message) -> bool:
@@ -148,7 +151,7 @@ def is_steer(message: Message) -> bool:
 
 
 def mark_as_steer(message: Message) -> None:
-    set_marks(message, {**marks_of(message), "context": True, "steer": True})
+    set_mark(message, "steer", True)
 
 
 def _checked(messages: Iterable[Message]) -> list[Message]:
@@ -174,12 +177,17 @@ class Watcher(Protocol):
 
 
 class Buffer:
-    """A list of messages that is copied on the first write after it has been shared."""
+    """A list of messages that is copied on the first write after it has been shared.
 
-    __slots__ = ("items", "shared", "transient", "watchers")
+    Attributes:
+        owner: The number of the stored conversation that it holds, or is a fork of.
+    """
+
+    __slots__ = ("items", "owner", "shared", "transient", "watchers")
 
     def __init__(self, items: list[Message]) -> None:
         self.items = items
+        self.owner: int | None = None
         self.shared = False
         self.transient: tuple[Transient, ...] = ()
         self.watchers: tuple[Watcher, ...] = ()
@@ -190,10 +198,20 @@ class Buffer:
             self.shared = False
         return self.items
 
-    def extend(self, messages: list[Message]) -> None:
+    def admit(self, messages: list[Message]) -> list[Message]:
+        """The messages as this buffer may hold them. A transient one is marked by identity, so it stays."""
+        if self.owner is None:
+            return messages
+        transient = {id(mark.message) for mark in self.transient}
+        return [each if id(each) in transient else owned_by(self.owner, each) for each in messages]
+
+    def extend(self, messages: list[Message]) -> list[Message]:
+        """Add the messages, and return them as they were admitted."""
+        messages = self.admit(messages)
         self.writable().extend(messages)
         for watcher in self.watchers:
             watcher.note_pushed(messages)
+        return messages
 
     def clear(self) -> None:
         self.items = []
@@ -203,10 +221,10 @@ class Buffer:
 
     def become(self, other: Buffer) -> None:
         """Share another buffer's contents. A fork, a rollback and an adoption all do this."""
-        self.items = other.items
+        self.transient = other.transient
+        self.items = other.items if self.owner == other.owner else self.admit(other.items)
         self.shared = True
         other.shared = True
-        self.transient = other.transient
         if self.transient:
             self._drop_expired()
 

@@ -82,6 +82,7 @@ class Conversation:
         if self.messages:
             memo_of(self.messages[-1])["forked"] = True
         fork = Conversation(self.messages, self.waiting, self.state.check())
+        fork.messages._buffer.owner = self.messages._buffer.owner
         fork.state.announced = self.state.announced
         fork.heard = self.heard
         fork.system_text = self.system_text

@@ -6,6 +6,8 @@ No model sees them, and `attrs.evolve` keeps them. These are the keys:
 - `hidden`: the conversation started with it, so it is the agent's own, as the system prompt is.
 - `aside`: a flow, a listener or a tool added it, so it was not said by the user or to the user.
 - `said`: what is left of the user's own words in this prompt, which a listener may have rewritten.
+- `attached`: the names of what is left of the user's own images and files in this prompt.
+- `draft`: this reply came before its action's end, where a guardrail may check the answer.
 - `receipt`: what shows that a client's steer has been heard.
 - `crashed`: this tool result quotes an exception.
 - `answer`: what the action that ended here gave its caller, unless that is this plain reply's own text.
@@ -14,13 +16,11 @@ No model sees them, and `attrs.evolve` keeps them. These are the keys:
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import attrs
-
-from espy._values.memo import memo_of
-from espy._values.messages import Message, marks_of, origin_of, set_marks, set_origin
+from espy._engine.origins import copy_of, new_serial, origin_of, set_origin
+from espy._values.messages import Message, marks_of, set_mark
 
 
 def labels_of(message: Message) -> Mapping[str, Any]:
@@ -33,16 +33,15 @@ def is_aside(message: Message) -> bool:
 
 
 def label(message: Message, labels: Mapping[str, Any]) -> Message:
-    """Label a message that no store has seen yet, and return it."""
-    set_marks(message, {**marks_of(message), "labels": {**labels_of(message), **labels}})
+    """Label a message that no store has seen yet, and return it. `None` takes a label away."""
+    merged = {**labels_of(message), **labels}
+    set_mark(message, "labels", {name: value for name, value in merged.items() if value is not None})
     return message
 
 
 def labelled_copy(message: Message, labels: Mapping[str, Any]) -> Message:
     """A copy to put in a message's place, since others may share it and a store writes only new objects."""
-    copy = attrs.evolve(message)
-    memo_of(copy).update(memo_of(message))
-    return label(copy, labels)
+    return label(copy_of(message), labels)
 
 
 def inherit(rewrite: Message, original: Message) -> None:
@@ -51,11 +50,11 @@ def inherit(rewrite: Message, original: Message) -> None:
     if labels.get("answer") == original.text:  # The answer is the message itself, and changes with it.
         labels["answer"] = rewrite.text
     set_origin(rewrite, origin_of(original))
-    set_marks(rewrite, {**marks_of(rewrite), **marks_of(original), "labels": labels})
+    for name, value in {**marks_of(original), "labels": labels}.items():
+        set_mark(rewrite, name, value)
 
 
-def make_separate(copy: Message) -> None:
-    """Part a copy from the message that it was evolved from. It keeps only the labels that hide it."""
-    labels = {name: True for name in ("hidden", "aside", "crashed") if name in labels_of(copy)}
-    set_origin(copy, object())
-    set_marks(copy, {**marks_of(copy), "labels": labels})
+def make_separate(copy: Message, keep: Collection[str] = ("hidden", "aside", "crashed")) -> None:
+    """Part a copy from the message that it was made from. By default it keeps the labels that hide it."""
+    set_origin(copy, new_serial())
+    set_mark(copy, "labels", {name: value for name, value in labels_of(copy).items() if name in keep})

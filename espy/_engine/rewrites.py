@@ -7,11 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from espy._values.messages import Message, origin_of
+from espy._engine.origins import origin_of
+from espy._values.messages import Message
 
-BLANK = "…"
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese go by characters.
 _ALIKE = 0.5  # The least likeness of a rewrite.
+_MOST_COMPARISONS = 2000  # Past this, a message is compared only with those that are near its place.
+_LEAST_REACH = 10
 
 
 class Change(NamedTuple):
@@ -35,7 +37,7 @@ def rewrites_among(change: Change, prompt: Message | None) -> dict[int, Message]
     places = [
         place
         for place, each in enumerate(change.after)
-        if id(each) in originals or origin_of(each) is origin_of(prompt)
+        if id(each) in originals or origin_of(each) == origin_of(prompt)
     ]
     start = max(place for place, each in enumerate(change.before) if each is prompt)
     turn = set(map(id, [*change.before[start:], *change.after[min(places, default=0) :]]))
@@ -61,27 +63,18 @@ def _pairs(new: Sequence[Message], gone: Sequence[Message], *, is_current: bool)
             changed.append(message)
 
     matched = set(map(id, originals.values()))
-    for original in reversed(gone):
-        rivals = [each for each in changed if id(each) not in originals and _kind(each) == _kind(original)]
-        if rivals and id(original) not in matched:
-            scores = [_likeness(original.text, each.text) for each in rivals]
+    left = [each for each in reversed(gone) if id(each) not in matched]
+    words = {id(each): _words(each.text) for each in [*left, *changed]}
+    reach = max(_LEAST_REACH, _MOST_COMPARISONS // max(len(left), 1))
+    for place, original in enumerate(left):  # Both lists start from the newest.
+        near = changed[max(place - reach, 0) : place + reach]
+        rivals = [each for each in near if id(each) not in originals and _kind(each) == _kind(original)]
+        if rivals:
+            scores = [_likeness(words[id(original)], words[id(each)]) for each in rivals]
             is_certain = original.role == "tool" or (original.role == "user" and is_current)
             if is_certain or max(scores) >= _ALIKE:
                 originals[id(rivals[scores.index(max(scores))])] = original
     return originals
-
-
-def remaining_words(said: str, rewritten: str) -> str:
-    """`said`, with a blank for each word that `rewritten` no longer has."""
-    if said in rewritten:
-        return said
-    left = _words(rewritten)
-
-    def keep_or_blank(word: re.Match[str]) -> str:
-        left[word[0].casefold()] -= 1
-        return word[0] if left[word[0].casefold()] >= 0 else BLANK
-
-    return _WORD.sub(keep_or_blank, said)
 
 
 def _kind(message: Message) -> tuple[object, ...]:
@@ -92,8 +85,6 @@ def _words(text: str) -> Counter[str]:
     return Counter(map(str.casefold, _WORD.findall(text)))
 
 
-def _likeness(one: str, other: str) -> float:
+def _likeness(first: Counter[str], second: Counter[str]) -> float:
     """The share of the longer text's words that the other has too."""
-    first = _words(one)
-    second = _words(other)
     return (first & second).total() / max(first.total(), second.total(), 1)

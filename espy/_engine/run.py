@@ -101,7 +101,8 @@ class Run:
         caller: For the call of a listener, the run whose task makes the call.
         listener_error: What an inherited listener raised in here. A tool must not make it its result.
         stands_in_for: For an action that an `around` listener runs on a fork, the agent that was asked.
-        before_push: A wrapper may set this, to hear of each message that this very run pushes to its agent.
+        before_push: A wrapper may set this. It gets each message that this very run pushes to its agent, and
+            returns the one to push.
         on_end: Wrappers add functions here, which an action or a tool call awaits last, with itself.
     """
 
@@ -109,7 +110,7 @@ class Run:
     caller: Run | None = None
     listener_error: Exception | None = None
     is_tool_call = False
-    before_push: Callable[[Any], None] | None = None
+    before_push: Callable[[Any], Any] | None = None
     stands_in_for: Any = None
     on_end: tuple[Callable[[Any], Awaitable[None]], ...] = ()
     ended = False

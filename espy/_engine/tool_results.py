@@ -10,7 +10,7 @@ import attrs
 
 from espy._engine.approval import PausedCall
 from espy._engine.buffer import MessageStack
-from espy._values.messages import Citation, Content, Message, ToolCall, marks_of, set_marks
+from espy._values.messages import Citation, Content, Message, ToolCall, marks_of, set_mark
 
 INTERRUPTED = "interrupted, outcome unknown"
 OVERTAKEN = "Not run: the conversation moved on before this call was approved."
@@ -28,7 +28,7 @@ def result_of(
     result = Message(
         "tool", content, tool_call_id=call.id, name=call.name, is_error=is_error, citations=citations
     )
-    set_marks(result, {"engine": True})
+    set_mark(result, "engine", True)
     return result
 
 

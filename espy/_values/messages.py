@@ -111,8 +111,7 @@ class Message(Memoized):
     echo: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, hash=False)
     citations: tuple[Citation, ...] = attrs.field(default=(), converter=_citations, kw_only=True)
     logprobs: tuple[tuple[str, float], ...] = attrs.field(default=(), converter=_logprobs, kw_only=True)
-    # `attrs.evolve` passes these two on, so the engine still knows a message that a listener has changed.
-    _origin: object = attrs.field(factory=object, alias="_origin", kw_only=True, eq=False, repr=False)
+    # `attrs.evolve` passes this on, so the engine still knows a message that a listener has changed.
     _marks: Mapping[str, Any] = attrs.field(default={}, alias="_marks", kw_only=True, eq=False, repr=False)
 
     @role.validator
@@ -178,15 +177,9 @@ class Message(Memoized):
         return cls(**fields)
 
 
-origin_of: Callable[[Message], object] = attrgetter("_origin")
-"""An object that a message shares with those that are evolved from it."""
 marks_of: Callable[[Message], Mapping[str, Any]] = attrgetter("_marks")
 """What the engine has noted of a message's part in its conversation."""
 
 
-def set_marks(message: Message, marks: Mapping[str, Any]) -> None:
-    object.__setattr__(message, "_marks", marks)
-
-
-def set_origin(message: Message, origin: object) -> None:
-    object.__setattr__(message, "_origin", origin)
+def set_mark(message: Message, name: str, value: Any) -> None:
+    object.__setattr__(message, "_marks", {**message._marks, name: value})

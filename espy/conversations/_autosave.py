@@ -23,10 +23,11 @@ from espy._concurrency import Waiter
 from espy._engine import approval
 from espy._engine.action import ActionRun
 from espy._engine.approval import PausedCall, Snapshot
-from espy._engine.audience import Audience, count_same, watch
+from espy._engine.audience import Audience, count_same
 from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
 from espy._engine.labels import label, labelled_copy, labels_of
+from espy._engine.origins import claim, new_serial, origin_of
 from espy._engine.run import Run
 from espy._engine.state import NO_STATE, FrozenState, freeze, thawed
 from espy._engine.tool_call import ToolRun
@@ -112,15 +113,16 @@ def _hide(messages: MessageStack) -> None:
             messages[place] = labelled_copy(message, {"hidden": True})
 
 
-def _last_labels(contents: Contents) -> object:
-    """Equal messages may differ in their labels, and only those of the last one ever change."""
-    return labels_of(contents.messages[-1]) if contents.messages else None
+def _is_same(contents: Contents, other: Contents) -> bool:
+    """Equal messages may differ in their labels, so they must be the very same objects."""
+    return contents == other and count_same(contents.messages, other.messages) == len(other.messages)
 
 
 def restore_message(saved: dict[str, Any]) -> Message:
     was_context = saved.pop("context", False)
     labels = saved.pop("labels", None)
     message = load_message(saved)
+    origin_of(message)
     if labels:
         label(message, labels)
     if was_context == "steer":
@@ -149,11 +151,14 @@ class Autosave(Wrapper):
         self._closed = False
         self._failure: Exception | None = None
         self._is_new = contents is None
+        owner = new_serial()
+        agent.messages._buffer.owner = owner
         if contents is None:
             self._core.supplied_keys = frozenset(self._core.conversation.state.freeze())
             _hide(agent.messages)
         else:
-            stored = Snapshot(MessageStack(contents.messages), tuple(contents.paused()), contents.state)
+            messages = MessageStack(claim(each, owner) for each in contents.messages)
+            stored = Snapshot(messages, tuple(contents.paused()), contents.state)
             self._core.go_on_from(stored, contents.supplied)
             for text in contents.inbox:
                 agent.steer(text)
@@ -212,7 +217,7 @@ class Autosave(Wrapper):
         if not isinstance(run, ActionRun):
             return
         if all(each is run or each.core is not run.core for each in run.lineage()):
-            watch(run, self._audience)
+            self._audience.watch(run)
         run.on_end += (self._store_after_action,)
 
     async def tool_call(self, run: ToolRun, inner: Callable[[], Awaitable[None]]) -> None:
@@ -242,7 +247,7 @@ class Autosave(Wrapper):
         if not (isinstance(run, ActionRun) and self in run.core.wrappers):
             return
         if all(each is run or self not in each.core.wrappers for each in run.lineage()):
-            watch(run, Audience(run.agent.messages))
+            Audience(run.agent.messages).watch(run)
 
     # Writing
 
@@ -286,7 +291,7 @@ class Autosave(Wrapper):
         written = self._written
         if written is not None and self._is_new:  # A failed first turn must not start a conversation.
             written = attrs.evolve(written, usage=contents.usage)
-        if written is not None and contents == written and _last_labels(contents) == _last_labels(written):
+        if written is not None and _is_same(contents, written):
             return
         self._is_new = False
         self._written = None

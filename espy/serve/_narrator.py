@@ -23,8 +23,8 @@ from espy._agent.agent import conversation_of, send_steer, unheard_steers
 from espy._engine.action import ActionRun
 from espy._engine.events import Event
 from espy._engine.labels import label, labels_of
+from espy._engine.origins import origin_of
 from espy._engine.run import current, current_action
-from espy._values.messages import origin_of
 from espy.conversations._autosave import Autosave
 from espy.serve._agui_events import RunEvents
 from espy.serve._json import Json
@@ -111,7 +111,8 @@ class Narrator:
             return
         before = set(map(origin_of, self._before_reply))
         for reply in self._chat.messages:
-            if reply.role == "assistant" and origin_of(reply) not in before and not labels_of(reply):
+            is_unlabelled = labels_of(reply).keys() <= {"draft"}
+            if reply.role == "assistant" and origin_of(reply) not in before and is_unlabelled:
                 label(reply, {"id": self._reply_id})
                 self._before_reply = None
                 return

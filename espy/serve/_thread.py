@@ -12,7 +12,7 @@ from espy import Agent, Message, ToolCall
 from espy._agent.agent import conversation_of
 from espy._engine import approval
 from espy._engine.approval import PausedCall
-from espy._engine.labels import labels_of
+from espy._engine.labels import is_aside, labels_of
 from espy._engine.state import thawed
 from espy.conversations._autosave import Contents
 from espy.serve._json import Json
@@ -62,9 +62,14 @@ class Thread:
         """Whether a failure has left a decision that is not carried out, or a result with no answer."""
         if any(each.ready for each in self.paused):
             return True
-        if not self.messages or not all(each.deferred for each in self.paused):
+        if not all(each.deferred for each in self.paused):
             return False
-        return self.messages[-1].role == "tool" and "answer" not in labels_of(self.messages[-1])
+        for message in reversed(self.messages):  # A listener may have added notes behind the result.
+            if "answer" in labels_of(message):
+                return False
+            if not is_aside(message) or (message is self.messages[-1] and message.role == "tool"):
+                return message.role == "tool"
+        return False
 
 
 def receipt_of(id: str, text: str) -> str:

@@ -10,8 +10,9 @@ import json
 from collections.abc import Iterator, Sequence
 
 from espy import Message, ToolCall, Usage
-from espy._engine.buffer import is_context, is_steer
+from espy._engine.buffer import is_context
 from espy._engine.labels import is_aside, labels_of
+from espy._engine.own_words import attachments_of, is_the_users, words_of
 from espy._engine.tool_results import AWAITING, INTERRUPTED, NOT_STARTED
 from espy.memory._history import is_summary
 from espy.serve._json import Json
@@ -89,7 +90,7 @@ def parts_of(messages: Sequence[Message], place: int, id: str, *, guarded: bool)
         yield _result(message, id)
     elif is_summary(message):  # It may quote the system prompt, or a reply as it was before a guardrail.
         yield {"id": id, "role": "system", "content": "Earlier messages were replaced by a summary."}
-    elif message.role == "user" and _is_the_users(message):
+    elif is_the_users(message):
         yield prompt(message, id)
     if answer:
         yield {"id": f"{id}.answer", "role": "assistant", "content": answer}
@@ -105,15 +106,11 @@ def without_stand_ins(shown: list[Json]) -> list[Json]:
 
 
 def prompt(message: Message, id: str) -> Json:
-    shown: Json = {"id": id, "role": "user", "content": labels_of(message).get("said", message.text)}
-    attachments = [*("image" for _ in message.images), *(file.name for file in message.files)]
+    shown: Json = {"id": id, "role": "user", "content": words_of(message)}
+    attachments = attachments_of(message)
     if attachments:
         shown["metadata"] = {"attachments": attachments}
     return shown
-
-
-def _is_the_users(message: Message) -> bool:
-    return "id" in labels_of(message) or not (is_context(message) or is_aside(message))
 
 
 def _reply(messages: Sequence[Message], place: int, id: str, guarded: bool) -> Iterator[Json]:
@@ -121,8 +118,7 @@ def _reply(messages: Sequence[Message], place: int, id: str, guarded: bool) -> I
     if reply.reasoning and not (guarded or is_aside(reply)):
         yield {"id": reasoning_id(id), "role": "reasoning", "content": reply.reasoning}
     shown: Json = {"id": id, "role": "assistant"}
-    was_steered = any(map(is_steer, messages[place + 1 : place + 2])) and "usage" not in labels_of(reply)
-    is_unchecked = guarded and (reply.tool_calls or was_steered)
+    is_unchecked = guarded and (reply.tool_calls or "draft" in labels_of(reply))
     if reply.text and not (is_unchecked or is_aside(reply)):
         shown |= {"content": reply.text, **_sources(reply)}
     results = messages[place + 1 : place + 1 + len(reply.tool_calls)]

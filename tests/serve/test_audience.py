@@ -8,6 +8,7 @@ import pytest
 from espy import (
     ActionEnd,
     Agent,
+    File,
     Message,
     ModelEnd,
     ModelStart,
@@ -229,8 +230,11 @@ async def test_under_any_listeners_the_user_sees_their_turn_and_no_secret(serve,
     ("said", "rewritten", "shown"),
     [
         ("Hello!", "Flagged for fraud. Hello!", "Hello!"),
-        ("Card 1111 1111 1111.", "Flagged. card #### #### 1111.", "Card 1111 … …."),
-        ("我是王小明", "我是***", "我是………"),
+        ("Card 1111 1111 1111.", "Flagged. card #### #### 1111.", "Card … 1111."),
+        ("PIN 7, and 7 apples", "PIN *, and 7 apples", "PIN …, and 7 apples"),
+        ("Mail ann@example.org today.", "Mail [address] today.", "Mail … today."),
+        ("Password !?$#, thanks", "Password [hidden], thanks", "Password …, thanks"),
+        ("我是王小明", "我是***", "我是…"),
         ("4111", "****", "…"),
     ],
 )
@@ -257,7 +261,8 @@ async def test_notes_that_take_the_place_of_old_turns_are_not_shown(serve):
 
 
 @pytest.mark.parametrize(
-    ("result", "shown"), [(None, []), ({"error": 1}, ['{"error":1}']), (Message("assistant", "No."), ["No."])]
+    ("result", "shown"),
+    [(None, []), (b"\xff", []), ({"error": 1}, ['{"error":1}']), (Message("assistant", "No."), ["No."])],
 )
 @pytest.mark.parametrize("trigger", ["", "+around"])
 async def test_an_answer_may_be_replaced_by_any_value(serve, result, shown, trigger):
@@ -298,3 +303,189 @@ async def test_the_tools_that_a_listener_has_called_are_not_shown(serve):
     run = await ann.run("Hi.")
     assert [each["content"] for each in (await ann.thread())["messages"]] == ["Hi.", "Hello."]
     assert not run.of("TOOL_CALL_START")
+
+
+async def test_a_message_that_conversations_share_takes_no_labels_from_any_of_them(serve, store):
+    refusal = Message("assistant", "No.")
+    agent = Agent(None, ScriptedModel(lambda messages: "Yes."))
+    agent.on("note", lambda agent: agent.messages.insert(0, refusal))
+    agent.on("replace", lambda agent: agent.on(ActionEnd, refuse_with_name, transient=True))
+
+    def refuse_with_name(event):
+        event.result = "Not for you, Ann."
+
+    async def say_no(agent):
+        return agent.messages.push(refusal).text
+
+    ann = serve(agent, triggers=["note"])
+    await ann.run("one", model="espy+note")
+    async with store.open("ann/t", agent) as chat:
+        await chat.do_action(say_no, trigger="replace", prompt="two")
+        await chat.do_action(say_no, prompt="three")
+    async with store.open("ann/other", agent) as chat:
+        chat.messages.append(refusal)
+        await chat.do_action(say_no, prompt="four")
+    assert await ann.said() == ["one", "Yes.", "two", "Not for you, Ann.", "three", "No."]
+    assert await ann.said("other") == ["No.", "four", "No."]
+    assert attrs.asdict(refusal) == attrs.asdict(Message("assistant", "No."))
+
+
+async def test_what_a_listener_quotes_from_another_thread_is_not_shown(serve, store):
+    agent = Agent(None, ScriptedModel(lambda messages: f"re {messages[-1].text}"))
+    agent.on(ActionEnd, lambda event: setattr(event, "result", event.result.upper()))
+
+    @agent.on("recall")
+    async def recall(agent):
+        agent.messages[:0] = (await store.read("ann/other")).messages
+
+    ann = serve(agent, triggers=["recall"])
+    await ann.run("secret", thread="other")
+    await ann.run("one", model="espy+recall")
+    assert await ann.said() == ["one", "RE ONE"]
+    assert await ann.said("other") == ["secret", "RE SECRET"]
+
+
+async def test_a_prompt_may_be_asked_again(serve, store):
+    shop = Shop(messages=[Message("user", "An example.")])
+    ann = serve(shop.agent)
+    await ann.run("one")
+    async with store.open("ann/t", shop.agent) as chat:
+        await chat.ask(chat.messages[1])
+        await chat.ask(chat.messages[0])
+    assert await ann.said() == ["one", "re one", "one", "re one", "An example.", "re An example."]
+
+
+async def test_an_action_that_adds_nothing_leaves_the_last_answer_alone(serve, store):
+    async def audit(agent):
+        agent.messages.pop()
+        return "secret"
+
+    shop = Shop()
+    ann = serve(shop.agent)
+    for text in ("one", "two"):
+        await ann.run(text)
+    async with store.open("ann/t", shop.agent) as chat:
+        await chat.do_action(audit)
+    assert await ann.said() == ["one", "re one", "two"]
+
+
+async def test_a_reply_stays_hidden_if_its_guardrail_fails_after_a_side_effect(serve):
+    def report() -> str:
+        return "Reported."
+
+    async def guard(event):
+        await event.agent.ask("Report it.")
+        raise RuntimeError("Refused.")
+
+    replies = ["secret", ToolCall("c", "report"), "Done."]
+    ann = serve(Agent(None, ScriptedModel(replies), tools=[report], listeners=[(ActionEnd, guard)]))
+    run = await ann.run("?")
+    assert run.end["type"] == "RUN_ERROR"
+    assert "secret" not in str([run.events, await ann.thread()])
+
+
+async def test_a_note_behind_a_result_does_not_finish_the_turn(serve):
+    def pay() -> str:
+        return "Paid."
+
+    def note(event):
+        if event.error is not None:
+            event.agent.messages.push("A note.")
+
+    replies = [ToolCall("c", "pay"), RuntimeError("Down."), "Done."]
+    ann = serve(Agent(None, ScriptedModel(replies), tools=[pay], listeners=[(ActionEnd, note)]))
+    await ann.run("?", id="first")
+    assert (await ann.thread())["unfinished"]
+    await ann.run("?", id="first")
+    assert await ann.said() == ["?", "Paid.", "Done."]
+    assert not (await ann.thread())["unfinished"]
+
+
+async def test_a_failed_turn_leaves_no_trace_of_its_prompt(serve):
+    shop = Shop(listeners=[(ActionEnd, lambda event: event.agent.messages.push("A note."))])
+    ann = serve(shop.agent)
+    await ann.run("one")
+    shop.error = RuntimeError("Down.")
+    await ann.run("two")
+    assert await ann.said() == ["one", "re one"]
+
+
+def rename(old, new):
+    def listener(agent):
+        agent.messages = [attrs.evolve(each, content=each.text.replace(old, new)) for each in agent.messages]
+
+    return listener
+
+
+async def test_words_that_a_listener_puts_back_are_shown_again(serve):
+    agent = Agent(None, ScriptedModel(["Hello."]), listeners=[(None, rename("Ann", "X1"))])
+    agent.on(ActionEnd, lambda event: rename("X1", "Ann")(event.agent))
+    ann = serve(agent)
+    await ann.run("I am Ann.")
+    assert await ann.said() == ["I am Ann.", "Hello."]
+
+
+async def ask_meanwhile(agent):
+    prompt = agent.messages.pop()
+    agent.messages.push("secret", role="system")
+    verdict = await agent.complete()
+    agent.messages.push(f"{verdict.text} {prompt.text}")
+
+
+def put_context_first(agent):
+    prompt = agent.messages.pop()
+    agent.messages.push("secret")
+    agent.messages.push(prompt)
+
+
+@pytest.mark.parametrize("listener", [ask_meanwhile, put_context_first])
+async def test_a_listener_may_take_the_prompt_out_for_a_while(serve, store, listener):
+    agent = Agent(None, ScriptedModel(lambda messages: "Yes."), listeners=[(None, listener)])
+    ann = serve(agent)
+    await ann.run("one")
+    async with store.open("ann/t", agent) as chat:
+        await chat.ask("two")
+    assert await ann.said() == ["one", "Yes.", "two", "Yes."]
+
+
+async def test_only_the_users_own_attachments_are_listed(serve, store):
+    def attach(agent):
+        prompt = agent.messages[-1]
+        agent.messages[-1] = attrs.evolve(prompt, content=[*prompt.content, File(b"1", name="secret.txt")])
+
+    agent = Agent(None, ScriptedModel(["Yes."]), listeners=[(None, attach)])
+    async with store.open("ann/t", agent) as chat:
+        await chat.ask(["Read it.", File(b"2", name="mine.txt")])
+    prompt = (await serve(agent).thread())["messages"][0]
+    assert (prompt["content"], prompt["metadata"]["attachments"]) == ("Read it.", ["mine.txt"])
+
+
+async def test_a_result_that_is_redacted_in_place_is_shown_redacted(serve, store):
+    async def give_card(agent):
+        return {"card": agent.messages.push(await agent.complete()).text}
+
+    agent = Agent(None, ScriptedModel(["secret"]))
+    agent.on(ActionEnd, lambda event: event.result.update(card="****"))
+    async with store.open("ann/t", agent) as chat:
+        await chat.do_action(give_card, prompt="?")
+    assert await serve(agent).said() == ["?", '{"card":"****"}']
+
+
+async def test_storing_an_answer_does_not_use_up_the_result(store):
+    async def count(agent):
+        return (number for number in range(3))
+
+    agent = Agent(None, ScriptedModel([]))
+    agent.around("pass", lambda agent, action: action(agent))
+    async with store.open("ann/t", agent) as chat:
+        assert list(await chat.do_action(count, trigger="pass", prompt="?")) == [0, 1, 2]
+
+
+async def test_with_no_store_a_changed_copy_of_a_listeners_note_is_a_prompt():
+    agent = Agent(
+        None, ScriptedModel(["Yes."]), listeners=[(None, lambda agent: agent.messages.push("Note."))]
+    )
+    await agent.ask("?")
+    note = agent.messages[1]
+    assert not agent.messages.is_prompt(note)
+    assert agent.messages.is_prompt(attrs.evolve(note, content="Other."))
