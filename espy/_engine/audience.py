@@ -107,7 +107,7 @@ class Audience:
             return
         answer = None
         if isinstance(action.result, str) or action.may_be_replaced:
-            answer = _text_of(action.result)
+            answer = text_of(action.result)
         if last.role == "assistant" and not is_aside(last) and last.text == answer:
             answer = None
         if answer is not None or "draft" in labels_of(last):
@@ -189,7 +189,7 @@ def _label_addition(message: Message) -> None:
         label(message, {"crashed": True})  # It may be a rewrite of a crash that happened on a fork.
 
 
-def _text_of(result: object) -> str:
+def text_of(result: object) -> str:
     """What to show of an action's result. That is nothing if it cannot be read without being used up."""
     if result is None or isinstance(result, bytes):
         return ""

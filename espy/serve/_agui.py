@@ -255,7 +255,8 @@ class _Run:
                 if prompt is None:
                     await self._chat.resume(triggers, listeners=listeners, keep_pending=True)
                 else:
-                    await self._chat.ask(prompt, triggers, listeners=listeners, keep_pending=True)
+                    answer = await self._chat.ask(prompt, triggers, listeners=listeners, keep_pending=True)
+                    narrator.keep_if_dropped(answer)
         finally:
             narrator.catch_up()  # Even after a failure, the client learns what its tools have done.
 

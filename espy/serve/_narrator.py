@@ -21,6 +21,7 @@ from espy import (
 )
 from espy._agent.agent import conversation_of, send_steer, unheard_steers
 from espy._engine.action import ActionRun
+from espy._engine.audience import text_of
 from espy._engine.events import Event
 from espy._engine.labels import label, labels_of
 from espy._engine.origins import origin_of
@@ -93,6 +94,18 @@ class Narrator:
         """Send a client's message as a steer. Once that is heard, the thread keeps a receipt of it."""
         labels = {"id": id, "said": text, "receipt": receipt_of(id, text)}
         self._steers.append(label(send_steer(self._chat, text), labels))
+
+    def keep_if_dropped(self, answer: object) -> None:
+        """A listener may drop a whole turn, to refuse its prompt. The user must still get its answer."""
+        last = conversation_of(self._chat).last_lasting()
+        if last is not None and origin_of(last) not in self._older:
+            return
+        text = text_of(answer)
+        if text and (last is None or labels_of(last).get("answer") != text):
+            reply = {"id": secrets.token_hex(6), "role": "assistant", "content": text}
+            place = len(Thread.held_by(self._chat).messages)
+            self._chat.state[STATE_KEY] = {**self._chat.state[STATE_KEY], "dropped": [place, reply]}
+            self._events.add(reply)
 
     def catch_up(self) -> None:
         """Send what the conversation has gained, and the client has not been sent."""

@@ -29,7 +29,8 @@ class Thread:
     Attributes:
         about: Its entry in the state. That has its `title`, its latest `agent` and `triggers`, whether a
             guardrail has `guarded` it, the keys of the state that were `prepared` for it, and the `receipts`
-            of its latest prompts.
+            of its latest prompts. If a listener has `dropped` the latest turn, it has that turn's place and
+            its answer.
     """
 
     messages: Sequence[Message] = ()
@@ -52,6 +53,11 @@ class Thread:
         """The calls that await a decision, each under an id that no later call will have."""
         undecided = [each for each in approval.leaves(self.paused) if each.decision is None]
         return {f"{each.id}.{each.nonce}": attrs.evolve(each.call, id=each.id) for each in undecided}
+
+    def dropped_answer(self) -> list[Json]:
+        """The answer of a turn that a listener has dropped, for as long as nothing has followed it."""
+        place, reply = self.about.get("dropped", (None, None))
+        return [reply] if place == len(self.messages) else []
 
     def has_receipt(self, receipt: str) -> bool:
         """A steer that was heard on a fork may have left its receipt only as a label."""

@@ -54,7 +54,7 @@ class Threads:
     def show(self, thread: Thread) -> list[Json]:
         # Nothing says which agent answered in a conversation that only the application's own code has used.
         guarded = thread.about.get("guarded", any(map(has_guardrail, self.service.agents.values())))
-        return transcript(thread.messages, guarded=guarded)
+        return transcript(thread.messages, guarded=guarded) + thread.dropped_answer()
 
     async def may_approve(self, request: Request, call: ToolCall) -> bool:
         if self._may_approve is None:

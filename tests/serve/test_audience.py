@@ -489,3 +489,30 @@ async def test_with_no_store_a_changed_copy_of_a_listeners_note_is_a_prompt():
     note = agent.messages[1]
     assert not agent.messages.is_prompt(note)
     assert agent.messages.is_prompt(attrs.evolve(note, content="Other."))
+
+
+@pytest.mark.parametrize("earlier", [[], ["one", "re one"]])
+async def test_a_refusal_is_shown_though_its_listener_drops_the_prompt(serve, store, earlier):
+    shop = Shop()
+
+    @shop.agent.around("check")
+    async def check(agent, action):
+        if agent.messages[-1].text != "secret":
+            return await action(agent)
+        agent.messages.pop()
+        return "No."
+
+    ann = serve(shop.agent, triggers=["check"])
+    ann.model = "espy+check"
+    for text in earlier[:1]:
+        await ann.run(text)
+    for _ in range(2):
+        run = await ann.run("secret")
+        assert run.text == run.of("MESSAGES_SNAPSHOT")[-1]["messages"][-1]["content"] == "No."
+        assert await ann.said() == [*earlier, "No."]
+    assert "secret" not in str(await ann.thread())
+    async with store.open("ann/t", shop.agent) as chat:
+        assert [each.text for each in chat.messages] == earlier
+        await chat.ask("two")
+    await ann.run("three")
+    assert await ann.said() == [*earlier, "two", "re two", "three", "re three"]
