@@ -77,11 +77,15 @@ class ActionRun(Run):
         succeeded: Whether it has ended with a result.
         result: What its caller then gets.
         may_be_replaced: Whether a listener gave that result, or had it in hand and could change it.
+        is_answer_stored: Whether a stored conversation has a message that stands for that result.
+        after_outside_push: A wrapper may set this. It gets what other code pushes during the action's stream.
     """
 
     succeeded = False
     result: Any = None
     may_be_replaced = False
+    is_answer_stored = False
+    after_outside_push: Callable[[list[Message]], None] | None = None
     _can_go_on = True  # Whether its conversation shows what it has done, so that running it again is safe.
 
     def __init__(

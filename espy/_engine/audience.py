@@ -34,10 +34,12 @@ class Audience:
         self._added: set[int] = set()  # The origins of the messages that the action has added.
         self._as_sent: dict[int, Message] = {}  # By origin, the user's messages before any rewrite.
         self._prompt: Message | None = None  # A listener may take it out for a while, to rewrite it.
+        self._has_prompted = False
 
     def watch(self, action: ActionRun) -> None:
         """Label what an outermost action adds to its conversation, and the answer that it gives."""
         action.before_push = functools.partial(self._note_said, action.core)
+        action.after_outside_push = self._note_outside
         action.cleanups.append(functools.partial(self._note_settled, action))
         action.on_end += (self._note_end,)
 
@@ -78,11 +80,16 @@ class Audience:
         [message] = core.conversation.messages._buffer.admit([message])
         if message.role == "user":
             self._prompt = self._prompt or message
+            self._has_prompted = True
         elif message.role == "assistant" and not message.tool_calls:
             label(message, {"draft": True})
         self._previous.append(message)
         self._added.add(origin_of(message))
         return message
+
+    def _note_outside(self, messages: list[Message]) -> None:
+        """Other code has pushed these during the action's stream, so they count as coming after it."""
+        self._elsewhere.update((id(message), message) for message in messages)
 
     def _note_settled(self, action: ActionRun) -> None:
         """A prompt that a rollback has taken away has no rewrite."""
@@ -98,6 +105,7 @@ class Audience:
         self._elsewhere.clear()
         self._added.clear()
         self._as_sent.clear()
+        self._has_prompted = False
 
     def _label_answer(self, action: ActionRun) -> None:
         """Keep what the caller got, which a flow or a guardrail may have made other than the last reply."""
@@ -105,6 +113,7 @@ class Audience:
         last = self._place_of_answer(action)
         if last is None:
             return
+        action.is_answer_stored = True
         answer = None
         if isinstance(action.result, str) or action.may_be_replaced:
             answer = text_of(action.result)
@@ -118,6 +127,8 @@ class Audience:
         messages = action.core.conversation.messages
         added = [each for each in messages if origin_of(each) in self._added]
         added = [each for each in added if not messages.is_transient(each)]
+        if not added and self._has_prompted:
+            return None
         if not added:  # A listener may have answered in place of an action that was to finish a turn.
             last = action.core.conversation.last_lasting()
             is_open = last is not None and (last.role == "tool" or bool(last.tool_calls))
@@ -152,9 +163,18 @@ class Audience:
             old = [*old, missing]
         gone = [message for message in old if origin_of(message) not in present]
         if gone and unknown:
-            prompt = _last_prompt(before) if in_action else None
-            originals |= rewrites_among(Change(before, messages, gone, unknown), prompt)
+            start = self._start_of_turn(before) if in_action else None
+            originals |= rewrites_among(Change(before, messages, gone, unknown), start)
         return originals
+
+    def _start_of_turn(self, messages: list[Message]) -> Message | None:
+        """The last prompt. An action that has no prompt of its own starts with its first tool result."""
+        prompts = (each for each in reversed(messages) if each.role == "user" and not is_aside(each))
+        prompt = next(prompts, None)
+        if prompt is not None and origin_of(prompt) in self._added:
+            return prompt
+        results = (each for each in messages if each.role == "tool" and origin_of(each) in self._added)
+        return next(results, prompt)
 
     def _label_rewrite(self, message: Message, original: Message, *, in_action: bool) -> None:
         inherit(message, original)
@@ -173,10 +193,6 @@ def count_same(old: Sequence[Message], new: Sequence[Message]) -> int:
     """How many messages at the start of both lists are the very same objects."""
     differences = itertools.compress(itertools.count(), map(operator.is_not, old, new))
     return next(differences, min(len(old), len(new)))
-
-
-def _last_prompt(messages: list[Message]) -> Message | None:
-    return next((each for each in reversed(messages) if each.role == "user" and not is_aside(each)), None)
 
 
 def _label_addition(message: Message) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import secrets
+from collections.abc import Iterable
 
 import attrs
 
@@ -40,6 +41,12 @@ def copy_of(message: Message) -> Message:
     copy = attrs.evolve(message)
     memo_of(copy).update(memo_of(message))
     return copy
+
+
+def owner_for(messages: Iterable[Message]) -> int:
+    """The number of a conversation that is being opened. It keeps the one that its earlier forks have."""
+    owners = (memo_of(each)["owner"] for each in messages if "owner" in memo_of(each))
+    return next(owners, new_serial())
 
 
 def claim(message: Message, owner: int) -> Message:

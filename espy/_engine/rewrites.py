@@ -25,25 +25,28 @@ class Change(NamedTuple):
     new: Sequence[Message]
 
 
-def rewrites_among(change: Change, prompt: Message | None) -> dict[int, Message]:
+def rewrites_among(change: Change, first: Message | None) -> dict[int, Message]:
     """Which of the messages that have gone each new one stands for, by the new one's id.
 
     Args:
-        prompt: The current turn's. Nothing moves past it, so a new reply is never taken for an old one.
+        first: The current turn's first message. Nothing moves past it, so a new reply is never taken for an
+            old one.
     """
-    if prompt is None:
+    usages = [None, *(each.usage for each in change.gone)]  # Any other usage shows a model's new reply.
+    change = change._replace(new=[each for each in change.new if each.usage in usages])
+    if first is None:
         return _pairs(change.new, change.gone, is_current=False)
-    originals = _pairs(change.new, [each for each in change.gone if each is prompt], is_current=True)
+    originals = _pairs(change.new, [each for each in change.gone if each is first], is_current=True)
     places = [
         place
         for place, each in enumerate(change.after)
-        if id(each) in originals or origin_of(each) == origin_of(prompt)
+        if id(each) in originals or origin_of(each) == origin_of(first)
     ]
-    start = max(place for place, each in enumerate(change.before) if each is prompt)
+    start = max(place for place, each in enumerate(change.before) if each is first)
     turn = set(map(id, [*change.before[start:], *change.after[min(places, default=0) :]]))
     for is_current in (False, True):
         new = [each for each in change.new if (id(each) in turn) == is_current and id(each) not in originals]
-        gone = [each for each in change.gone if (id(each) in turn) == is_current and each is not prompt]
+        gone = [each for each in change.gone if (id(each) in turn) == is_current and each is not first]
         originals |= _pairs(new, gone, is_current=is_current)
     return originals
 

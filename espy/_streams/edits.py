@@ -34,6 +34,8 @@ class OutsideEdits:
     def note_pushed(self, messages: list[Message]) -> None:
         if self._is_outside():
             self._pushed |= {id(message): message for message in messages}
+            if self._action.after_outside_push is not None:
+                self._action.after_outside_push(messages)
 
     def note_cleared(self) -> None:
         if self._is_outside():

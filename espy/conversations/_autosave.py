@@ -27,7 +27,7 @@ from espy._engine.audience import Audience, count_same
 from espy._engine.buffer import MessageStack, is_context, is_steer, mark_as_context, mark_as_steer
 from espy._engine.core import Core
 from espy._engine.labels import label, labelled_copy, labels_of
-from espy._engine.origins import claim, new_serial, origin_of
+from espy._engine.origins import claim, origin_of, owner_for
 from espy._engine.run import Run
 from espy._engine.state import NO_STATE, FrozenState, freeze, thawed
 from espy._engine.tool_call import ToolRun
@@ -151,7 +151,7 @@ class Autosave(Wrapper):
         self._closed = False
         self._failure: Exception | None = None
         self._is_new = contents is None
-        owner = new_serial()
+        owner = owner_for(() if contents is None else contents.messages)
         agent.messages._buffer.owner = owner
         if contents is None:
             self._core.supplied_keys = frozenset(self._core.conversation.state.freeze())

@@ -27,7 +27,7 @@ from espy.serve._narrator import Narrator
 from espy.serve._refusals import Refusal, refusal_for
 from espy.serve._service import reads_prompts
 from espy.serve._sse import Outbox
-from espy.serve._thread import Thread
+from espy.serve._thread import Thread, title_of
 from espy.serve._threads import Threads
 from espy.serve._transcript import prompt as shown_prompt
 
@@ -196,6 +196,7 @@ class _Run:
         if prompt is not None:
             prompt_id = self._asked.id_among(shown)
             self._add_to_progress(label(prompt, {"id": prompt_id}), prompt_id)
+        title = thread.about.get("title") or title_of(shown)
         shown += self.events.messages.values()
         self.events.catch_up(shown)
 
@@ -206,7 +207,7 @@ class _Run:
             else:
                 self._chat.deny(interrupts[id].id, decision.reason)
         about = {
-            "title": thread.about.get("title", ""),
+            "title": title,
             "agent": self.name,
             "triggers": self.words,
             "guarded": thread.about.get("guarded", False),
@@ -255,10 +256,10 @@ class _Run:
                 if prompt is None:
                     await self._chat.resume(triggers, listeners=listeners, keep_pending=True)
                 else:
-                    answer = await self._chat.ask(prompt, triggers, listeners=listeners, keep_pending=True)
-                    narrator.keep_if_dropped(answer)
+                    await self._chat.ask(prompt, triggers, listeners=listeners, keep_pending=True)
         finally:
             narrator.catch_up()  # Even after a failure, the client learns what its tools have done.
+        narrator.keep_dropped_answer()
 
     async def _finish(self, *, was_stopped: bool) -> None:
         thread = await self._threads.read(self.id)

@@ -68,6 +68,7 @@ class Narrator:
         self._older = set(map(origin_of, chat.messages))
         self._steers: list[Message] = []
         self._action: ActionRun | None = None
+        self._ended: ActionRun | None = None
         self._flows: list[Json] = []
         self._streamed_call: str | None = None
         self._autosave = autosave
@@ -95,16 +96,14 @@ class Narrator:
         labels = {"id": id, "said": text, "receipt": receipt_of(id, text)}
         self._steers.append(label(send_steer(self._chat, text), labels))
 
-    def keep_if_dropped(self, answer: object) -> None:
-        """A listener may drop a whole turn, to refuse its prompt. The user must still get its answer."""
-        last = conversation_of(self._chat).last_lasting()
-        if last is not None and origin_of(last) not in self._older:
-            return
-        text = text_of(answer)
-        if text and (last is None or labels_of(last).get("answer") != text):
+    def keep_dropped_answer(self) -> None:
+        """A listener may drop a whole turn, as to refuse its prompt. The user must still get its answer."""
+        action = self._ended
+        self._ended = None
+        text = "" if action is None or action.is_answer_stored else text_of(action.result)
+        if text:
             reply = {"id": secrets.token_hex(6), "role": "assistant", "content": text}
-            place = len(Thread.held_by(self._chat).messages)
-            self._chat.state[STATE_KEY] = {**self._chat.state[STATE_KEY], "dropped": [place, reply]}
+            self._chat.state[STATE_KEY] = Thread.held_by(self._chat).about_with_dropped(reply)
             self._events.add(reply)
 
     def catch_up(self) -> None:
@@ -146,15 +145,19 @@ class Narrator:
         unheard = set(map(id, unheard_steers(self._chat)))
         heard = [labels_of(each)["receipt"] for each in self._steers if id(each) not in unheard]
         receipts = [*self._about["receipts"], *heard][-MOST_RECEIPTS:]
-        # A listener may yet mask the first prompt, so the title is not fixed until a later run.
-        title = self._about["title"] or title_of(
-            transcript(Thread.held_by(self._chat).messages, guarded=True)
-        )
-        self._chat.state[STATE_KEY] = {**self._about, "title": title, "receipts": receipts}
+        self._chat.state[STATE_KEY] = {**self._about, "receipts": receipts}
+
+    def _note_title(self) -> None:
+        """A listener may mask the first prompt, so the title is not fixed until a later run."""
+        if STATE_KEY in self._chat.state and not self._about["title"]:
+            thread = Thread.held_by(self._chat)
+            title = title_of(transcript(thread.messages, guarded=True))
+            self._chat.state[STATE_KEY] = {**thread.about, "title": title}
 
     def _model_started(self, event: ModelStart) -> None:
         if self._is_own():
             self._note_thread()
+            self._note_title()
             self.catch_up()
             self._streamed_call = None if has_guardrail(self._chat) else event.run_id
             self._reply_id = secrets.token_hex(6)
@@ -191,10 +194,12 @@ class Narrator:
         self._label_new_messages()
         if event.error is None:
             self._note_thread()
+        self._note_title()
         conversation = conversation_of(self._chat)
         last = conversation.last_lasting()
         if last is not None and origin_of(last) not in self._older:
             flows = {"flows": self._flows} if self._flows and event.error is None else {}
             conversation.relabel(last, {"usage": event.usage.to_dict(), **flows})
+        self._ended = self._action
         self._action = None
         self._flows = []

@@ -29,8 +29,7 @@ class Thread:
     Attributes:
         about: Its entry in the state. That has its `title`, its latest `agent` and `triggers`, whether a
             guardrail has `guarded` it, the keys of the state that were `prepared` for it, and the `receipts`
-            of its latest prompts. If a listener has `dropped` the latest turn, it has that turn's place and
-            its answer.
+            of its latest prompts. If a listener has `dropped` the latest turn, it has that turn's answer.
     """
 
     messages: Sequence[Message] = ()
@@ -56,8 +55,14 @@ class Thread:
 
     def dropped_answer(self) -> list[Json]:
         """The answer of a turn that a listener has dropped, for as long as nothing has followed it."""
-        place, reply = self.about.get("dropped", (None, None))
-        return [reply] if place == len(self.messages) else []
+        dropped = self.about.get("dropped")
+        return [dropped["reply"]] if dropped and dropped["after"] == self._digest_of_end() else []
+
+    def about_with_dropped(self, reply: Json) -> Json:
+        return {**self.about, "dropped": {"reply": reply, "after": self._digest_of_end()}}
+
+    def _digest_of_end(self) -> str:
+        return _digest([len(self.messages), *(each.text for each in self.messages[-2:])])
 
     def has_receipt(self, receipt: str) -> bool:
         """A steer that was heard on a fork may have left its receipt only as a label."""
@@ -80,7 +85,11 @@ class Thread:
 
 def receipt_of(id: str, text: str) -> str:
     """What a thread keeps of a prompt. It shows a retry, even if a listener has changed or dropped it."""
-    return hashlib.blake2b(ascii([id, text]).encode(), digest_size=8).hexdigest()
+    return _digest([id, text])
+
+
+def _digest(values: list[object]) -> str:
+    return hashlib.blake2b(ascii(values).encode(), digest_size=8).hexdigest()
 
 
 def title_of(shown: Sequence[Json]) -> str:

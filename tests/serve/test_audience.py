@@ -16,10 +16,10 @@ from espy import (
     journal,
     tool,
 )
-from espy.flows import Chain, SelfConsistency
+from espy.flows import Chain, Refine, SelfConsistency
 from espy.memory import Forget, Summarize, Window
 from espy.testing import ScriptedModel
-from tests.serve.threads import Shop, add
+from tests.serve.threads import Shop, add, answer, anyone
 
 
 @pytest.fixture
@@ -491,28 +491,71 @@ async def test_with_no_store_a_changed_copy_of_a_listeners_note_is_a_prompt():
     assert agent.messages.is_prompt(attrs.evolve(note, content="Other."))
 
 
-@pytest.mark.parametrize("earlier", [[], ["one", "re one"]])
-async def test_a_refusal_is_shown_though_its_listener_drops_the_prompt(serve, store, earlier):
-    shop = Shop()
+@pytest.mark.parametrize("has_usage", [True, False])
+async def test_a_new_reply_is_not_taken_for_a_rewrite_of_one_that_a_window_drops(serve, has_usage):
+    @tool(approval=True)
+    def refund() -> str:
+        return "Ledger line. " * 40
 
-    @shop.agent.around("check")
-    async def check(agent, action):
-        if agent.messages[-1].text != "secret":
-            return await action(agent)
-        agent.messages.pop()
-        return "No."
+    def reply(messages):
+        if messages[-1].text == "Refund it.":
+            return ToolCall("c", "refund")
+        return (
+            "Your refund has been paid: secret" if messages[-1].role == "tool" else "Your refund has to wait"
+        )
 
-    ann = serve(shop.agent, triggers=["check"])
+    def drop_usage(event):
+        event.message = attrs.evolve(event.message, usage=None)
+
+    async def redact(agent, action):
+        return (await action(agent)).replace("secret", "***")
+
+    listeners = [Window(150)] if has_usage else [Window(150), (ModelEnd, drop_usage)]
+    agent = Agent(None, ScriptedModel(reply), tools=[refund], listeners=listeners)
+    agent.around("check", redact)
+    ann = serve(agent, triggers=["check"], may_approve=anyone)
     ann.model = "espy+check"
-    for text in earlier[:1]:
-        await ann.run(text)
-    for _ in range(2):
-        run = await ann.run("secret")
-        assert run.text == run.of("MESSAGES_SNAPSHOT")[-1]["messages"][-1]["content"] == "No."
-        assert await ann.said() == [*earlier, "No."]
-    assert "secret" not in str(await ann.thread())
-    async with store.open("ann/t", shop.agent) as chat:
-        assert [each.text for each in chat.messages] == earlier
-        await chat.ask("two")
-    await ann.run("three")
-    assert await ann.said() == [*earlier, "two", "re two", "three", "re three"]
+    [interrupt] = (await ann.run("Refund it.")).interrupts
+    await ann.run("Any news?")
+    run = await ann.run(resume=answer(interrupt, approved=True))
+    assert run.text == "Your refund has been paid: ***"
+    assert "secret" not in str([run.events, await ann.thread()])
+
+
+async def test_the_title_is_masked_though_the_first_turn_pauses(serve, store):
+    async def mask(agent, action):
+        rename(" 4111", "")(agent)
+        return await action(agent)
+
+    shop = Shop()
+    shop.agent.around("mask", mask)
+    ann = serve(shop.agent, triggers=["mask"])
+    await ann.run("refund 7 4111", model="espy+mask")
+    await ann.run("two")
+    [listed] = (await ann.http.get("/threads")).json()["threads"]
+    assert listed["title"] == "refund 7 …"
+    assert "4111" not in str((await store.read("ann/t")).state)
+
+
+@pytest.mark.parametrize(("closes_early", "before"), [(True, []), (False, ["one", "re one"])])
+async def test_a_message_that_is_pushed_during_a_stream_comes_after_it(serve, store, closes_early, before):
+    shop = Shop()
+    async with store.open("ann/t", shop.agent) as chat, await chat.ask_stream("one") as stream:
+        await anext(stream)
+        chat.messages.push("Never mind.")
+        if closes_early:
+            await stream.aclose()
+        else:
+            assert [piece async for piece in stream]
+    assert await serve(shop.agent).said() == [*before, "Never mind."]
+
+
+async def test_a_fork_is_not_changed_when_its_conversation_is_opened_again(store):
+    model = ScriptedModel(["1", "2", "3"])
+    agent = Agent(None, model)
+    async with store.open("ann/t", agent) as chat:
+        await chat.ask("one")
+    fork = chat.fork()
+    async with store.open("ann/t", agent):
+        await fork.do_action(Refine(lambda fork, text: "Again." if text == "2" else None), prompt="two")
+    assert [each.text for each in model.requests[-1].messages] == ["one", "1", "two", "2", "Again."]
