@@ -1,6 +1,7 @@
 """An index beside locks, other processes and a disk that fails."""
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -96,8 +97,10 @@ def test_a_child_forked_in_the_middle_of_writes_uses_the_same_file(path, other):
     stop = threading.Event()
 
     def keep_writing():
+        # Each write changes every chunk. A random word could have the same vector as "kitten".
+        endings = itertools.cycle([".", ".."])
         while not stop.is_set():
-            anyio.run(index.add, f"filler {os.urandom(4).hex()} " * 2000, "filler")
+            anyio.run(index.add, f"filler{next(endings)} filler " * 2000, "filler")
 
     def child():
         assert first(index, "kitten") == "cats.md"
