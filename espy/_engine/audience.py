@@ -125,17 +125,18 @@ class Audience:
     def _place_of_answer(self, action: ActionRun) -> Message | None:
         """The message that is to carry the action's answer."""
         messages = action.core.conversation.messages
-        added = [each for each in messages if origin_of(each) in self._added]
-        added = [each for each in added if not messages.is_transient(each)]
-        if not added and self._has_prompted:
+        added = (each for each in reversed(messages) if origin_of(each) in self._added)
+        lasting = (each for each in added if not messages.is_transient(each))
+        newest = next(lasting, None)
+        if newest is None and self._has_prompted:
             return None
-        if not added:  # A listener may have answered in place of an action that was to finish a turn.
+        if newest is None:  # A listener may have answered in place of an action that was to finish a turn.
             last = action.core.conversation.last_lasting()
             is_open = last is not None and (last.role == "tool" or bool(last.tool_calls))
             return last if last and is_open and "answer" not in labels_of(last) else None
-        said = next((each for each in reversed(added) if not is_aside(each)), added[-1])
+        said = next((each for each in itertools.chain([newest], lasting) if not is_aside(each)), newest)
         # A listener may have pushed a message behind the reply.
-        return said if said.role == "assistant" and not action.arounds else added[-1]
+        return said if said.role == "assistant" and not action.arounds else newest
 
     # Rewrites
 

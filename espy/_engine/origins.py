@@ -51,8 +51,10 @@ def owner_for(messages: Iterable[Message]) -> int:
 
 def claim(message: Message, owner: int) -> Message:
     """Make a message that no other conversation has the owner's, and return it."""
-    memo_of(message)["owner"] = owner
-    origin_of(message)
+    memo = memo_of(message)
+    if memo.get("owner") != owner:
+        memo["owner"] = owner
+        origin_of(message)
     return message
 
 

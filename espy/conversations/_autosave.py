@@ -122,7 +122,7 @@ def restore_message(saved: dict[str, Any]) -> Message:
     was_context = saved.pop("context", False)
     labels = saved.pop("labels", None)
     message = load_message(saved)
-    origin_of(message)
+    origin_of(message)  # Even if it is only read, a conversation that is given it must know it for a repeat.
     if labels:
         label(message, labels)
     if was_context == "steer":
@@ -158,6 +158,7 @@ class Autosave(Wrapper):
             _hide(agent.messages)
         else:
             messages = MessageStack(claim(each, owner) for each in contents.messages)
+            messages._buffer.owner = owner  # Or the agent would go through them all again, to admit them.
             stored = Snapshot(messages, tuple(contents.paused()), contents.state)
             self._core.go_on_from(stored, contents.supplied)
             for text in contents.inbox:

@@ -73,7 +73,7 @@ class Narrator:
         self._streamed_call: str | None = None
         self._autosave = autosave
         self._reply_id = ""
-        self._before_reply: list[Message] | None = None  # The buffer, while a streamed reply has no id yet.
+        self._before_reply: set[int] | None = None  # The buffer's origins, while a streamed reply has no id.
 
     def listeners(self) -> list[AgentListener]:
         """The listeners for one call of `ask` or `resume`."""
@@ -121,10 +121,9 @@ class Narrator:
         self._autosave.label_asides()
         if self._before_reply is None:
             return
-        before = set(map(origin_of, self._before_reply))
         for reply in self._chat.messages:
-            is_unlabelled = labels_of(reply).keys() <= {"draft"}
-            if reply.role == "assistant" and origin_of(reply) not in before and is_unlabelled:
+            is_new = reply.role == "assistant" and origin_of(reply) not in self._before_reply
+            if is_new and labels_of(reply).keys() <= {"draft"}:
                 label(reply, {"id": self._reply_id})
                 self._before_reply = None
                 return
@@ -161,7 +160,7 @@ class Narrator:
             self.catch_up()
             self._streamed_call = None if has_guardrail(self._chat) else event.run_id
             self._reply_id = secrets.token_hex(6)
-            self._before_reply = list(self._chat.messages)
+            self._before_reply = set(map(origin_of, self._chat.messages))
 
     def _token_came(self, event: Token) -> None:
         if event.run_id == self._streamed_call:

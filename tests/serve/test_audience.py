@@ -113,6 +113,11 @@ async def test_the_steps_of_a_flow_or_a_listener_are_not_shown_as_the_conversati
     assert await ann.said() == ["Welcome.", "one", runs[0].text, "two", runs[1].text, "three", last]
 
 
+@tool(repeatable=True)
+def crash() -> str:
+    raise RuntimeError("secret 4111")
+
+
 def masked(message):
     return attrs.evolve(message, content=message.text.replace("4111", "****"))
 
@@ -137,10 +142,6 @@ EDITS = {
 async def test_however_a_listener_edits_the_buffer_the_user_sees_just_their_conversation(
     serve, edit, trigger
 ):
-    @tool(repeatable=True)
-    def crash() -> str:
-        raise RuntimeError("secret")
-
     model = ScriptedModel(
         lambda messages: "secret" if messages[-1].role == "tool" else ToolCall("c", "crash")
     )
@@ -164,11 +165,6 @@ async def test_a_replayed_crash_is_not_quoted_either(serve, tmp_path):
             ann = serve(Agent(None, ScriptedModel([ToolCall("c", "crash"), "Sorry."]), tools=[crash]))
             await ann.run("?", thread=thread)
         assert await ann.said(thread) == ["?", "The tool failed.", "Sorry."]
-
-
-@tool(repeatable=True)
-def crash() -> str:
-    raise RuntimeError("secret 4111")
 
 
 def crash_at_go(messages):
